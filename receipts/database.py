@@ -1,0 +1,78 @@
+"""What the ledger and the job store need of a database. Their SQL is the part that SQLite and PostgreSQL share."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from crewledger.receipts.errors import IncompatibleStore
+from crewledger.receipts.owners import Owners
+
+T = TypeVar("T")
+#: Indexed by column name; `dict(row)` works.
+Row = Any
+
+
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def fetchone(self) -> Row | None: ...
+    def fetchall(self) -> list[Row]: ...
+
+
+class Transaction(Protocol):
+    def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor: ...
+    def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> object: ...
+
+
+class Database(Protocol):
+    name: str
+    owners: Owners
+
+    def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
+
+    def write(self, work: Callable[[Transaction], T]) -> T:
+        """Run `work` atomically, perhaps on another thread, and return once it is synced to disk."""
+
+    def meta(self) -> dict[str, str]:
+        """The `meta` table; empty for a database that has no schema yet."""
+
+    def create(self, schema: str, meta: dict[str, str]) -> None:
+        """Install the schema and its `meta` rows at once, unless another process just did."""
+
+    def check(self) -> None:
+        """Raise a StoreError if the database is not fit for work."""
+
+    def close(self) -> None: ...
+
+
+def open_schema(database: Database, kind: str, version: int, schema: str, store_id: str) -> dict[str, str]:
+    """Create the schema, or check that the one in place is ours. Returns its `meta` table."""
+    if not (meta := database.meta()):
+        database.create(schema, {"kind": kind, "format_version": str(version), "store_id": store_id})
+        meta = database.meta()
+    if meta.get("kind") != kind:
+        raise IncompatibleStore(f"{database.name} is not crewledger's {kind} database")
+    if meta["format_version"] != str(version):
+        raise IncompatibleStore(
+            f"{database.name} has format version {meta['format_version']}, and this crewledger reads version "
+            f"{version}; use the release that wrote it, or a newer one"
+        )
+    return meta
+
+
+def ordered_id() -> str:
+    """A version 7 UUID. These sort by time, so they page in order and an index on them grows at one end."""
+    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
+    fraction = nanoseconds * 4096 // 1_000_000
+    noise = int.from_bytes(os.urandom(8)) >> 2
+    return str(uuid.UUID(int=milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | noise))
+
+
+def where(conditions: dict[str, Any]) -> tuple[str, list[Any]]:
+    """A WHERE clause from the conditions, each with one placeholder, whose value is not None."""
+    given = {condition: value for condition, value in conditions.items() if value is not None}
+    return ("WHERE " + " AND ".join(given) if given else ""), list(given.values())

@@ -1,0 +1,374 @@
+"""Why an effect cannot happen twice.
+
+An effect runs only after a statement that moves its receipt to `pending` has been synced, and only one caller can
+make that move. From there the receipt goes to `applied`, to `not_applied` if the effect says that nothing happened,
+and in every other case to `uncertain`, which nothing leaves without evidence.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from crewledger.receipts import codec
+from crewledger.receipts.database import Database, Row, Transaction, open_schema, ordered_id
+from crewledger.receipts.errors import (
+    AlreadySettled,
+    Fenced,
+    NotApplied,
+    OutcomeUncertain,
+    PayloadConflict,
+    UnknownReceipt,
+    UnstorableValue,
+)
+from crewledger.receipts.procedure import Procedure, blocking, drive, drive_async
+from crewledger.receipts.receipt import Origin, Receipt, Status
+from crewledger.receipts.sqlite import SQLiteDatabase
+
+FORMAT_VERSION = 1
+MAX_OPERATION_ID = 512
+_LONGEST_PAUSE = 0.05
+_AFTER_ALL_RECEIPTS = "z"
+
+_held_owners: ContextVar[frozenset[str]] = ContextVar("crewledger_held_owners", default=frozenset())
+
+
+@dataclass(frozen=True)
+class Intent:
+    """One effect that a caller wants to have happened."""
+
+    operation_id: str
+    payload: codec.Tree
+    perform: Callable[[], Procedure[Any]]
+    reconcile: Callable[[], Procedure[Any]] | None = None
+    idempotent: bool = False
+    name: str = ""
+    origin: Origin | None = None
+    #: Gives what `perform` changed in its job's memory, which must not be lost while the result is kept.
+    writes: Callable[[], codec.Tree] = lambda: None
+    #: Takes secrets out of an error's text before it is stored.
+    scrub: Callable[[str], str] = str
+    #: Called between looks at another owner's receipt; it ends the wait by raising.
+    while_waiting: Callable[[], None] = lambda: None
+
+
+class Ledger:
+    """Receipts in one database, which any number of threads and processes may share."""
+
+    def __init__(self, path: str | os.PathLike[str] | Database) -> None:
+        self.database: Database = SQLiteDatabase(Path(path)) if isinstance(path, str | os.PathLike) else path
+        schema = files("crewledger.receipts").joinpath("schema.sql").read_text()
+        self.store_id = open_schema(self.database, "effect receipts", FORMAT_VERSION, schema, ordered_id())["store_id"]
+
+    def apply_once(
+        self,
+        operation_id: str,
+        payload: Any,
+        perform: Callable[[str], Any],
+        *,
+        reconcile: Callable[[str], Any] | None = None,
+        idempotent: bool = False,
+        name: str = "",
+    ) -> Receipt:
+        """Call `perform(operation_id)` unless that has been done, and return the receipt.
+
+        After a crash or an error the outcome is uncertain. `reconcile(operation_id)` then asks the outside system: it
+        returns the result, or raises `NotApplied`. `idempotent` says that performing again with the same key is safe.
+        """
+        return drive(self._apply_once(operation_id, payload, perform, reconcile, idempotent, name))
+
+    async def apply_once_async(
+        self,
+        operation_id: str,
+        payload: Any,
+        perform: Callable[[str], Any],
+        *,
+        reconcile: Callable[[str], Any] | None = None,
+        idempotent: bool = False,
+        name: str = "",
+    ) -> Receipt:
+        """`apply_once` without blocking the event loop; `perform` and `reconcile` may be coroutine functions."""
+        return await drive_async(self._apply_once(operation_id, payload, perform, reconcile, idempotent, name))
+
+    def resolve(
+        self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None
+    ) -> Receipt:
+        """Record what a person found out about an uncertain effect, named by its receipt id or operation id."""
+        if outcome not in ("applied", "not_applied"):
+            raise ValueError(f"outcome must be 'applied' or 'not_applied', not {outcome!r}")
+        result_json = codec.dumps(codec.encode(result, "result", finite=True)) if outcome == "applied" else None
+        receipt = self.get(receipt_id)
+
+        def record(transaction: Transaction) -> int:
+            _release(transaction, receipt)
+            return transaction.execute(
+                "UPDATE receipts SET status = ?, result_json = ?, unstorable = NULL, note = ?, updated_at = ? "
+                "WHERE receipt_id = ? AND (status = 'uncertain' OR (unstorable IS NOT NULL AND ? = 'applied'))",
+                (outcome, result_json, _storable(note), time.time(), receipt.receipt_id, outcome),
+            ).rowcount
+
+        if not self.database.write(record):
+            raise AlreadySettled(self.get(receipt_id))
+        return self.get(receipt.receipt_id)
+
+    def get(self, receipt_id: str) -> Receipt:
+        """The receipt with this receipt id or operation id."""
+        for column in ("receipt_id", "operation_id"):
+            if found := self._select(f"WHERE {column} = ?", [_storable(receipt_id)]):
+                return found[0]
+        raise UnknownReceipt(f"no receipt has the id {receipt_id!r}")
+
+    def receipts(self, *, status: Status | None = None, before: str | None = None, limit: int = 100) -> list[Receipt]:
+        """Receipts, newest first; `before` is the last receipt id of the previous page."""
+        found: list[Receipt] = []
+        # Only a look at its owner tells a pending receipt from an uncertain one.
+        stored = "1 = 1" if status is None else "status = 'applied'" if status == "applied" else "status <> 'applied'"
+        while len(found) < limit:
+            clause = f"WHERE {stored} AND receipt_id < ? ORDER BY receipt_id DESC LIMIT ?"
+            page = self._select(clause, [before or _AFTER_ALL_RECEIPTS, limit])
+            found += [receipt for receipt in page if status in (None, receipt.status)]
+            if len(page) < limit:
+                break
+            before = page[-1].receipt_id
+        return found[:limit]
+
+    def of_job(self, state_id: str) -> list[Receipt]:
+        return self._select("WHERE state_id = ? ORDER BY receipt_id", [state_id])
+
+    def raise_fence(self, state_id: str, fence: int) -> None:
+        """From now on, refuse the intents of the job's attempts with a lower number."""
+        self._change(
+            "INSERT INTO fences (state_id, fence) VALUES (?, ?) "
+            "ON CONFLICT (state_id) DO UPDATE SET fence = excluded.fence WHERE fences.fence < excluded.fence",
+            (state_id, fence),
+        )
+
+    def close(self) -> None:
+        self.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def apply(self, intent: Intent) -> Procedure[Receipt]:
+        """The procedure behind `apply_once`. It returns an applied receipt even if the result could not be stored."""
+        _check_operation_id(intent.operation_id)
+        payload_hash = codec.digest(intent.payload)
+        pause = 0.001
+        while True:
+            found = yield from blocking(partial(self._select, "WHERE operation_id = ?", [intent.operation_id]))
+            seen = found[0] if found else None
+            if seen and seen.payload_hash != payload_hash:
+                raise PayloadConflict(seen)
+            if seen and seen.status == "applied":
+                return seen
+            if seen and seen.status == "pending":
+                if seen.owner in _held_owners.get():
+                    raise RuntimeError(f"operation {intent.operation_id!r} was asked for from inside itself")
+                intent.while_waiting()
+                yield pause
+                pause = min(pause * 2, _LONGEST_PAUSE)
+            elif seen and seen.status == "uncertain" and not (intent.reconcile or intent.idempotent):
+                raise OutcomeUncertain(seen)
+            elif receipt := (yield from self._claim_and_perform(intent, payload_hash, seen)):
+                return receipt
+
+    def _apply_once(
+        self,
+        operation_id: str,
+        payload: Any,
+        perform: Callable[[str], Any],
+        reconcile: Callable[[str], Any] | None,
+        idempotent: bool,
+        name: str,
+    ) -> Procedure[Receipt]:
+        tree = codec.encode(payload, "payload", finite=True)
+
+        def keyed(function: Callable[[str], Any]) -> Procedure[Any]:
+            return (yield partial(function, operation_id))
+
+        ask = partial(keyed, reconcile) if reconcile else None
+        receipt = yield from self.apply(Intent(operation_id, tree, partial(keyed, perform), ask, idempotent, name))
+        receipt.require_result()
+        return receipt
+
+    def _claim_and_perform(self, intent: Intent, payload_hash: str, seen: Receipt | None) -> Procedure[Receipt | None]:
+        """Returns None if another caller claimed the receipt first."""
+        owner = self.database.owners.take()
+        held = _held_owners.set(_held_owners.get() | {owner.token})
+        reusable = False
+        try:
+            record = partial(_record_intent, intent=intent, payload_hash=payload_hash, seen=seen, owner=owner.token)
+            claim = yield from blocking(partial(self.database.write, record))
+            if claim is None:
+                reusable = True
+                return None
+            verdict, error = yield from _perform(intent, claim, in_doubt=bool(seen and seen.status == "uncertain"))
+            yield from blocking(partial(self._settle, verdict, owner.token))
+            reusable = True
+            if error:
+                raise error
+            return verdict
+        finally:
+            _held_owners.reset(held)
+            # If the outcome could not be written, ending the owner is what makes the receipt uncertain.
+            if reusable:
+                self.database.owners.give_back(owner)
+            else:
+                owner.end()
+
+    def _settle(self, verdict: Receipt, owner: str) -> None:
+        if not self._change(
+            "UPDATE receipts SET status = ?, result_json = ?, unstorable = ?, error = ?, writes_json = ?, "
+            "updated_at = ?, owner = NULL WHERE receipt_id = ? AND status = 'pending' AND owner = ?",
+            (
+                *(verdict.status, verdict.result_json, _storable(verdict.unstorable), _storable(verdict.error)),
+                *(verdict.writes_json, verdict.updated_at, verdict.receipt_id, owner),
+            ),
+        ):
+            raise OutcomeUncertain(verdict)
+
+    def _change(self, sql: str, values: tuple[Any, ...]) -> bool:
+        return self.database.write(lambda transaction: transaction.execute(sql, values).rowcount == 1)
+
+    def _select(self, clause: str, values: list[Any]) -> list[Receipt]:
+        return [self._as_it_stands(row) for row in self.database.read(f"SELECT * FROM receipts {clause}", values)]
+
+    def _as_it_stands(self, row: Row) -> Receipt:
+        """A pending receipt whose owner has died is uncertain."""
+        while row["status"] == "pending" and not self.database.owners.alive(row["owner"]):
+            # The owner may have settled it and left since the row was read.
+            [latest] = self.database.read("SELECT * FROM receipts WHERE receipt_id = ?", [row["receipt_id"]])
+            if latest["owner"] == row["owner"]:
+                return replace(_receipt(row), status="uncertain")
+            row = latest
+        return _receipt(row)
+
+
+def _record_intent(
+    transaction: Transaction, intent: Intent, payload_hash: str, seen: Receipt | None, owner: str
+) -> Receipt | None:
+    """Move the receipt to pending, if it is still as it was seen and the job has not been fenced."""
+    origin, now = intent.origin, time.time()
+    state_id, call_key, fence = (origin.state_id, origin.call, origin.fence) if origin else (None, None, 0)
+    recoverable = bool(intent.reconcile or intent.idempotent)
+    fenced = "SELECT 1 FROM fences WHERE state_id = ? AND fence > ?"
+    if seen is None:
+        seen = Receipt(
+            receipt_id=f"rcpt_{ordered_id().replace('-', '')}",
+            operation_id=intent.operation_id,
+            name=_storable(intent.name) or "",
+            status="pending",
+            payload_hash=payload_hash,
+            payload_json=codec.dumps(intent.payload),
+            result_json=None,
+            unstorable=None,
+            error=None,
+            recoverable=recoverable,
+            owner=owner,
+            state_id=state_id,
+            call_key=call_key,
+            note=None,
+            created_at=now,
+            updated_at=now,
+        )
+        cursor = transaction.execute(
+            "INSERT INTO receipts (receipt_id, operation_id, name, status, payload_hash, payload_json, recoverable, "
+            "owner, state_id, call_key, created_at, updated_at) SELECT ?, ?, ?, 'pending', ?, ?, ?, ?, ?, ?, ?, ? "
+            f"WHERE NOT EXISTS ({fenced}) ON CONFLICT (operation_id) DO NOTHING",
+            (
+                *(seen.receipt_id, seen.operation_id, seen.name, payload_hash, seen.payload_json, int(recoverable)),
+                *(owner, state_id, call_key, now, now, state_id, fence),
+            ),
+        )
+    else:
+        _release(transaction, seen)
+        cursor = transaction.execute(
+            "UPDATE receipts SET status = 'pending', recoverable = ?, owner = ?, state_id = COALESCE(?, state_id), "
+            "call_key = COALESCE(?, call_key), updated_at = ? "
+            f"WHERE receipt_id = ? AND status = ? AND NOT EXISTS ({fenced})",
+            (int(recoverable), owner, state_id, call_key, now, seen.receipt_id, seen.status, state_id, fence),
+        )
+    if cursor.rowcount == 1:
+        return seen
+    if transaction.execute(fenced, (state_id, fence)).fetchone():
+        raise Fenced(f"job {state_id} has been stopped or taken over")
+    return None
+
+
+def _release(transaction: Transaction, receipt: Receipt) -> None:
+    """Write down that the receipt's owner was found dead, if it was."""
+    if receipt.status == "uncertain" and receipt.owner:
+        transaction.execute(
+            "UPDATE receipts SET status = 'uncertain', owner = NULL "
+            "WHERE receipt_id = ? AND status = 'pending' AND owner = ?",
+            (receipt.receipt_id, receipt.owner),
+        )
+
+
+def _perform(intent: Intent, claim: Receipt, *, in_doubt: bool) -> Procedure[tuple[Receipt, BaseException | None]]:
+    """Run the effect under its claim. Returns the receipt as it should be settled, and what to raise after that."""
+
+    def verdict(status: Status, **fields: Any) -> Receipt:
+        return replace(claim, **{"status": status, "owner": None, "error": None, "updated_at": time.time(), **fields})
+
+    def described(error: BaseException) -> str:
+        return intent.scrub(f"{type(error).__name__}: {error}")
+
+    def applied(result: Any, *, recovered: bool) -> Receipt:
+        try:
+            # A job's live run never fails over a value, and its journal can hold NaN.
+            tree = codec.encode(result, "its result", finite=intent.origin is None)
+        except UnstorableValue as refusal:
+            return verdict("applied", unstorable=str(refusal), recovered=recovered)
+        return verdict("applied", result_json=codec.dumps(tree), recovered=recovered)
+
+    if in_doubt and intent.reconcile:
+        try:
+            return applied((yield from intent.reconcile()), recovered=True), None
+        except NotApplied:
+            in_doubt = False
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                return verdict("uncertain", error=claim.error), error
+            doubt = OutcomeUncertain(verdict("uncertain", error=f"reconcile raised {described(error)}"))
+            doubt.__cause__ = error
+            return doubt.receipt, doubt
+
+    began = False
+    try:
+        # Lets a cancellation that came during the claim land before the effect, where it leaves no doubt.
+        yield lambda: None
+        began = True
+        result = yield from intent.perform()
+    except BaseException as error:
+        # That a repeat did nothing says nothing about the first try.
+        nothing_happened = not in_doubt and (isinstance(error, NotApplied) or not began)
+        return verdict("not_applied" if nothing_happened else "uncertain", error=described(error)), error
+    writes = intent.writes()
+    return replace(applied(result, recovered=False), writes_json=codec.dumps(writes) if writes else None), None
+
+
+def _receipt(row: Row) -> Receipt:
+    return Receipt(**{**dict(row), "recoverable": bool(row["recoverable"])})
+
+
+def _storable(text: str | None) -> str | None:
+    """Free text as every database takes it: valid UTF-8 without NUL."""
+    return text and text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def _check_operation_id(operation_id: str) -> None:
+    if not isinstance(operation_id, str):
+        raise TypeError(f"an operation id is a string, not {type(operation_id).__name__}")
+    if not operation_id.strip() or len(operation_id) > MAX_OPERATION_ID or _storable(operation_id) != operation_id:
+        raise ValueError(f"an operation id is 1 to {MAX_OPERATION_ID} characters of valid text, and not blank")

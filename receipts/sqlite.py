@@ -1,0 +1,197 @@
+"""A SQLite file that many threads and processes share, with every commit synced."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import portalocker
+
+from crewledger.receipts.database import Row, Transaction
+from crewledger.receipts.errors import IncompatibleStore, StoreError, StoreFull
+from crewledger.receipts.owners import Owners, open_private
+
+T = TypeVar("T")
+BUSY_SECONDS = 30
+
+_databases: WeakSet[SQLiteDatabase] = WeakSet()
+
+
+def _disconnect_all() -> None:
+    for database in list(_databases):
+        database.disconnect()
+
+
+def _restart_all() -> None:
+    for database in _databases:
+        database.start_afresh()
+
+
+# A child that inherits a connection believes that it holds locks which it does not, and can lose its commits.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_disconnect_all, after_in_child=_restart_all)
+
+
+@dataclass
+class _Write:
+    work: Callable[[Transaction], Any]
+    done: bool = False
+    result: Any = None
+    error: BaseException | None = None
+
+
+class SQLiteDatabase:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.name = str(path)
+        self._locks = self.path.with_name(f"{self.path.name}-locks")
+        self.owners = Owners(self._locks / "owners")
+        self._last_write_failed = False
+        self.start_afresh()
+        _databases.add(self)
+
+    def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        with self._connection() as connection:
+            return connection.execute(sql, parameters).fetchall()
+
+    def write(self, work: Callable[[Transaction], T]) -> T:
+        """Writes that arrive while another is being synced go into one transaction, and share the next sync."""
+        write = _Write(work)
+        self._waiting.append(write)
+        with self._writing:
+            if not write.done:
+                self._commit([self._waiting.popleft() for _ in range(len(self._waiting))])
+        if write.error:
+            raise write.error
+        return write.result  # type: ignore[no-any-return]
+
+    def meta(self) -> dict[str, str]:
+        if not self.path.exists():
+            return {}
+        with self._named_errors(), self._opening():
+            tables = [row["name"] for row in self.read("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        if tables and "meta" not in tables:
+            raise IncompatibleStore(f"{self.name} holds another program's tables")
+        return {row["name"]: row["value"] for row in self.read("SELECT name, value FROM meta")} if tables else {}
+
+    def create(self, schema: str, meta: dict[str, str]) -> None:
+        with self._named_errors(), self._opening():
+            with suppress(FileExistsError):
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+            with self._connection() as connection:
+                if connection.execute("SELECT 1 FROM sqlite_master").fetchall():
+                    return
+                connection.execute("PRAGMA journal_mode = WAL")
+                connection.executescript(f"BEGIN IMMEDIATE; {schema}")
+                connection.executemany("INSERT INTO meta (name, value) VALUES (?, ?)", meta.items())
+                connection.execute("COMMIT")
+
+    def check(self) -> None:
+        self.read("SELECT name FROM meta")
+        if self._last_write_failed:
+            probe = "INSERT INTO meta VALUES ('probe', random()) ON CONFLICT (name) DO UPDATE SET value = random()"
+            self.write(lambda transaction: transaction.execute(probe).rowcount)
+
+    def close(self) -> None:
+        self.owners.close()
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def start_afresh(self) -> None:
+        self._idle: deque[sqlite3.Connection] = deque()
+        self._waiting: deque[_Write] = deque()
+        self._writing = threading.Lock()
+
+    def _commit(self, batch: list[_Write]) -> None:
+        try:
+            with self._connection() as connection:
+                connection.execute("BEGIN IMMEDIATE")
+                if len(batch) == 1:
+                    batch[0].result = batch[0].work(connection)
+                else:
+                    for write in batch:
+                        _run_apart(write, connection)
+                connection.execute("COMMIT")
+            self._last_write_failed = False
+        except BaseException as error:
+            self._last_write_failed |= isinstance(error, StoreFull)
+            shared = error if isinstance(error, Exception) else StoreError(f"a write to {self.name} was interrupted")
+            for write in batch:
+                write.error = write.error or shared
+            if shared is not error:
+                raise
+        finally:
+            for write in batch:
+                write.done = True
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        with self._named_errors():
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                connection = self._connect()
+            try:
+                yield connection
+            finally:
+                if connection.in_transaction:
+                    connection.rollback()
+                self._idle.append(connection)
+
+    def _connect(self) -> sqlite3.Connection:
+        # mode=rw: a file that has gone missing must not come back empty.
+        connection = sqlite3.connect(
+            f"{self.path.as_uri()}?mode=rw", BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
+        connection.row_factory = sqlite3.Row
+        connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        return connection
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        """SQLite does not wait for a file that is being switched to WAL, so openers take turns."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._locks.mkdir(mode=0o700, exist_ok=True)
+        with open_private(self._locks / "opening") as lock:
+            portalocker.lock(lock, portalocker.LOCK_EX)
+            try:
+                yield
+            finally:
+                portalocker.unlock(lock)
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise StoreError(f"{self.name} is damaged ({error}); restore it from a backup") from error
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise StoreFull(f"cannot write to {self.name} ({error}); check the disk for free space") from error
+            raise StoreError(f"cannot use {self.name}: {error}") from error
+
+
+def _run_apart(write: _Write, connection: sqlite3.Connection) -> None:
+    """Run one write of a batch so that its refusal undoes no other."""
+    connection.execute("SAVEPOINT one")
+    try:
+        write.result = write.work(connection)
+    except sqlite3.Error:
+        raise
+    except Exception as error:
+        write.error = error
+        connection.execute("ROLLBACK TO one")
+    connection.execute("RELEASE one")
