@@ -1,0 +1,185 @@
+"""One attempt at a job, from its claim to its last write. The action Flow calls these in order."""
+
+from __future__ import annotations
+
+import contextvars
+import logging
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from crewledger.flows import doubt, output, seams
+from crewledger.flows.errors import Refusal
+from crewledger.flows.job import Event, JobError, JobState
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.registry import Registry
+from crewledger.flows.replay import outcomes
+from crewledger.flows.replay.control import TAKEN, Control, Halt
+from crewledger.flows.replay.journal import Journal
+from crewledger.flows.replay.recorder import Recorder
+from crewledger.flows.replay.run import Observer, Run, label
+from crewledger.flows.replay.scope import Scope
+from crewledger.receipts import Receipt, StoreError
+from crewledger.receipts.errors import Fenced
+
+log = logging.getLogger("crewledger")
+
+#: Takes the root scope, a fresh crew or Flow, and the caller's input.
+Operation = Callable[[Scope, Any, dict[str, Any]], dict[str, Any]]
+
+
+class Attempt:
+    def __init__(
+        self,
+        jobs: Jobs,
+        registry: Registry,
+        action_id: str,
+        *,
+        control: Control | None = None,
+        on_events: Callable[[], None] = lambda: None,
+        observer: Observer | None = None,
+    ) -> None:
+        self.jobs, self.registry, self.action_id = jobs, registry, action_id
+        self.control = control or Control()
+        self.claimed = False
+        self._on_events, self._observer = on_events, observer
+        self._run: Run
+        self._outcome: dict[str, Any] | BaseException
+        self._unsaved = self._settled = False
+
+    def execute(self) -> None:
+        """Run the job as far as it goes. After a StoreError the job is as if this process had died."""
+        try:
+            seams.install()
+            from crewledger.flows.action_flow import ActionFlow
+
+            owners = self.jobs.database.owners
+            self._owner = owners.take()
+            # The user's code runs in this context, so that it sees nothing of the Flow around it.
+            self._context = contextvars.copy_context()
+            released = False
+            try:
+                contextvars.Context().run(lambda: ActionFlow(self).kickoff())
+                released = self._settled or not self.claimed
+                if not released:
+                    self._hand_over()
+            finally:
+                self.control.stop(TAKEN)
+                if released:
+                    owners.give_back(self._owner)
+                else:
+                    self._owner.end()
+        finally:
+            self.control.end()
+
+    def claim(self) -> JobState:
+        job = self.jobs.claim(self.action_id, self._owner.token)
+        self.claimed = job is not None
+        if job:
+            self._run = self._open_run(job)
+        return job or self.jobs.states.get(self.action_id)
+
+    def perform(self, operation: Operation) -> None:
+        self._context.run(self._perform, operation)
+
+    def settle(self) -> None:
+        run, halt = self._run, self.control.halt
+        # Threads that outlive the job may begin nothing more.
+        self.control.stop(TAKEN)
+        if halt is TAKEN:
+            return
+        receipts = doubt.uncertain(self.jobs.ledger.of_job(run.job.id)) if run.journal.holds_effects else []
+        with run.lock:
+            run.job.uncertain_effects = doubt.listed([*receipts, *(halt.receipts if halt else ())])
+            if event := self._stopped(halt) if halt else self._ended(receipts):
+                run.recorder.emit(event.name, event.data)
+        self._unsaved = True
+
+    def save(self, step: str) -> None:
+        """Only settling leaves the state ahead of the store: the claim and the calls have synced their own changes."""
+        if self._unsaved:
+            self._run.boundary("before-settle", "job")
+            try:
+                self._run.recorder.save(step)
+                self._settled = True
+            except (Fenced, StoreError):
+                return
+
+    def _open_run(self, job: JobState) -> Run:
+        fresh = job.attempt == 1 and not job.forked_from
+        records = [] if fresh else self.jobs.records(job)
+        recorder = Recorder(self.jobs.states, job, self._on_events, lambda: self.control.stop(TAKEN))
+        journal = Journal(records, [] if fresh else self.jobs.ledger.of_job(job.id))
+        if job.attempt > 1:
+            cut_short = [r.ref for r in records if r.kind == "model" and r.status == "started" and r.attempt]
+            recorder.emit("resumed", {"status": job.status, "attempt": job.attempt, "discard": cut_short})
+        self._input = self.jobs.states.input(job)
+        return Run(recorder, journal, self.jobs.ledger, self.control, self._observer)
+
+    def _perform(self, operation: Operation) -> None:
+        run, job = self._run, self._run.job
+        try:
+            with run.root() as scope:
+                scope.check()
+                run.read_only_tools = frozenset(self.registry.entry(job.crew_id).read_only)
+                target = self.registry.build(job.crew_id)
+                scope.check()
+                if job.started_at is None:
+                    with run.lock:
+                        job.started_at = time.time()
+                        run.recorder.emit("started", {"status": job.status, "operation": job.operation})
+                self._outcome = output.checked(operation(scope, target, self._input))
+                if job.overdue():
+                    self.control.stop(TAKEN)
+        except BaseException as error:
+            self._outcome = error
+        self.control.wait_for_calls()
+        run.recorder.close()
+
+    def _stopped(self, halt: Halt) -> Event | None:
+        job = self._run.job
+        if halt.error:
+            job.stopped_by, job.under_review = [receipt.receipt_id for receipt in halt.receipts], halt.waiver
+            log.warning("job %r stopped: %s", self.action_id, halt.error.message)
+            return job.fail(halt.error, halt.phase)
+        job.set_aside(halt.phase)
+        job.waiting_for, job.barren_attempts = halt.waiting_for, 0
+        return Event(halt.phase, {"status": job.status, "waiting_for": job.waiting_for})
+
+    def _ended(self, uncertain: list[Receipt]) -> Event:
+        run, outcome = self._run, self._outcome
+        if not isinstance(outcome, BaseException):
+            return run.job.complete(outcome)
+        name = label(type(outcome).__name__)
+        run.note("failure", **outcomes.raised(run, outcome))
+        # Frames without their lines or the message: the log may hold no text of the user's.
+        frames = "".join(
+            f"\n  {f.filename}:{f.lineno} in {f.name}" for f in traceback.extract_tb(outcome.__traceback__)[-6:]
+        )
+        log.error("job %r raised %s%s", self.action_id, name, frames)
+        causes = {run.effect_errors[id(error)][1] for error in _chain(outcome) if id(error) in run.effect_errors}
+        if blocking := [receipt for receipt in uncertain if receipt.operation_id in causes and not receipt.recoverable]:
+            run.job.stopped_by = [receipt.receipt_id for receipt in blocking]
+            return run.job.fail(JobError(type=name, message=doubt.unresolved(blocking).message), "needs_review")
+        message = (
+            str(outcome) if isinstance(outcome, Refusal) else f"the job raised {name}; its timeline has the details"
+        )
+        return run.job.fail(JobError(type=name, message=message))
+
+    def _hand_over(self) -> None:
+        """The job was taken from this attempt. If that was a cancel or a timeout, say that the work has stopped."""
+        if isinstance(lost := self._run.recorder.lost, StoreError):
+            raise lost
+        job = self.jobs.states.get(self.action_id)
+        if job.owner == self._owner.token and self.jobs.request_stop(self.action_id, "timeout").phase == "cancelling":
+            self.jobs.finish_stop(self.action_id, cut_off=False)
+            self._on_events()
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

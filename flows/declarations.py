@@ -1,0 +1,118 @@
+"""What users say about their own code: that it is an effect, that it only reads, or that it may run again."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+from pydantic import BaseModel
+
+from crewledger.flows.errors import NoRunInScope
+from crewledger.flows.replay.conduct import MARK, Conduct
+from crewledger.flows.replay.effects import tool_call
+from crewledger.flows.replay.scope import current_scope
+from crewledger.receipts.procedure import Procedure, drive, drive_async
+
+Target = TypeVar("Target")
+
+
+@overload
+def effect(
+    target: Target,
+    /,
+    *,
+    operation_id: Callable[..., str] | str | None = None,
+    reconcile: Callable[..., Any] | None = None,
+    idempotent: bool = False,
+) -> Target: ...
+@overload
+def effect(
+    *,
+    operation_id: Callable[..., str] | str | None = None,
+    reconcile: Callable[..., Any] | None = None,
+    idempotent: bool = False,
+) -> Callable[[Target], Target]: ...
+def effect(
+    target: Any = None,
+    /,
+    *,
+    operation_id: Callable[..., str] | str | None = None,
+    reconcile: Callable[..., Any] | None = None,
+    idempotent: bool = False,
+) -> Any:
+    """Declare a function, a tool's `_run` or a tool object to be a side effect that happens at most once.
+
+    `operation_id` makes a business key from the arguments; the effect then happens once across all jobs. After an
+    interruption, `reconcile` takes the same arguments and returns the result or raises `NotApplied`, while
+    `idempotent` says that calling again with the same `idempotency_key()` is safe.
+    """
+    conduct = Conduct("effect", operation_id=operation_id, reconcile=reconcile, idempotent=idempotent)
+    return functools.partial(_declare, conduct) if target is None else _declare(conduct, target)
+
+
+def read_only(target: Target, /) -> Target:
+    """Declare that a function, a tool or a tool class changes nothing, so an interrupted call is made again."""
+    return _declare(Conduct("read"), target)
+
+
+def resumable(target: Target, /) -> Target:
+    """Declare that a step, a callback or a whole Flow touches the world only through tools and effects.
+
+    After a crash it is then run again without review, and the calls inside it replay.
+    """
+    return _mark(Conduct("resumable"), target)
+
+
+def idempotency_key() -> str:
+    """The key of the effect in progress. It is the same on every try, so hand it to the outside system."""
+    scope = current_scope.get()
+    if scope is None or scope.operation_id is None:
+        raise NoRunInScope("idempotency_key() is only known inside a tool or an @effect that a job is running")
+    return scope.operation_id
+
+
+def _mark(conduct: Conduct, target: Target) -> Target:
+    if isinstance(target, BaseModel):
+        # Private attributes follow a tool into its copies, and stay out of its dumps.
+        object.__setattr__(target, "__pydantic_private__", {**(target.__pydantic_private__ or {}), MARK: conduct})
+    elif inspect.ismethod(target):
+        return _mark(conduct, cast("Target", functools.update_wrapper(functools.partial(target), target)))
+    else:
+        setattr(target, MARK, conduct)
+    return target
+
+
+def _declare(conduct: Conduct, target: Target) -> Target:
+    if isinstance(target, BaseModel | type):
+        return _mark(conduct, target)
+    if not callable(target):
+        raise TypeError(f"expected a function or a tool, not a {type(target).__name__}")
+    if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
+        raise TypeError("a generator does its work after it has returned, so no receipt could cover it")
+    function: Callable[..., Any] = target
+    name = getattr(function, "__name__", type(function).__name__)
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Procedure[Any]:
+        scope = current_scope.get()
+        if scope is not None and scope.conduct is conduct and not scope.entered:
+            # The tool that wraps this function has already opened its record.
+            scope.entered = True
+        elif scope is not None and not scope.unrecorded:
+            return (yield from tool_call(scope, name, conduct, function, args, kwargs))
+        elif conduct.kind == "effect":
+            raise NoRunInScope(
+                f"the effect {name!r} was called with no job in scope, so it was not performed; call it from a job, "
+                "and start threads with contextvars.copy_context().run or asyncio.to_thread"
+            )
+        return (yield functools.partial(function, *args, **kwargs))
+
+    def declared(*args: Any, **kwargs: Any) -> Any:
+        return drive(call(args, kwargs))
+
+    async def declared_async(*args: Any, **kwargs: Any) -> Any:
+        return await drive_async(call(args, kwargs))
+
+    wrapper = functools.wraps(function)(declared_async if inspect.iscoroutinefunction(function) else declared)
+    return cast("Target", _mark(conduct, wrapper))

@@ -1,0 +1,22 @@
+"""The demo's outside world: a file in the state directory, with one line for each thing that really happened."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+
+def _path() -> Path:
+    return Path(os.environ.get("AIP_CREWAI_STATE_DIR", ".crewledger")) / "demo-effects.jsonl"
+
+
+def happen(**fact: Any) -> None:
+    _path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(_path(), "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(json.dumps(fact) + "\n")
+
+
+def happened() -> list[dict[str, Any]]:
+    return [json.loads(line) for line in _path().read_text().splitlines()] if _path().exists() else []

@@ -1,0 +1,73 @@
+"""What cannot be known about an interrupted job, read from its journal and its receipts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from crewledger.flows.job import JobError, UncertainEffect
+from crewledger.flows.store.records import SKIPPED, Record, enclosing
+from crewledger.receipts import Receipt
+
+
+@dataclass(frozen=True)
+class Doubt:
+    #: Every effect of the job whose outcome is not known.
+    effects: list[Receipt]
+    #: Those among them that replay would reach and could not settle by itself.
+    blocking: list[Receipt]
+    #: User code that was interrupted and is not known to be safe to run again.
+    code: list[Record]
+
+    def error(self) -> JobError | None:
+        """Why the job may not resume by itself, if it may not."""
+        if self.blocking:
+            return unresolved(self.blocking)
+        if self.code:
+            names = ", ".join(dict.fromkeys(_described(record) for record in self.code[:10]))
+            message = f"interrupted in {names}; check what that did, then resume the job to run it again"
+            return JobError(type="Interrupted", message=message)
+        return None
+
+
+def assess(records: list[Record], receipts: list[Receipt]) -> Doubt:
+    live = {record.key: record for record in records if record.status != "superseded"}
+
+    def replays(key: str) -> bool:
+        around = (live[part] for part in (key, *enclosing(key)) if part in live)
+        return any(record.status == "returned" and record.kind in SKIPPED for record in around)
+
+    def told(receipt: Receipt) -> bool:
+        key = receipt.call_key or ""
+        return replays(key) or (key in live and live[key].status == "raised")
+
+    effects = uncertain(receipts)
+    return Doubt(
+        effects,
+        [receipt for receipt in effects if not receipt.recoverable and not told(receipt)],
+        [
+            record
+            for record in live.values()
+            if not record.repeatable and record.status == "started" and not replays(record.key)
+        ],
+    )
+
+
+def uncertain(receipts: list[Receipt]) -> list[Receipt]:
+    return [receipt for receipt in receipts if receipt.status in ("pending", "uncertain")]
+
+
+def listed(receipts: list[Receipt]) -> list[UncertainEffect]:
+    unique = {receipt.receipt_id: receipt for receipt in receipts}.values()
+    return [UncertainEffect(receipt_id=r.receipt_id, operation_id=r.operation_id, name=r.name) for r in unique]
+
+
+def unresolved(receipts: list[Receipt]) -> JobError:
+    names = ", ".join(f"{receipt.name!r} (receipt {receipt.receipt_id})" for receipt in receipts[:10])
+    message = f"the effect {names} may or may not have happened; check the outside system, resolve it, then resume"
+    return JobError(type="OutcomeUncertain", message=message)
+
+
+def _described(record: Record) -> str:
+    if stray := record.body.get("stray"):
+        return f"{record.kind} {record.name!r} (while a thread outside the run called {stray!r}, which has no receipt)"
+    return f"{record.kind} {record.name!r}"

@@ -1,0 +1,33 @@
+"""Refusals. Each is raised before anything has changed, and its text is safe to show to the caller."""
+
+
+class Refusal(Exception):
+    pass
+
+
+class UnknownId(Refusal, LookupError):
+    """No job, state or crew has this id."""
+
+
+class Conflict(Refusal):
+    """The request does not fit the job as it stands."""
+
+
+class InvalidRequest(Refusal, ValueError):
+    """The request is malformed."""
+
+
+class TooLarge(InvalidRequest):
+    """A value is past its size limit."""
+
+
+class RegistryError(Refusal):
+    """The registry cannot be loaded, or an entry gives neither a crew nor a Flow."""
+
+
+class UnsupportedCrewAI(Refusal):
+    """The installed CrewAI lacks something that a guarantee rests on."""
+
+
+class NoRunInScope(Refusal, RuntimeError):
+    """An effect was called where it could not be recorded."""

@@ -1,0 +1,258 @@
+"""Everything that happens to a job from outside its attempt. The server, the commands and `Runtime` share this."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from crewledger.flows import doubt, forks
+from crewledger.flows.errors import Conflict, UnknownId
+from crewledger.flows.job import OWNED, Event, JobError, JobState
+from crewledger.flows.request import Request, checked_action_id
+from crewledger.flows.store.directory import open_directory
+from crewledger.flows.store.events import StoredEvent, read_events, reopen_log
+from crewledger.flows.store.records import Record, read_records, write_records
+from crewledger.flows.store.states import States
+from crewledger.receipts import Ledger, Receipt
+from crewledger.receipts.database import Database, Transaction, ordered_id
+
+MAX_BARREN_ATTEMPTS = 3
+
+
+class Jobs:
+    def __init__(self, database: Database, ledger: Ledger) -> None:
+        self.database = database
+        self.ledger = ledger
+        self.states = States(database)
+
+    @classmethod
+    def open(cls, directory: Path) -> Self:
+        return cls(*open_directory(directory))
+
+    def close(self) -> None:
+        self.database.close()
+        self.ledger.close()
+
+    def check(self) -> None:
+        """Raise a StoreError unless both databases can be read, and written if the last write to one failed."""
+        for database in (self.database, self.ledger.database):
+            database.check()
+
+    def find(self, any_id: str, *, to_continue: bool = False) -> JobState:
+        """The job with this action id or state id."""
+        for look_up in (partial(self.states.get, to_continue=to_continue), self.states.by_state_id):
+            with suppress(UnknownId):
+                return look_up(any_id.strip())
+        raise UnknownId(f"no job has the action id or state id {any_id.strip()[:300]!r}")
+
+    def events(self, job: JobState, cursor: int = 0, limit: int = 1_000_000_000) -> list[StoredEvent]:
+        return read_events(self.database, job.id, cursor, limit)
+
+    def records(self, job: JobState) -> list[Record]:
+        return read_records(self.database, job.id)
+
+    def admit(self, request: Request) -> JobState:
+        """Queue a job, or return the one that this same request started before."""
+        job = JobState(
+            id=ordered_id(),
+            action_id=checked_action_id(request.action_id),
+            crew_id=request.crew_id,
+            operation=request.operation,
+            request_hash=request.digest(),
+            stream=request.stream,
+            timeout_ms=request.timeout_ms or request.default_timeout_ms,
+            clock=request.clock,
+        )
+        return self._insert(job, request.input)
+
+    def claim(self, action_id: str, owner: str) -> JobState | None:
+        """Begin the next attempt at a queued job."""
+        claimed = False
+
+        def begin(job: JobState, _: Transaction) -> Sequence[Event] | None:
+            nonlocal claimed
+            claimed = job.phase == "queued" and not job.overdue()
+            if claimed:
+                job.begin_attempt(owner)
+                return []
+            return [job.time_out()] if job.phase == "queued" else None
+
+        job = self.states.change(action_id, "claim", begin)
+        return job if claimed else None
+
+    def request_stop(self, action_id: str, why: Literal["cancel", "timeout"], reason: str | None = None) -> JobState:
+        """Fence the job, so that no new call can begin. One that no attempt owns ends here and now."""
+
+        def stop(job: JobState) -> Sequence[Event] | None:
+            if job.status != "running" or job.phase == "cancelling" or (why == "timeout" and not job.overdue()):
+                return None
+            job.stopping, job.cancel_reason, job.deadline = why, reason, None
+            if job.phase != "executing":
+                return [_stopped(job, in_doubt=False)]
+            job.phase = "cancelling"
+            return [Event("cancelling", {"status": job.status, "cause": why})]
+
+        return self._take_over(self.states.get(action_id), "stop", stop, retry=True)
+
+    def finish_stop(self, action_id: str, *, cut_off: bool) -> JobState:
+        """End a job whose work has stopped. `cut_off` says that user code was killed, at no known place."""
+        job = self.states.get(action_id)
+        if job.phase != "cancelling":
+            return job
+        found = self._assess(job)
+
+        def finish(job: JobState) -> Sequence[Event]:
+            _name_effects(job, found)
+            return [_stopped(job, in_doubt=cut_off and bool(found.code))]
+
+        return self._take_over(job, "settle", finish)
+
+    def recover(self, action_id: str, *, auto_resume: bool) -> JobState:
+        """If the job's attempt has died, queue it again where that is provably safe, and otherwise fail it."""
+        job = self.states.get(action_id)
+        if job.phase not in OWNED or self.database.owners.alive(job.owner):
+            return job
+        if job.phase == "cancelling":
+            return self.finish_stop(action_id, cut_off=True)
+        self.ledger.raise_fence(job.id, job.fence + 1)
+        found = self._assess(job)
+
+        def decide(job: JobState) -> Sequence[Event]:
+            _name_effects(job, found)
+            if error := found.error():
+                return [job.fail(error, "needs_review", in_doubt=True)]
+            if job.barren_attempts >= MAX_BARREN_ATTEMPTS:
+                message = f"{job.barren_attempts} attempts in a row died without recording anything new"
+                return [job.fail(JobError(type="CrashLoop", message=message), "needs_review")]
+            if not auto_resume:
+                message = "the process that ran the job died; resume the job to go on"
+                return [job.fail(JobError(type="Interrupted", message=message), "needs_review")]
+            job.set_aside("queued")
+            return []
+
+        return self._take_over(job, "recover", decide)
+
+    def resume(self, action_id: str) -> JobState:
+        """Queue a failed job again. One that is running or completed is returned as it is."""
+        seen = self.states.get(action_id)
+        if seen.status in ("running", "completed"):
+            return seen
+        if seen.status == "cancelled" or seen.phase == "rejected":
+            ending = "cancelled" if seen.status == "cancelled" else "rejected"
+            raise Conflict(f"job {action_id!r} was {ending} and cannot be resumed; fork it or start a new action")
+        _require_journal(seen)
+        if open_receipts := doubt.uncertain([self.ledger.get(receipt_id) for receipt_id in seen.stopped_by]):
+            raise Conflict(doubt.unresolved(open_receipts).message)
+        effects = doubt.listed(doubt.uncertain(self.ledger.of_job(seen.id)))
+
+        def reopen(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+            if (job.status, job.fence) != ("failed", seen.fence):
+                return None
+            _require_journal(job)
+            reopen_log(transaction, job.id, job.event_count)
+            job.status, job.phase, job.finished_at, job.error = "running", "queued", None, None
+            job.uncertain_outcome, job.uncertain_effects, job.stopped_by = False, effects, []
+            job.waived += filter(None, [job.under_review])
+            job.under_review, job.stopping, job.barren_attempts = None, None, 0
+            job.start_clock()
+            return [_queued(job)]
+
+        return self.states.change(action_id, "resume", reopen)
+
+    def fork(self, source_id: str, action_id: str | None = None, from_step: str | None = None) -> JobState:
+        """Queue a new lineage that keeps the source's work before `from_step`, or all of it."""
+        source = self.states.get(source_id)
+        if source.status == "running":
+            raise Conflict(f"job {source_id!r} is running; fork it once it has ended")
+        _require_journal(source)
+        receipts = self.ledger.of_job(source.id)
+        if open_receipts := doubt.uncertain(receipts + [self.ledger.get(r) for r in source.stopped_by]):
+            raise Conflict(doubt.unresolved(open_receipts).message)
+        state_id = ordered_id()
+        action_id = f"act_{state_id.replace('-', '')}" if action_id is None else checked_action_id(action_id)
+        job = JobState(
+            **source.model_dump(include={"crew_id", "operation", "stream", "timeout_ms", "clock"}),
+            id=state_id,
+            action_id=action_id,
+            request_hash=Request(source.crew_id, action_id, {source.id: from_step}, "fork").digest(),
+            forked_from=source.action_id,
+        )
+        records = forks.inherit(self.records(source), receipts, from_step, source, job)
+        rows = [record.row(job.id) for record in records]
+        return self._insert(job, self.states.input(source), lambda transaction: write_records(transaction, rows))
+
+    def resolve(
+        self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None
+    ) -> Receipt:
+        """Settle an uncertain effect, and take it off the jobs that list it."""
+        receipt = self.ledger.resolve(receipt_id, outcome, result, note)
+
+        def strike(job: JobState, _: Transaction) -> Sequence[Event] | None:
+            rest = [effect for effect in job.uncertain_effects if effect.receipt_id != receipt.receipt_id]
+            # An attempt reads the ledger when it ends.
+            if job.phase in OWNED or rest == job.uncertain_effects:
+                return None
+            job.uncertain_effects = rest
+            return []
+
+        stopped = self.states.page(phase="needs_review", limit=1000)
+        with suppress(UnknownId):
+            stopped.append(self.states.by_state_id(receipt.state_id or ""))
+        for job in stopped:
+            if any(effect.receipt_id == receipt.receipt_id for effect in job.uncertain_effects):
+                self.states.change(job.action_id, "resolve", strike)
+        return receipt
+
+    def _insert(
+        self, job: JobState, caller_input: dict[str, Any], also: Callable[[Transaction], None] | None = None
+    ) -> JobState:
+        job.created_at = time.time()
+        job.start_clock()
+        stored = self.states.insert(job, caller_input, [_queued(job)], also)
+        if stored.request_hash != job.request_hash:
+            raise Conflict(f"action {job.action_id!r} is bound to a different request; use a new action id")
+        return stored
+
+    def _assess(self, job: JobState) -> doubt.Doubt:
+        return doubt.assess(self.records(job), self.ledger.of_job(job.id))
+
+    def _take_over(
+        self, seen: JobState, step: str, decide: Callable[[JobState], Sequence[Event] | None], *, retry: bool = False
+    ) -> JobState:
+        """Change a job that is still as it was seen, raising its fence: in the ledger first, then in the store."""
+        if decide(seen.model_copy()) is None:
+            return seen
+        if seen.phase == "executing":
+            self.ledger.raise_fence(seen.id, seen.fence + 1)
+        moved_on = False
+
+        def transition(job: JobState, _: Transaction) -> Sequence[Event] | None:
+            nonlocal moved_on
+            moved_on = (job.fence, job.phase) != (seen.fence, seen.phase)
+            job.fence += not moved_on
+            return None if moved_on else decide(job)
+
+        job = self.states.change(seen.action_id, step, transition)
+        return self._take_over(job, step, decide, retry=True) if moved_on and retry else job
+
+
+def _queued(job: JobState) -> Event:
+    return Event("queued", {"status": job.status, "operation": job.operation})
+
+
+def _stopped(job: JobState, *, in_doubt: bool) -> Event:
+    return job.cancel(in_doubt=in_doubt) if job.stopping == "cancel" else job.time_out(in_doubt=in_doubt)
+
+
+def _name_effects(job: JobState, found: doubt.Doubt) -> None:
+    job.uncertain_effects = doubt.listed(found.effects)
+    job.stopped_by = [receipt.receipt_id for receipt in found.blocking]
+
+
+def _require_journal(job: JobState) -> None:
+    if not job.replayable:
+        raise Conflict(f"the journal of job {job.action_id!r} is gone, so nothing can safely go on from it")

@@ -1,0 +1,75 @@
+"""`run`: kick off a crew or a Flow, and give either's result the shape of a crew's output."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from crewai import Crew, CrewOutput, TaskOutput
+from crewai.flow.async_feedback.types import HumanFeedbackPending
+from crewai.lite_agent_output import LiteAgentOutput
+from pydantic import BaseModel
+
+from crewledger.flows import wire
+from crewledger.flows.errors import Conflict, InvalidRequest
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.flow_steps import give_state_id
+
+# A task's messages are its prompts, and its tool failures quote arguments and exceptions.
+_TASK_FIELDS = ("description", "name", "expected_output", "summary", "raw", "agent", "output_format", "artifact")
+
+
+def run(scope: Scope, target: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    return describe(kick_off(target, inputs, scope.run.job.id)) | {"token_usage": scope.run.job.usage.model_dump()}
+
+
+def kick_off(target: Any, inputs: dict[str, Any], state_id: str) -> Any:
+    # Tokens reach the event log either way, and a streaming kickoff would return before its work is done.
+    target.stream = False
+    if isinstance(target, Crew):
+        return target.kickoff(inputs)
+    if "id" not in inputs:
+        give_state_id(target, state_id)
+    elif not (isinstance(inputs["id"], str) and target.persistence and target.persistence.load_state(inputs["id"])):
+        # CrewAI would silently start afresh under that id.
+        raise InvalidRequest("the input `id` names no state that the Flow's own persistence holds")
+    result = target.kickoff(inputs)
+    if isinstance(result, HumanFeedbackPending):
+        raise Conflict("the Flow paused for its own feedback provider, which a job cannot wait for")
+    return result
+
+
+def describe(result: Any) -> dict[str, Any]:
+    if isinstance(result, CrewOutput | TaskOutput | LiteAgentOutput):
+        tasks = [_describe_task(task) for task in getattr(result, "tasks_output", ())]
+        return {"raw": wire.text(result.raw), **_structured(result), "tasks_output": tasks}
+    value = wire.coerce(_without_prompts(result))
+    return {
+        "raw": "" if value is None else value if isinstance(value, str) else wire.dumps(value),
+        "pydantic": value if isinstance(result, BaseModel) and isinstance(value, dict) else None,
+        "json_dict": value if isinstance(value, dict) else None,
+        "tasks_output": [],
+    }
+
+
+def _describe_task(task: TaskOutput) -> dict[str, Any]:
+    return {name: wire.coerce(getattr(task, name)) for name in _TASK_FIELDS} | _structured(task)
+
+
+def _structured(result: Any) -> dict[str, Any]:
+    values = {name: wire.coerce(getattr(result, name, None)) for name in ("pydantic", "json_dict")}
+    return {name: value if isinstance(value, dict) else None for name, value in values.items()}
+
+
+def _without_prompts(value: Any, depth: int = 0) -> Any:
+    """A Flow's result may hold the outputs of its crews anywhere inside it."""
+    if isinstance(value, CrewOutput | TaskOutput | LiteAgentOutput):
+        return describe(value)
+    if depth > wire.MAX_DEPTH:
+        return value
+    if isinstance(value, dict):
+        return {key: _without_prompts(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_prompts(item, depth + 1) for item in value]
+    if isinstance(value, BaseModel) and (fields := dict(value)) != (clean := _without_prompts(fields, depth)):
+        return clean
+    return value

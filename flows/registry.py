@@ -1,0 +1,125 @@
+"""The crews and Flows that can be run, by id. Each job gets objects of its own."""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+import threading
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from crewledger.flows.errors import InvalidRequest, RegistryError, UnknownId
+from crewledger.flows.request import checked_id
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A registry value with options. `target` is anything that a registry takes without them."""
+
+    target: Any
+    _: KW_ONLY
+    #: Names of tools, or of tool classes, that change nothing.
+    read_only: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.read_only, str):
+            raise RegistryError(f"read_only is a list of names; write [{self.read_only!r}]")
+
+
+class Registry:
+    def __init__(self, targets: Mapping[str, Any]) -> None:
+        if not isinstance(targets, Mapping) or not targets:
+            raise RegistryError("a registry is a non-empty mapping from crew ids to crews, Flows or their factories")
+        self.entries = {name: value if isinstance(value, Entry) else Entry(value) for name, value in targets.items()}
+        for name, entry in self.entries.items():
+            try:
+                checked_id(name, f"the registry id {name!r}")
+            except InvalidRequest as refusal:
+                raise RegistryError(str(refusal)) from None
+            if not callable(entry.target) and not _is_a(entry.target, "Crew"):
+                raise RegistryError(
+                    f"the registry entry {name!r} is a {type(entry.target).__name__}; give a Crew, a @CrewBase class, "
+                    "a Flow class, or a function that returns a crew or a Flow"
+                )
+        self._lock = threading.Lock()
+        #: The first crew that each factory gave, and a copy of it made before it ran.
+        self._first: dict[str, tuple[list[Any], Any]] = {}
+
+    @classmethod
+    def load(cls, reference: str) -> Registry:
+        """From `module:attribute`, which names a mapping or a function that returns one."""
+        if not all(reference.partition(":")):
+            raise RegistryError(f"the registry {reference!r} is not of the form module:attribute")
+        try:
+            found = pkgutil.resolve_name(reference)
+            targets = found() if callable(found) else found
+        except (Exception, SystemExit) as error:
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            raise RegistryError(f"cannot load the registry {reference!r}: {cause}") from error
+        return cls(targets)
+
+    def entry(self, crew_id: str) -> Entry:
+        if crew_id not in self.entries:
+            raise UnknownId(f"no crew has the id {crew_id!r}; the registry has {', '.join(self.entries)}")
+        return self.entries[crew_id]
+
+    def build(self, crew_id: str) -> Any:
+        """A crew or a Flow that no other job has run."""
+        target = self.entry(crew_id).target
+        if _is_a(target, "Crew"):
+            return fresh_copy(target)
+        built = target()
+        if inspect.iscoroutine(built):
+            built.close()
+            raise RegistryError(f"the factory of {crew_id!r} is async; make it a plain function")
+        if getattr(built, "is_crew_class", False):
+            built = (built() if isinstance(built, type) else built).crew()
+        if _is_a(built, "Crew"):
+            return self._unshared(crew_id, built)
+        if not _is_a(built, "Flow"):
+            raise RegistryError(f"the factory of {crew_id!r} returned a {type(built).__name__}, not a crew or a Flow")
+        with self._lock:
+            [first], _ = self._first.setdefault(crew_id, ([built], None))
+            if first is built and getattr(built, "method_outputs", None):
+                raise RegistryError(
+                    f"the factory of {crew_id!r} returned a Flow that has run; build a new one each time"
+                )
+        return built
+
+    def _unshared(self, crew_id: str, crew: Any) -> Any:
+        """A factory may hand out agents or tasks made at import. A run changes those, so later jobs get copies."""
+        parts = [*crew.agents, *crew.tasks]
+        with self._lock:
+            if crew_id not in self._first:
+                try:
+                    spare = fresh_copy(crew)
+                except Exception:
+                    spare = None
+                self._first[crew_id] = (parts, spare)
+                return crew
+            first_parts, spare = self._first[crew_id]
+        if {id(part) for part in first_parts}.isdisjoint(map(id, parts)):
+            return crew
+        if spare is None:
+            raise RegistryError(f"the factory of {crew_id!r} reuses agents or tasks; build new ones each time")
+        return fresh_copy(spare)
+
+
+def fresh_copy(crew: Any) -> Any:
+    copy = crew.copy()
+    # CrewAI's copy shares its tools, and with them how often each has been used.
+    tools: dict[int, Any] = {}
+    for holder in (*copy.agents, *copy.tasks):
+        holder.tools = [
+            tools.setdefault(id(tool), tool.model_copy(update={"current_usage_count": 0}))
+            if tool.max_usage_count
+            else tool
+            for tool in holder.tools or []
+        ]
+    return copy
+
+
+def _is_a(value: Any, name: str) -> bool:
+    """`isinstance` for a class of CrewAI, without importing that."""
+    return any(kind.__name__ == name and kind.__module__.startswith("crewai.") for kind in type(value).__mro__)

@@ -1,0 +1,77 @@
+"""How a piece of user code is treated when it is interrupted, and the arguments that it was called with."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+MARK = "__crewledger__"
+
+
+@dataclass(frozen=True, eq=False)
+class Conduct:
+    kind: Literal["effect", "read", "resumable"]
+    operation_id: Callable[..., str] | str | None = None
+    reconcile: Callable[..., Any] | None = None
+    idempotent: bool = False
+
+    def __deepcopy__(self, _: object) -> Conduct:
+        return self
+
+
+def conduct_of(target: Any) -> Conduct | None:
+    """What was declared on an object, on its class, or on anything that it wraps."""
+    for _ in range(20):
+        found = (
+            (getattr(target, "__pydantic_private__", None) or {}).get(MARK) if not isinstance(target, type) else None
+        )
+        if isinstance(found := found or getattr(target, MARK, None), Conduct):
+            return found
+        if (target := getattr(target, "__wrapped__", None) or getattr(target, "func", None)) is None:
+            break
+    return None
+
+
+class Arguments:
+    """One call's arguments by name, however they were passed. The object of a method is not among them."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        signature = inspect.signature(function)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        self.named = dict(bound.arguments)
+        self._receiver = getattr(function, "__self__", None)
+        self._call = (bound.args, bound.kwargs)
+        if (first := next(iter(self.named), None)) in ("self", "cls"):
+            self._receiver = self.named.pop(first)
+            self._call = (bound.args[1:], bound.kwargs)
+        for parameter in signature.parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.named |= self.named.pop(parameter.name)
+            elif parameter.kind is parameter.VAR_POSITIONAL and not self.named[parameter.name]:
+                del self.named[parameter.name]
+
+    def pass_to(self, function: Callable[..., Any]) -> Any:
+        """Call a function such as `reconcile` with the arguments that it names, or else with all of them in order."""
+        parameters = dict(inspect.signature(function).parameters)
+        receiver = (self._receiver,) if next(iter(parameters), None) in ("self", "cls") else ()
+        wanted = list(parameters.values())[len(receiver) :]
+        by_name = all(
+            parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
+            and (
+                parameter.name in self.named
+                or parameter.kind is parameter.VAR_KEYWORD
+                or parameter.default is not parameter.empty
+            )
+            for parameter in wanted
+        )
+        if not by_name:
+            args, kwargs = self._call
+            spare = [value for name, value in kwargs.items() if name not in parameters]
+            if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted):
+                return function(*receiver, *args, **kwargs)
+            return function(*receiver, *args, *spare, **{name: kwargs[name] for name in kwargs if name in parameters})
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted)
+        return function(*receiver, **{n: value for n, value in self.named.items() if takes_all or n in parameters})

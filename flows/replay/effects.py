@@ -1,0 +1,276 @@
+"""Tool calls and declared effects. The journal answers first; the ledger decides only calls that it does not hold."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from crewledger.flows import doubt
+from crewledger.flows.replay import calls, outcomes
+from crewledger.flows.replay.conduct import Arguments, Conduct
+from crewledger.flows.replay.control import TAKEN, Halt, review
+from crewledger.flows.replay.journal import Weight
+from crewledger.flows.replay.rounds import Performed
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.replay.writes import Watch, restore_writes
+from crewledger.flows.store.records import Record
+from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue, codec
+from crewledger.receipts.errors import Fenced
+from crewledger.receipts.ledger import Intent
+from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.receipt import Origin
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    conduct: Conduct
+    arguments: Arguments
+    payload: codec.Tree
+    payload_hash: str
+    body: calls.Body
+    #: The tool object, if this is a tool's call and not a declared function's.
+    tool: Any
+
+    @property
+    def stem(self) -> str:
+        return f"{calls.slug(self.name)}.{hashlib.sha256((self.name + self.payload_hash).encode()).hexdigest()[:20]}"
+
+    def scope(self, parent: Scope, record: Record) -> Scope:
+        scope = Scope(parent.run, parent, record)
+        scope.conduct, scope.subject, scope.entered = self.conduct, self.tool, self.tool is None
+        return scope
+
+
+def tool_call(
+    parent: Scope,
+    name: str,
+    conduct: Conduct,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    tool: Any = None,
+) -> Procedure[Any]:
+    arguments = Arguments(function, args, kwargs)
+    payload = codec.encode(arguments.named, stand_in=codec.opaque)
+    call = Call(name, conduct, arguments, payload, codec.digest(payload), partial(function, *args, **kwargs), tool)
+    return (yield from (_effect if conduct.kind == "effect" else _read)(parent, call))
+
+
+def _read(parent: Scope, call: Call) -> Procedure[Any]:
+    run = parent.run
+    key, earlier = yield from parent.locate("read", call.stem, call.name)
+    if earlier and run.journal.replays(earlier):
+        return outcomes.replay(parent, earlier)
+    record = run.begin(key, "read", call.name, arguments=call.payload)
+    _announce(parent, record, new=earlier is None)
+    run.boundary("before-read", call.name)
+    report = partial(_report, parent, record)
+    return (yield from calls.perform(call.scope(parent, record), record, call.body, parent.holders, report))
+
+
+def _effect(parent: Scope, call: Call) -> Procedure[Any]:
+    run = parent.run
+    business_key = call.conduct.operation_id
+    if callable(business_key):
+        business_key = call.arguments.pass_to(business_key)
+        if not isinstance(business_key, str):
+            raise TypeError(f"operation_id of {call.name!r} must give a string, not {type(business_key).__name__}")
+    key, earlier = yield from parent.locate("effect", call.stem, call.name, guard=Weight.EFFECT)
+    if earlier and _journal_answers(parent, earlier):
+        return _replay(parent, call, earlier)
+    # The next attempt can only match this effect if it knows the calls around it.
+    if run.recorder.holds_records:
+        run.save(parent)
+    with run.lock:
+        operation_id = (earlier and earlier.ref) or business_key or _derived_id(parent, call, key)
+        record = run.begin(key, "effect", call.name, ref=operation_id, arguments=call.payload)
+        _count_in_rounds(parent, call, key, operation_id)
+    _announce(parent, record, new=earlier is None)
+    scope = call.scope(parent, record)
+    scope.operation_id = operation_id
+    run.control.enter(scope)
+    run.control.exposed.add(scope)
+    try:
+        return (yield from _Performance(scope, call, record, operation_id).through_ledger(earlier))
+    finally:
+        run.control.leave(scope)
+
+
+class _Performance:
+    """One effect on its way through the ledger."""
+
+    def __init__(self, scope: Scope, call: Call, record: Record, operation_id: str) -> None:
+        self.scope, self.call, self.record, self.operation_id = scope, call, record, operation_id
+        self.run = scope.run
+        self.watch: Watch | None = None
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def through_ledger(self, earlier: Record | None) -> Procedure[Any]:
+        run, call, scope = self.run, self.call, self.scope
+        intent = Intent(
+            self.operation_id,
+            call.payload,
+            perform=self.body,
+            reconcile=partial(self.ask, call.conduct.reconcile) if call.conduct.reconcile else None,
+            idempotent=call.conduct.idempotent,
+            name=call.name,
+            origin=Origin(run.job.id, self.record.key, run.job.fence),
+            writes=self.writes,
+            while_waiting=scope.check,
+            scrub=run.scrub,
+        )
+        run.boundary("before-intent", call.name)
+        try:
+            receipt = yield from run.ledger.apply(intent)
+        except Exception as error:
+            self.writes()
+            self.fail(error)
+            raise
+        run.boundary("after-receipt", call.name)
+        run.raised_effects.pop((call.name, call.payload_hash), None)
+        writes = earlier.body.get("writes") if earlier and not self.watch else self.writes()
+        try:
+            if receipt.recovered:
+                self.result = self.recover(receipt)
+                restore_writes(scope.holders, writes, run.journal.tick())
+            elif receipt.unstorable:
+                run.unstored[self.operation_id] = self.result
+        except UnstorableValue as refusal:
+            scope.abort(review("UnstorableValue", f"effect {call.name!r} cannot be replayed: {refusal}"))
+        outcome = outcomes.returned(run, self.record, self.result)
+        self.finish(outcome, happened=True, writes=writes, receipt_id=receipt.receipt_id, recovered=receipt.recovered)
+        return self.result
+
+    def body(self) -> Procedure[Any]:
+        self.run.boundary("after-intent", self.call.name)
+        try:
+            self.scope.check()
+        except Exception as stop:
+            raise NotApplied("the job was stopped before the effect began") from stop
+        self.watch = Watch(self.scope, self.scope.holders)
+        try:
+            self.result = yield from calls.inside(self.scope, self.call.body)
+        except BaseException as error:
+            self.error = error
+            raise
+        self.run.boundary("after-effect", self.call.name)
+        return self.result
+
+    def ask(self, reconcile: Callable[..., Any]) -> Procedure[Any]:
+        with self.scope.off_the_record().current():
+            result = yield partial(self.call.arguments.pass_to, reconcile)
+        self.run.unstored[self.operation_id] = result
+        return result
+
+    def writes(self) -> Any:
+        return self.watch and self.watch.writes()
+
+    def recover(self, receipt: Receipt) -> Any:
+        if self.operation_id in self.run.unstored:
+            return self.run.unstored[self.operation_id]
+        return receipt.result
+
+    def fail(self, error: Exception) -> None:
+        """Record an error that the caller is to be told of, or stop the job where it must not go on."""
+        run, call, scope = self.run, self.call, self.scope
+        if scope.aborted:
+            scope.check()
+        own = error is self.error
+        if not own and isinstance(error, Fenced | StoreError):
+            run.recorder.lose(error)
+            scope.abort(TAKEN)
+        if not own and isinstance(error, OutcomeUncertain) and self.operation_id not in run.raised_effects.values():
+            scope.abort(Halt("failed", "needs_review", doubt.unresolved([error.receipt]), (error.receipt,)))
+        happened = not isinstance(error, NotApplied) if own else isinstance(error, OutcomeUncertain)
+        if happened:
+            _hold_in_doubt(scope, call, self.operation_id, error)
+        else:
+            _count_in_rounds(scope, call, self.record.key, None)
+        self.finish(outcomes.raised(run, error), happened=happened, writes=self.writes())
+
+    def finish(self, outcome: dict[str, Any], **details: Any) -> None:
+        with self.run.lock:
+            self.run.finish(self.record, outcome | details)
+            _report(self.scope, self.record, None)
+        self.run.save(self.scope)
+        self.run.control.exposed.discard(self.scope)
+        self.run.boundary("after-save", self.call.name)
+
+
+def _journal_answers(parent: Scope, record: Record) -> bool:
+    run = parent.run
+    if "unstorable" in record.body and record.key not in run.unstored:
+        # Someone may have resolved the receipt with a result.
+        return False
+    if run.journal.replays(record) or not record.finished:
+        return record.finished
+    if not (record.ref and record.body.get("happened")):
+        return False
+    # An error that nothing was built on gives way to whatever has been, or can be, found out since.
+    receipt = run.ledger.get(record.ref)
+    return receipt.status == "uncertain" and not receipt.recoverable
+
+
+def _replay(parent: Scope, call: Call, record: Record) -> Any:
+    operation_id = record.ref if record.body.get("happened") else None
+    _count_in_rounds(parent, call, record.key, operation_id)
+    parent.run.raised_effects.pop((call.name, call.payload_hash), None)
+    try:
+        return outcomes.replay(parent, record)
+    except Exception as error:
+        if operation_id and not parent.aborted:
+            _hold_in_doubt(parent, call, operation_id, error)
+        raise
+
+
+def _hold_in_doubt(scope: Scope, call: Call, operation_id: str, error: Exception) -> None:
+    """Raising is no proof that nothing happened, so an equal call goes to the same receipt."""
+    run = scope.run
+    receipt = run.ledger.get(operation_id)
+    with run.lock:
+        run.raised_effects[call.name, call.payload_hash] = operation_id
+        run.effect_errors[id(error)] = (error, operation_id)
+        if receipt.status == "uncertain" and all(e.receipt_id != receipt.receipt_id for e in run.job.uncertain_effects):
+            run.job.uncertain_effects = [*run.job.uncertain_effects, *doubt.listed([receipt])]
+
+
+def _derived_id(parent: Scope, call: Call, key: str) -> str:
+    run = parent.run
+    if operation_id := run.raised_effects.get((call.name, call.payload_hash)):
+        return operation_id
+    rounds = [scope.round for scope in parent.lineage() if scope.round]
+    for round_ in rounds:
+        if operation_id := round_.receipt_for(call.name, call.payload_hash):
+            return operation_id
+    if key not in run.job.waived and any(round_.took_effect(call.name) for round_ in rounds):
+        message = (
+            f"after a guardrail's rejection, {parent.place()} called {call.name!r} again with other arguments, "
+            "though it has already taken effect; resume the job to let the second call through"
+        )
+        parent.abort(review("RepeatedEffect", message, waiver=key))
+    return f"{run.job.id}:{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+
+
+def _count_in_rounds(scope: Scope, call: Call, key: str, operation_id: str | None) -> None:
+    for round_ in (outer.round for outer in scope.lineage() if outer.round):
+        if operation_id:
+            round_.performed[key] = Performed(call.name, call.payload_hash, operation_id)
+        else:
+            round_.performed.pop(key, None)
+
+
+def _announce(scope: Scope, record: Record, *, new: bool) -> None:
+    if new:
+        scope.run.recorder.emit("tool_started", {"name": record.name, "task_id": scope.task.get("task_id")})
+
+
+def _report(scope: Scope, record: Record, outcome: Any) -> dict[str, Any]:
+    failed = isinstance(outcome, Exception) or "error" in record.body
+    data = {"name": record.name, "task_id": scope.task.get("task_id")}
+    scope.run.recorder.emit("tool_failed" if failed else "tool_completed", data)
+    return {}

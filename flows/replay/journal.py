@@ -1,0 +1,113 @@
+"""The journal in memory: what is recorded under each scope, and which failures are tried again."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from enum import IntFlag
+
+from crewledger.flows.store.records import PLAIN_CODE, Record, enclosing
+from crewledger.receipts import Receipt
+
+
+class Weight(IntFlag):
+    """What would be repeated if replay missed a record."""
+
+    NONE = 0
+    MODEL = 1
+    EFFECT = 2
+    ANY = MODEL | EFFECT
+
+
+class Journal:
+    def __init__(self, records: list[Record], receipts: list[Receipt]) -> None:
+        self.records: dict[str, Record] = {}
+        self.children: defaultdict[str, dict[str, Record]] = defaultdict(dict)
+        self.weights: dict[str, Weight] = {}
+        #: Keys of recorded failures that are to be tried again.
+        self.retries: set[str] = set()
+        self.holds_effects = False
+        self._clock = max((max(record.began, record.ended or 0) for record in records), default=0)
+        for record in records:
+            if record.status != "superseded" and record.kind != "note":
+                self.add(record)
+        for receipt in receipts:
+            self._learn(receipt)
+        self.retry_last_failures("")
+
+    def tick(self) -> int:
+        self._clock += 1
+        return self._clock
+
+    def add(self, record: Record) -> None:
+        self.records[record.key] = self.children[record.scope][record.key] = record
+        self.retries.discard(record.key)
+        self.holds_effects |= record.kind == "effect"
+        self.weigh(record)
+
+    def weigh(self, record: Record) -> None:
+        if record.body.get("happened") or (record.status == "returned" and record.kind in PLAIN_CODE):
+            weight = Weight.EFFECT
+        elif record.kind == "model" and _succeeded(record):
+            weight = Weight.MODEL
+        else:
+            return
+        for key in (record.key, *enclosing(record.key)):
+            self.weights[key] = self.weights.get(key, Weight.NONE) | weight
+
+    def replays(self, record: Record) -> bool:
+        return record.finished and record.key not in self.retries
+
+    def retry_last_failures(self, scope: str) -> bool:
+        """Mark the failures that nothing was built on, so that a job which died in an outage can go on."""
+        inside = [record for key, record in self.records.items() if not scope or key.startswith(f"{scope}/")]
+        failures = [record for record in inside if record.finished and not _succeeded(record)]
+        if not failures:
+            return False
+        latest: dict[str, int] = {}
+        for record in inside:
+            if record.body.get("happened") or (_succeeded(record) and record.kind in (*PLAIN_CODE, "model", "read")):
+                for key in (*enclosing(record.key), ""):
+                    latest[key] = max(latest.get(key, 0), record.began)
+        last = {
+            failure.key
+            for failure in failures
+            if all(latest.get(key, 0) < (failure.ended or 0) for key in self._could_build_on(failure))
+        }
+        self.retries |= last
+        return bool(last)
+
+    def retry_last_answer(self, scope: str) -> None:
+        """A task can fail over what the model said. Replaying that answer would only fail it again."""
+        calls = [record for record in self.children[scope].values() if record.kind != "memo"]
+        if (last := max(calls, key=lambda record: record.began, default=None)) and last.kind == "model":
+            self.retries.add(last.key)
+            self.weights.pop(last.key, None)
+
+    def _could_build_on(self, failure: Record) -> list[str]:
+        """The failure's own scope, and the user code around it that may have caught it and gone on."""
+        outer = (self.records[key] for key in enclosing(failure.scope) if key in self.records)
+        catchers = (record for record in outer if record.kind in (*PLAIN_CODE, "effect") and "error" not in record.body)
+        return [failure.scope, *(record.key for record in catchers)]
+
+    def _learn(self, receipt: Receipt) -> None:
+        """The ledger is written first, so it may know of an effect that the journal does not."""
+        if not receipt.call_key:
+            return
+        record = self.records.get(receipt.call_key)
+        if receipt.status == "not_applied":
+            if record and record.body.pop("happened", None):
+                self.weights.pop(record.key, None)
+            return
+        record = record or Record(self.tick(), receipt.call_key, "effect", receipt.name, 0, receipt.created_at)
+        record.ref, record.body["happened"] = receipt.operation_id, True
+        if not record.finished:
+            record.body["writes"] = json.loads(receipt.writes_json or "null")
+        self.add(record)
+
+
+def _succeeded(record: Record) -> bool:
+    # CrewAI takes an empty answer for a failed call.
+    return record.status == "returned" and not (
+        record.kind == "model" and record.body.get("result", True) in ("", None, [])
+    )

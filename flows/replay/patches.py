@@ -1,0 +1,97 @@
+"""The difference between two encoded values, so that a large state is not stored again after each small change.
+
+A patch is a list of operations, each safe to apply twice:
+    ["set", path, tree]            ["del", path]
+    ["tail", path, index, tree]    a list or string goes on differently from `index`
+    ["own", path]                  another object took this place, so the one there must not be changed in place
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+from crewledger.receipts import UnstorableValue, codec
+from crewledger.receipts.codec import FORM, Tree
+
+Patch = list[list[Any]]
+Path = list[str | int]
+
+_LONG_TEXT = 200
+
+
+def diff(old: Tree, new: Tree, path: Path) -> Iterator[list[Any]]:
+    before, after = fields(old), fields(new)
+    if before is not None and after is not None and old.get("class") == new.get("class"):
+        yield from (["del", [*path, name]] for name in before if name not in after)
+        for name, value in after.items():
+            yield from diff(before[name], value, [*path, name]) if name in before else [["set", [*path, name], value]]
+    elif type(old) is type(new) is list and len(new) >= len(old):
+        if not _same(old, new[: len(old)]):
+            for index, item in enumerate(old):
+                yield from diff(item, new[index], [*path, index])
+        if len(new) > len(old):
+            yield ["tail", path, len(old), new[len(old) :]]
+    elif _same(old, new):
+        return
+    elif type(old) is type(new) is str and len(old) > _LONG_TEXT and new.startswith(old):
+        yield ["tail", path, len(old), new[len(old) :]]
+    else:
+        yield ["set", path, new]
+
+
+def apply(patch: Patch, root: MutableMapping[str, Any], decode: Callable[[Tree], Any] = codec.decode) -> None:
+    """Change live objects in place, so that code which holds on to one of them sees the change."""
+    for operation, path, *operands in patch:
+        try:
+            parent: Any = root
+            for part in path[:-1]:
+                parent = _member(parent, part)
+            _apply_one(operation, parent, path[-1], [*operands[:-1], *map(decode, operands[-1:])])
+        except (UnstorableValue, LookupError, AttributeError, TypeError) as error:
+            cause = error if isinstance(error, UnstorableValue) else "it no longer has the recorded shape"
+            raise UnstorableValue(f"{'.'.join(map(str, path))} cannot be restored, as {cause}") from error
+
+
+def fields(tree: Tree) -> dict[str, Tree] | None:
+    """The members of an encoded dict, model or dataclass."""
+    if type(tree) is not dict:
+        return None
+    return tree if FORM not in tree else tree["v"] if tree[FORM] in ("model", "dataclass") else None
+
+
+def _apply_one(operation: str, parent: Any, name: str | int, operands: list[Any]) -> None:
+    if operation == "del":
+        if isinstance(parent, MutableMapping):
+            parent.pop(name, None)
+        elif hasattr(parent, str(name)):
+            delattr(parent, str(name))
+    elif operation == "set":
+        _assign(parent, name, operands[0])
+    elif operation == "own":
+        _assign(parent, name, copy.deepcopy(_member(parent, name)))
+    elif isinstance(sequence := _member(parent, name), str):
+        _assign(parent, name, sequence[: operands[0]] + operands[1])
+    else:
+        sequence[operands[0] :] = operands[1]
+
+
+def _member(parent: Any, name: Any) -> Any:
+    return parent[name] if isinstance(parent, MutableMapping | list) else getattr(parent, name)
+
+
+def _assign(parent: Any, name: Any, value: Any) -> None:
+    if isinstance(parent, MutableMapping | list):
+        parent[name] = value
+    else:
+        codec.set_member(parent, name, value)
+
+
+def _same(old: Tree, new: Tree) -> bool:
+    # 0, 0.0 and False are equal, but their JSON is not.
+    return (
+        type(old) is type(new)
+        and old == new
+        and (type(old) not in (list, dict) or codec.dumps(old) == codec.dumps(new))
+    )

@@ -1,0 +1,124 @@
+"""One attempt's run: its journal, its ledger, and the writing of a call's record."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from crewledger.flows import wire
+from crewledger.flows.replay.control import TAKEN, Control
+from crewledger.flows.replay.journal import Journal
+from crewledger.flows.replay.recorder import Recorder
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Kind, Record
+from crewledger.receipts import Ledger, StoreError
+from crewledger.receipts.errors import Fenced
+
+#: Told of each durable boundary as it is passed: its kind, such as "after-receipt", and the call's record name.
+Observer = Callable[[str, str], None]
+
+_runs: set[Run] = set()
+
+
+class Run:
+    def __init__(
+        self, recorder: Recorder, journal: Journal, ledger: Ledger, control: Control, observer: Observer | None = None
+    ) -> None:
+        self.recorder = recorder
+        self.job = recorder.job
+        self.lock = recorder.lock
+        self.journal = journal
+        self.ledger = ledger
+        self.control = control
+        self.boundary: Observer = observer or (lambda point, name: None)
+        #: Tool names that the registry entry declares read-only.
+        self.read_only_tools: frozenset[str] = frozenset()
+        #: Keys whose records this attempt has written or replayed, and the outcomes among them with no stored form.
+        self.seen: set[str] = set()
+        self.unstored: dict[str, Any] = {}
+        #: Operation ids of this job's effects that raised, by name and payload hash.
+        self.raised_effects: dict[tuple[str, str], str] = {}
+        #: What each such effect raised, to tell whether that is what failed the job.
+        self.effect_errors: dict[int, tuple[BaseException, str]] = {}
+        #: Provider keys, to be kept out of stored error text.
+        self.secrets: set[str] = set()
+
+    @contextmanager
+    def root(self) -> Iterator[Scope]:
+        scope = Scope(self)
+        _runs.add(self)
+        try:
+            with scope.current():
+                yield scope
+        finally:
+            _runs.discard(self)
+
+    def begin(
+        self, key: str, kind: Kind, name: str, *, repeatable: bool = True, ref: str | None = None, **body: Any
+    ) -> Record:
+        """Write that a call has begun. An earlier try at it stays in the journal for the timeline."""
+        with self.lock:
+            if (earlier := self.journal.records.get(key)) and earlier.attempt:
+                earlier.status = "superseded"
+                self.recorder.put(earlier)
+            record = Record(self.journal.tick(), key, kind, label(name), self.job.attempt, time.time())
+            record.repeatable, record.ref, record.body = repeatable, ref, body
+            if earlier and not earlier.attempt:
+                record.began = earlier.began
+            self.journal.add(record)
+            self.recorder.put(record)
+            return record
+
+    def finish(self, record: Record, outcome: dict[str, Any]) -> None:
+        with self.lock:
+            record.status = "raised" if "error" in outcome else "returned"
+            record.ended = record.ended or self.journal.tick()
+            record.finished_at = record.finished_at or time.time()
+            record.body |= outcome
+            self.journal.weigh(record)
+            self.recorder.put(record)
+            self.seen.add(record.key)
+            if record.kind in SKIPPED:
+                self.job.barren_attempts = 0
+
+    def note(self, name: str, **body: Any) -> None:
+        """Keep something for the timeline that replay does not read."""
+        with self.lock:
+            tick = self.journal.tick()
+            note = Record(tick, f"note#{tick}", "note", name, self.job.attempt, time.time(), "returned", body=body)
+            self.recorder.put(note)
+
+    def save(self, scope: Scope) -> None:
+        """Sync what has been written. If that fails, the run stops."""
+        try:
+            self.recorder.save()
+        except (Fenced, StoreError):
+            scope.abort(TAKEN)
+
+    def scrub(self, text: str) -> str:
+        for secret in list(self.secrets):
+            text = text.replace(secret, "[redacted]")
+        return text
+
+
+def label(name: str) -> str:
+    """A name that any database stores and any log line can carry."""
+    return "".join(char if char.isprintable() else " " for char in wire.text(name[:200]))
+
+
+def note_stray_call(name: str) -> None:
+    """A tool is about to run on a thread that no run knows. Whatever code may have started it is no longer safe."""
+    for run in list(_runs):
+        with run.control.changed:
+            scopes = [scope for scope in run.control.in_flight if scope.kind in (*PLAIN_CODE, "read", "effect")]
+        with run.lock:
+            records = [scope.record for scope in scopes if scope.record and "stray" not in scope.record.body]
+            for record in records:
+                record.repeatable, record.body["stray"] = False, label(name)
+                run.recorder.put(record)
+        run.control.exposed.update(scopes)
+        if scopes:
+            with suppress(Fenced, StoreError):
+                run.recorder.save()

@@ -1,0 +1,189 @@
+"""Where in a run a call is made, and which record of an earlier attempt it is."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from crewledger.flows.replay.control import TAKEN, Halt, review
+from crewledger.flows.replay.journal import Weight
+from crewledger.flows.store.records import Kind, Record
+from crewledger.receipts.procedure import Procedure
+
+if TYPE_CHECKING:
+    from crewledger.flows.replay.conduct import Conduct
+    from crewledger.flows.replay.rounds import Round
+    from crewledger.flows.replay.run import Run
+    from crewledger.flows.replay.steps import Steps
+    from crewledger.flows.replay.writes import Holder
+
+#: How long a call waits for calls that ran beside it to be replayed, once nothing else is moving.
+PATIENCE = 3.0
+POLL = 0.005
+
+current_scope: ContextVar[Scope | None] = ContextVar("crewledger_scope", default=None)
+
+
+class Scope:
+    def __init__(self, run: Run, parent: Scope | None = None, record: Record | None = None) -> None:
+        self.run = run
+        self.parent = parent
+        self.record = record
+        self.key = record.key if record else ""
+        self.kind = record.kind if record else None
+        #: Whether a stop was raised inside this call, so that what it returns is not its true result.
+        self.aborted = False
+        #: The declaration that this call was opened for, and whether its function has been entered.
+        self.conduct: Conduct | None = None
+        self.entered = False
+        #: The tool, Flow or task that this is a call of.
+        self.subject: Any = None
+        #: This try at an answer, or the latest try among this scope's own.
+        self.round: Round | None = None
+        self.last_round: Round | None = None
+        #: Set on the scope of a Flow.
+        self.steps: Steps | None = None
+
+        #: Inside memory and `reconcile`, calls are made afresh and have no records.
+        self.unrecorded: bool = parent.unrecorded if parent else False
+        self.operation_id: str | None = parent.operation_id if parent else None
+        self.holders: tuple[Holder, ...] = parent.holders if parent else ()
+        #: What events say about the task in progress.
+        self.task: dict[str, Any] = parent.task if parent else {}
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Make every record in this scope one that replay has yet to reach."""
+        self._unreached: defaultdict[str, dict[str, Record]] = defaultdict(dict)
+        self._weighty: dict[str, Weight] = {}
+        self._next_ordinal: Counter[str] = Counter()
+        self._last_progress = time.monotonic()
+        journal = self.run.journal
+        with self.run.lock:
+            children = () if self.unrecorded else journal.children.get(self.key, {}).values()
+            for record in sorted(children, key=lambda record: int(record.key.rpartition("#")[2])):
+                self._unreached[record.key.rpartition("#")[0]][record.key] = record
+                if weight := journal.weights.get(record.key):
+                    self._weighty[record.key] = weight
+
+    def lineage(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    def place(self) -> str:
+        """Where this is, in words that hold nothing of a prompt."""
+        names = [
+            f"{scope.kind} {scope.record.name!r}"
+            for scope in self.lineage()
+            if scope.record and scope.kind in ("task", "step", "callback", "effect", "agent")
+        ]
+        return " of ".join(names[:3]) or "the job"
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        token = current_scope.set(self)
+        try:
+            yield
+        finally:
+            current_scope.reset(token)
+
+    def off_the_record(self) -> Scope:
+        scope = Scope(self.run, self)
+        scope.unrecorded = True
+        return scope
+
+    def check(self) -> None:
+        """Raise if the run has been stopped, or should stop here."""
+        control = self.run.control
+        if control.halt is None and self.run.job.overdue():
+            control.stop(TAKEN)
+        if control.halt is None and control.draining and not control.exposed:
+            control.stop(Halt("parked", "queued"))
+        if control.halt is not None:
+            self.abort(control.halt)
+
+    def abort(self, halt: Halt) -> NoReturn:
+        # The one exception that CrewAI does not answer with a retry of the task.
+        from crewai.hooks.dispatch import HookAborted
+
+        self.run.control.stop(halt)
+        for scope in self.lineage():
+            scope.aborted = True
+        raise HookAborted("crewledger has stopped this job")
+
+    def locate(
+        self, kind: Kind, stem: str, name: str, *, guard: Weight = Weight.NONE, exact: str | None = None
+    ) -> Procedure[tuple[str, Record | None]]:
+        """Find a call's key, and its record if it has one: the first unreached among those with its stem.
+
+        A call without a record is new work. That is drift while the scope has unreached records as weighty as
+        `guard`, unless those belong to calls that run beside it and are about to arrive.
+        """
+        stem = f"{self.key}/{kind}:{stem}".removeprefix("/")
+        self.check()
+        if record := self._reach(stem, exact):
+            return record.key, record
+        began = time.monotonic()
+        while missed := self._missed(guard):
+            if self.is_still(began):
+                self.abort(review("ReplayDrift", _drift(kind, name, missed, self.place())))
+            yield POLL
+            self.check()
+        with self.run.lock:
+            while True:
+                key = f"{stem}#{self._next_ordinal[stem]}"
+                self._next_ordinal[stem] += 1
+                if key not in self.run.journal.records:
+                    return key, None
+
+    def is_still(self, since: float) -> bool:
+        """Whether nothing in this scope has moved for so long that a missing call is not going to come."""
+        now = time.monotonic()
+        with self.run.control.changed:
+            if any(scope is not self and self in scope.lineage() for scope in self.run.control.in_flight):
+                self._last_progress = now
+        return now - max(since, self._last_progress) > PATIENCE
+
+    def close(self) -> None:
+        """Code that ends without asking for an effect that has happened would report a world that is not so."""
+        if (missed := self._missed(Weight.EFFECT)) and self.key not in self.run.job.waived:
+            message = (
+                f"{self.place()} ended without reaching {missed.kind} {missed.name!r}, which an earlier attempt "
+                "performed; resume the job to accept that"
+            )
+            self.abort(review("ReplayDrift", message, waiver=self.key))
+
+    def _reach(self, stem: str, exact: str | None) -> Record | None:
+        with self.run.lock:
+            if not (candidates := self._unreached.get(stem)):
+                return None
+            record = next(iter(candidates.values()))
+            if exact and record.body.get("exact") != exact:
+                # Calls that differ only in an id or a date may arrive in any order.
+                record = next((other for other in candidates.values() if other.body.get("exact") == exact), record)
+            del candidates[record.key]
+            self._weighty.pop(record.key, None)
+            for scope in self.lineage():
+                scope._last_progress = time.monotonic()
+            return record
+
+    def _missed(self, guard: Weight) -> Record | None:
+        with self.run.lock:
+            missed = (self.run.journal.records[key] for key, weight in self._weighty.items() if weight & guard)
+            return min(missed, key=lambda record: record.began, default=None) if guard else None
+
+
+def _drift(kind: Kind, name: str, missed: Record, place: str) -> str:
+    if kind == missed.kind == "model":
+        difference = f"the prompt of a model call in {place} is not the recorded one"
+    elif (kind, name) == (missed.kind, missed.name):
+        difference = f"{kind} {name!r} in {place} was called with other arguments than the recorded ones"
+    else:
+        difference = f"{place} reached {kind} {name!r} where the journal has {missed.kind} {missed.name!r}"
+    return f"{difference}; undo the change that causes this and resume, or fork from before it"

@@ -1,0 +1,261 @@
+"""The steps of one Flow. All of this runs on that Flow's event loop.
+
+Steps that overlap share the state, so they are recorded together once none is in flight. Replay hands results back in
+the order in which they first came, because that order picks the winner of an `or_` and the Flow's last result.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from crewledger.flows.replay import calls, outcomes, patches
+from crewledger.flows.replay.control import review
+from crewledger.flows.replay.journal import Weight
+from crewledger.flows.replay.scope import POLL, Scope
+from crewledger.flows.replay.writes import Holder, Snapshot, Watch
+from crewledger.flows.store.records import Record
+from crewledger.receipts import UnstorableValue, codec
+from crewledger.receipts.procedure import drive_async
+
+
+@dataclass(eq=False)
+class _Step:
+    scope: Scope
+    record: Record
+    watch: Watch
+    outcome: dict[str, Any] = field(default_factory=dict)
+    #: Whether the Flow stopped waiting for it, as it does for the loser of a race.
+    cancelled: bool = False
+
+
+class Steps:
+    def __init__(self, scope: Scope, record: Record, holder: Holder) -> None:
+        self._scope, self._record, self._holder = scope, record, holder
+        self._run = scope.run
+        self._outer_holders = scope.holders
+        scope.holders = (*scope.holders, holder)
+        earlier = [step for step in self._run.journal.children[scope.key].values() if step.kind == "step"]
+        earlier.sort(key=lambda step: step.ended or 0, reverse=True)
+        #: Steps that ended in an earlier attempt and have not been handed back yet; the next is last.
+        self._turns = [step for step in earlier if step.ended and not step.body.get("cancelled")]
+        self._patches = [step for step in earlier if step.finished and "patch" in step.body]
+        self._turn_passed = asyncio.Event()
+        self._opened = False
+        self._base: Snapshot | None = None
+        self._unrecorded: list[_Step] = []
+
+    async def take(
+        self,
+        name: str,
+        method: Callable[..., Any],
+        deliver: Callable[[Callable[..., Awaitable[Any]]], Awaitable[Any]],
+        *,
+        repeatable: bool,
+        save_at_once: bool,
+    ) -> Any:
+        """Run or replay a step. `deliver` is CrewAI's own handling of a step, given the method to call."""
+        taken: list[Record] = []
+
+        async def step(*args: Any, **kwargs: Any) -> Any:
+            self._open()
+            key, record = await drive_async(self._scope.locate("step", calls.slug(name), name, guard=Weight.ANY))
+            taken.extend(filter(None, [record]))
+            if record and record.finished:
+                return await self._replay(record)
+            result = await self._perform(
+                self._begin(key, name, record, repeatable), partial(method, *args, **kwargs), method, record
+            )
+            if save_at_once:
+                self._run.save(self._scope)
+            return result
+
+        try:
+            return await deliver(step)
+        except Exception:
+            # An error ends the Flow and cancels its other steps; a stop lets them reach their records first.
+            while self._run.control.halt and self._holder.steps:
+                await asyncio.sleep(POLL)
+            raise
+        finally:
+            for record in taken:
+                self._pass_turn(record)
+
+    def close(self) -> None:
+        """The Flow has returned, so any error among its steps was one that it meant to ignore."""
+        if self._scope.aborted:
+            return
+        self._restore_up_to(None)
+        if self._unrecorded and not self._holder.steps:
+            self._commit(self._unrecorded)
+
+    def _open(self) -> None:
+        """Start from the state that the first attempt did, whatever default factories or `@persist` give now."""
+        if self._opened:
+            return
+        self._opened = True
+        self._base = self._holder.snapshot()
+        if "opening" not in self._record.body:
+            with self._run.lock:
+                self._record.body["opening"] = self._base.tree["state"]
+                self._run.recorder.put(self._record)
+            return
+        patch = patches.diff(self._base.tree["state"], self._record.body["opening"], ["state"])
+        # What could not be stored stays as this attempt built it.
+        self._apply(self._record, [op for op in patch if '{"$":"opaque"' not in codec.dumps(op)])
+
+    async def _replay(self, record: Record) -> Any:
+        if record.body.get("cancelled"):
+            await self._await_cancellation(record)
+        await self._await_turn(record)
+        self._restore_up_to(record.body["group"])
+        outer = Scope(self._run, self._scope)
+        outer.holders = self._outer_holders
+        return outcomes.replay(outer, record)
+
+    def _begin(self, key: str, name: str, earlier: Record | None, repeatable: bool) -> _Step:
+        run = self._run
+        self._restore_up_to(None)
+        self._base = self._base or self._holder.snapshot()
+        with run.lock:
+            record = run.begin(key, "step", name, repeatable=repeatable)
+            if earlier and earlier in self._turns:
+                record.ended = earlier.ended
+                run.recorder.put(record)
+        if not earlier:
+            run.recorder.emit("step_started", {"step": record.name})
+        scope = Scope(run, self._scope, record)
+        if not repeatable:
+            run.control.exposed.add(scope)
+        # One sync covers the end of the step before and the start of this one.
+        run.save(scope)
+        run.boundary("after-save", name)
+        run.boundary("before-step", name)
+        with self._holder.lock:
+            self._holder.touch(scope)
+            self._holder.steps.add(scope)
+        run.control.enter(scope)
+        return _Step(scope, record, Watch(scope, self._outer_holders))
+
+    async def _perform(self, step: _Step, body: calls.Body, method: Callable[..., Any], earlier: Record | None) -> Any:
+        threaded: list[asyncio.Future[Any]] = []
+
+        async def call() -> Any:
+            if asyncio.iscoroutinefunction(method):
+                return await body()
+            threaded.append(asyncio.get_running_loop().run_in_executor(None, contextvars.copy_context().run, body))
+            result = await asyncio.shield(threaded[0])
+            return await result if inspect.iscoroutine(result) else result
+
+        try:
+            result = await drive_async(calls.inside(step.scope, call))
+            self._run.boundary("after-step", step.record.name)
+            step.outcome = outcomes.returned(self._run, step.record, result)
+            self._run.control.leave(step.scope)
+            await self._await_turn(earlier)
+        except asyncio.CancelledError:
+            step.outcome, step.cancelled = {"cancelled": True}, True
+            if threaded and not threaded[0].done():
+                # Its thread goes on, and may yet write to the state.
+                threaded[0].add_done_callback(lambda work: self._end(step, work.exception()))
+            else:
+                self._end(step, None)
+            raise
+        except BaseException as error:
+            self._end(step, error)
+            raise
+        self._end(step, None)
+        return result
+
+    def _end(self, step: _Step, error: BaseException | None) -> None:
+        run, record = self._run, step.record
+        with self._holder.lock:
+            self._holder.touch(step.scope)
+            self._holder.steps.discard(step.scope)
+        step.outcome["writes"] = step.watch.writes()
+        with run.lock:
+            if error and not step.cancelled and not step.scope.aborted:
+                record.body |= outcomes.raised(run, error)
+                run.recorder.emit("step_failed", {"step": record.name})
+            elif not step.scope.aborted:
+                record.ended = record.ended or run.journal.tick()
+                record.body |= {"cancelled": True} if step.cancelled else {}
+            record.finished_at = time.time()
+            run.recorder.put(record)
+        self._unrecorded.append(step)
+        if not self._holder.steps:
+            clean = [step for step in self._unrecorded if not step.scope.aborted and "error" not in step.record.body]
+            self._commit(self._unrecorded if clean == self._unrecorded else [s for s in clean if not s.cancelled])
+        run.control.leave(step.scope)
+
+    def _commit(self, group: list[_Step]) -> None:
+        if not group or self._base is None:
+            return
+        now = self._holder.snapshot()
+        patch = self._base.changes_to(now)
+        if patch and group != self._unrecorded:
+            # Some of these changes may be those of a step that will run again.
+            return
+        self._base = now
+        self._unrecorded = [step for step in self._unrecorded if step not in group]
+        run = self._run
+        run.boundary("before-save", group[-1].record.name)
+        with run.lock:
+            tick = run.journal.tick()
+            for step in group:
+                shared = {"group": tick, **({"patch": patch} if step is group[-1] and patch else {})}
+                failure = {"error": step.record.body["error"]} if "error" in step.record.body else {}
+                run.finish(step.record, step.outcome | shared | failure)
+                if not failure and not step.cancelled:
+                    run.recorder.emit("step_completed", {"step": step.record.name})
+        run.control.exposed.difference_update(step.scope for step in group)
+
+    def _restore_up_to(self, group: int | None) -> None:
+        while self._patches and (group is None or self._patches[-1].body["group"] <= group):
+            record = self._patches.pop()
+            self._apply(record, record.body["patch"])
+
+    def _apply(self, record: Record, patch: patches.Patch) -> None:
+        try:
+            patches.apply(patch, self._holder.values)
+        except UnstorableValue as refusal:
+            outcomes.stop_for_value(self._scope, record, refusal)
+        self._base = None
+
+    async def _await_turn(self, record: Record | None) -> None:
+        since = time.monotonic()
+        while self._turns and self._turns[-1] is not record:
+            due = self._turns[-1]
+            if self._scope.is_still(since):
+                if due.finished:
+                    self._drift(f"step {due.name!r} finished in an earlier attempt, but the Flow no longer reaches it")
+                self._pass_turn(due)
+                continue
+            self._turn_passed.clear()
+            timer = asyncio.get_running_loop().call_later(0.05, self._turn_passed.set)
+            await self._turn_passed.wait()
+            timer.cancel()
+            self._scope.check()
+
+    async def _await_cancellation(self, record: Record) -> None:
+        since = time.monotonic()
+        while not self._scope.is_still(since):
+            await asyncio.sleep(POLL)
+            self._scope.check()
+        self._drift(f"step {record.name!r} lost a race in an earlier attempt, but the Flow now waits for it")
+
+    def _pass_turn(self, record: Record) -> None:
+        if self._turns and self._turns[-1] is record:
+            self._turns.pop()
+        elif record in self._turns:
+            self._turns.remove(record)
+        self._turn_passed.set()
+
+    def _drift(self, what: str) -> None:
+        self._scope.abort(review("ReplayDrift", f"{what}; undo the change and resume, or fork from before it"))

@@ -1,0 +1,132 @@
+"""What a call wrote to Flow state, or to another object that outlives it, so that skipping the call leaves the same."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from crewledger.flows.replay import patches
+from crewledger.flows.replay.patches import Patch
+from crewledger.receipts import UnstorableValue, codec
+
+if TYPE_CHECKING:
+    from crewledger.flows.replay.scope import Scope
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tree: dict[str, codec.Tree]
+    #: The objects near the top, to tell one that was changed from one that was replaced.
+    objects: dict[tuple[str, ...], Any]
+
+    def changes_to(self, later: Snapshot) -> Patch:
+        patch = list(patches.diff(self.tree, later.tree, []))
+        inside = {tuple(op[1][:depth]) for op in patch for depth in (1, 2) if len(op[1]) > depth or op[0] == "tail"}
+        replaced = (path for path in inside if self.objects.get(path) is not later.objects.get(path))
+        return [["own", list(path)] for path in sorted(replaced, key=len)] + patch
+
+    def digest(self, path: list[Any]) -> str:
+        tree: codec.Tree = self.tree
+        for part in path:
+            tree = (patches.fields(tree) or {}).get(part)
+        return codec.digest(tree)
+
+
+class Holder:
+    """Named values whose changes are recorded."""
+
+    def __init__(self, values: MutableMapping[str, Any]) -> None:
+        self.values = values
+        self.lock = threading.RLock()
+        #: The steps in flight, if these are a Flow's values.
+        self.steps: set[Scope] = set()
+        self.windows: set[_Window] = set()
+        #: Patches put back so far that a call which ended earlier must not undo.
+        self.restored: list[tuple[int, Patch]] = []
+
+    def snapshot(self) -> Snapshot:
+        values = dict(self.values)
+        objects: dict[tuple[str, ...], Any] = {}
+        for name, value in values.items():
+            objects[name,] = value
+            members = codec.members(value) if isinstance(value, BaseModel) else value if type(value) is dict else {}
+            objects |= {(name, key): member for key, member in list(members.items())}
+        return Snapshot({name: codec.encode(value, stand_in=_by_identity) for name, value in values.items()}, objects)
+
+    def touch(self, scope: Scope) -> None:
+        """Code in `scope` is about to use the values. Among overlapping steps, changes belong to the last to do so."""
+        with self.lock:
+            for window in self.windows:
+                lineage = set(scope.lineage())
+                if window.scope in lineage:
+                    window.open()
+                elif window.steps.isdisjoint(lineage):
+                    window.shut(contested=True)
+
+
+class _Window:
+    """The stretches of one call during which changes to one holder are taken to be its own."""
+
+    def __init__(self, scope: Scope, holder: Holder) -> None:
+        self.scope, self.holder = scope, holder
+        self.parts: list[dict[str, Any]] = []
+        self._since: Snapshot | None = None
+        with holder.lock:
+            self.steps = holder.steps.intersection(scope.lineage())
+            self._contested = len(holder.steps) > 1
+            holder.windows.add(self)
+            if not self._contested:
+                self.open()
+
+    def open(self) -> None:
+        self._since = self._since or self.holder.snapshot()
+
+    def shut(self, *, contested: bool = False) -> None:
+        self._contested |= contested
+        since, self._since = self._since, None
+        if since and (patch := since.changes_to(self.holder.snapshot())):
+            # Another step may write the same field before this is put back, and then it no longer fits.
+            expects = [[op[1][:2], since.digest(op[1][:2])] for op in patch] if self._contested else []
+            self.parts.append({"patch": patch, "expects": expects})
+
+
+class Watch:
+    """Notes what one call writes, from now until `writes` is first asked for."""
+
+    def __init__(self, scope: Scope, holders: tuple[Holder, ...]) -> None:
+        self._windows = [_Window(scope, holder) for holder in holders]
+
+    def writes(self) -> list[list[dict[str, Any]]] | None:
+        for window in self._windows:
+            with window.holder.lock:
+                window.shut()
+                window.holder.windows.discard(window)
+        parts = [window.parts for window in self._windows]
+        return parts if any(parts) else None
+
+
+def restore_writes(holders: tuple[Holder, ...], writes: list[list[dict[str, Any]]] | None, ended: int) -> None:
+    for holder, parts in zip(holders, writes or (), strict=False):
+        with holder.lock:
+            for part in parts:
+                now = holder.snapshot() if part["expects"] else None
+                for path, digest in part["expects"]:
+                    if now and now.digest(path) != digest:
+                        raise UnstorableValue(f"it wrote {'.'.join(map(str, path))}, as did a step that ran beside it")
+                patches.apply(part["patch"], holder.values)
+                # Parallel calls replay in any order, and the one that ended last saw the writes of all.
+                later = []
+                while holder.restored and holder.restored[-1][0] > ended:
+                    later.append(holder.restored.pop())
+                holder.restored.append((ended, part["patch"]))
+                for entry in reversed(later):
+                    patches.apply(entry[1], holder.values)
+                    holder.restored.append(entry)
+
+
+def _by_identity(value: Any) -> codec.Tree:
+    return codec.opaque(value) | {"id": id(value)}

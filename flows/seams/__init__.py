@@ -1,0 +1,58 @@
+"""Everything that patches CrewAI or uses a private name of it: one seam to a file, each inert outside a run."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+
+from crewledger.flows.errors import UnsupportedCrewAI
+
+SEAMS = (
+    "internal_flow",
+    "credentials",
+    "model_calls",
+    "structured_repair",
+    "tool_calls",
+    "tool_results",
+    "crews",
+    "tasks",
+    "answers",
+    "callbacks",
+    "flow_steps",
+    "recall",
+    "lazy_memory",
+    "tracing",
+    "console",
+)
+
+_NO_EGRESS = {
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+}
+_lock = threading.Lock()
+_installed: set[str] = set()
+
+
+def keep_crewai_offline() -> None:
+    """Turn off what CrewAI would send of its own accord, unless the operator has turned it on."""
+    for name, value in _NO_EGRESS.items():
+        os.environ.setdefault(name, value)
+
+
+def install() -> None:
+    """Put every seam in place, once. A CrewAI that lacks one is refused by name and never run unprotected."""
+    with _lock:
+        keep_crewai_offline()
+        for name in SEAMS:
+            if name not in _installed:
+                try:
+                    importlib.import_module(f"{__name__}.{name}").install()
+                except (ImportError, AttributeError, KeyError) as error:
+                    raise UnsupportedCrewAI(
+                        f"the installed CrewAI does not fit the seam {name!r} ({error}); "
+                        "install the version that crewledger requires"
+                    ) from error
+                _installed.add(name)

@@ -1,0 +1,92 @@
+"""An agent's tries at an answer. A retry after an error replays the same try; a guardrail's retry is a new round."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from crewai import Agent
+from crewai.agents.cache.cache_handler import CacheHandler
+from crewai.utilities.agent_utils import is_inside_event_loop
+
+from crewledger.flows.replay import calls
+from crewledger.flows.replay.rounds import Round
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import around, instead, require_private, wrapped
+from crewledger.receipts.procedure import Procedure
+
+#: The try that CrewAI's error handler is about to make again.
+_retrying: ContextVar[Scope | None] = ContextVar("crewledger_retrying", default=None)
+
+
+def install() -> None:
+    require_private(CacheHandler, "_cache")
+    around(
+        Agent,
+        ("execute_task", "aexecute_task", "_execute_and_build_output", "_execute_and_build_output_async"),
+        _answer,
+    )
+    around(Agent, ("_handle_execution_error", "_handle_execution_error_async"), _retry)
+    around(Agent, "kickoff_async", _kickoff)
+    instead(Agent, "kickoff", _kickoff_sync)
+
+
+def _kickoff_sync(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # Inside an event loop it only returns the coroutine of kickoff_async.
+    return (original if is_inside_event_loop() else wrapped(original, _kickoff))(*args, **kwargs)
+
+
+def _kickoff(scope: Scope, original: Callable[..., Any], agent: Agent, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    messages = args[0] if args else kwargs.get("messages")
+    inner, record = yield from calls.open_kickoff(scope, "agent", agent.role, agent, messages)
+    return (yield from calls.enter_container(inner, record, partial(original, agent, *args, **kwargs)))
+
+
+def _answer(scope: Scope, original: Callable[..., Any], agent: Agent, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    body = partial(original, agent, *args, **kwargs)
+    if _retrying.get() is scope:
+        _rewind(scope)
+        return (yield body)
+    inner, record, _ = yield from calls.open_container(scope, "answer", agent.role, "")
+    inner.round = Round(scope.last_round)
+    if scope.kind in ("task", "agent"):
+        scope.last_round = inner.round
+    tools = kwargs.get("tools", args[2] if len(args) > 2 else None)
+    inner.subject = _ToolBookkeeping(agent, [*(tools if isinstance(tools, list) else []), *(agent.tools or [])])
+    return (yield from calls.enter_container(inner, record, body))
+
+
+def _retry(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    token = _retrying.set(scope if scope.kind == "answer" else None)
+    try:
+        return (yield partial(original, *args, **kwargs))
+    finally:
+        _retrying.reset(token)
+
+
+def _rewind(scope: Scope) -> None:
+    scope.check()
+    journal = scope.run.journal
+    with scope.run.lock:
+        if not journal.retry_last_failures(scope.key):
+            journal.retry_last_answer(scope.key)
+    scope.subject.restore()
+    scope.rewind()
+
+
+class _ToolBookkeeping:
+    """CrewAI counts and caches tool calls before they reach us, and would otherwise not let replay make them again."""
+
+    def __init__(self, agent: Agent, tools: list[Any]) -> None:
+        self._counts = [(tool, tool.current_usage_count) for tool in tools if getattr(tool, "max_usage_count", None)]
+        cache = agent.tools_handler.cache if agent.tools_handler else None
+        self._cache = cache._cache if cache else {}
+        self._cached = set(self._cache)
+
+    def restore(self) -> None:
+        for tool, count in self._counts:
+            tool.current_usage_count = count
+        for key in set(self._cache) - self._cached:
+            self._cache.pop(key, None)

@@ -1,0 +1,98 @@
+"""The user's functions that a crew calls: kickoff hooks, task and step callbacks, guardrails and conditions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from crewai import Crew, Task, lite_agent, task
+from crewai.agent import core
+from crewai.agents.agent_executor import AgentExecutor
+from crewai.tasks.conditional_task import ConditionalTask
+
+from crewledger.flows.replay import calls
+from crewledger.flows.replay.conduct import conduct_of
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.replay.writes import Holder
+from crewledger.flows.seams.patching import instead, wrapped
+from crewledger.receipts.procedure import Procedure
+
+_HELD_BY: tuple[tuple[Any, tuple[str, ...], tuple[str, ...]], ...] = (
+    (Crew, ("kickoff", "akickoff"), ("before_kickoff_callbacks", "after_kickoff_callbacks", "task_callback")),
+    (Task, ("execute_sync", "execute_async", "aexecute_sync"), ("callback",)),
+    (ConditionalTask, ("should_execute",), ("condition",)),
+    (AgentExecutor, ("invoke", "invoke_async"), ("step_callback",)),
+)
+
+
+def install() -> None:
+    for owner, methods, fields in _HELD_BY:
+        for field in fields:
+            owner.model_fields[field]
+        for method in methods:
+            instead(owner, method, functools.partial(_wrap_fields, fields))
+    for module in (task, core, lite_agent):
+        instead(module, "process_guardrail", _wrap_guardrail)
+
+
+class _Recorded:
+    """A callback that has a record in a run, and is itself outside one. CrewAI compares callbacks, so it equals it."""
+
+    def __init__(self, callback: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, callback, updated=())
+        self._callback = callback
+        self._call = wrapped(callback, _record)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._callback == (other._callback if isinstance(other, _Recorded) else other))
+
+    def __hash__(self) -> int:
+        return hash(self._callback)
+
+
+def _recorded(callback: Any) -> Any:
+    if isinstance(callback, list):
+        return [_recorded(each) for each in callback]
+    # CrewAI's own guardrail classes only call models.
+    if callback is None or isinstance(callback, _Recorded) or type(callback).__module__.startswith("crewai.tasks"):
+        return callback
+    return _Recorded(callback)
+
+
+def _wrap_fields(
+    fields: tuple[str, ...], _: Scope, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    vars(owner).update({field: _recorded(getattr(owner, field)) for field in fields})
+    return original(owner, *args, **kwargs)
+
+
+def _wrap_guardrail(_: Scope, original: Callable[..., Any], /, *, guardrail: Any, **kwargs: Any) -> Any:
+    return original(guardrail=_recorded(guardrail), **kwargs)
+
+
+def _record(scope: Scope, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    function, owner = _unbound(callback)
+    # A callback may answer by changing its argument, and a @CrewBase method by setting attributes.
+    holders = [Holder({"argument": args[0]})] if args else []
+    holders += [Holder(vars(owner))] if getattr(owner, "is_crew_class", False) else []
+    return calls.recorded(
+        scope,
+        "callback",
+        getattr(function, "__name__", type(function).__name__),
+        functools.partial(callback, *args, **kwargs),
+        repeatable=bool(conduct_of(function) or conduct_of(owner)),
+        holders=tuple(holders),
+    )
+
+
+def _unbound(callback: Callable[..., Any]) -> tuple[Any, Any]:
+    """The user's own function and its object. @CrewBase hides both in a closure."""
+    if getattr(callback, "__name__", "") == "bound_callback" and callback.__module__.startswith("crewai."):
+        hidden = inspect.getclosurevars(callback).nonlocals
+        return hidden["hook"], hidden["instance"]
+    return callback, getattr(callback, "__self__", None)

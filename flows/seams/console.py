@@ -1,0 +1,34 @@
+"""CrewAI prints and logs prompts, arguments and exception text. A server's log may hold none of them."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+import crewai
+from crewai.events.event_listener import event_listener
+from crewai_core import printer
+
+_CREWAI = str(Path(crewai.__file__).parent)
+
+
+def install() -> None:
+    event_listener.formatter.console.quiet  # noqa: B018
+
+
+def silence() -> None:
+    """For a worker process. What the user's own code prints or logs is left alone."""
+    event_listener.formatter.console.quiet = True
+    printer.Printer.print = staticmethod(lambda *args, **kwargs: None)  # type: ignore[method-assign]
+    make_record = logging.getLogRecordFactory()
+
+    def without_content(*args: object, **kwargs: object) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if record.pathname.startswith(_CREWAI):
+            record.msg, record.args = "CrewAI logged from %s, line %d", (record.filename, record.lineno)
+            record.exc_info = None
+            if record.levelno < logging.ERROR:
+                record.levelno, record.levelname = logging.DEBUG, "DEBUG"
+        return record
+
+    logging.setLogRecordFactory(without_content)

@@ -1,0 +1,28 @@
+"""A crew's kickoff is a scope, so that crews which run side by side keep their calls apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from crewai import Crew
+
+from crewledger.flows.replay import calls
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import around
+from crewledger.receipts.procedure import Procedure
+
+
+def install() -> None:
+    around(Crew, ("kickoff", "akickoff"), _kickoff)
+
+
+def _kickoff(scope: Scope, original: Callable[..., Any], crew: Crew, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    body = partial(original, crew, *args, **kwargs)
+    if crew.stream:
+        # This call returns a stream, whose thread kicks off again.
+        return (yield body)
+    inputs = args[0] if args else kwargs.get("inputs")
+    inner, record = yield from calls.open_kickoff(scope, "crew", crew.name or "crew", crew, inputs)
+    return (yield from calls.enter_container(inner, record, body))

@@ -1,0 +1,147 @@
+"""`call` and `acall` of every model class. No hook can supply an answer, so the methods themselves are wrapped."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
+from crewai.events.types.llm_events import LLMStreamChunkEvent
+from crewai.llms.base_llm import BaseLLM, call_stream_override
+from crewai.types.usage_metrics import UsageMetrics
+from pydantic import BaseModel
+
+from crewledger.flows.job import Usage
+from crewledger.flows.replay.conduct import Conduct, conduct_of
+from crewledger.flows.replay.effects import tool_call
+from crewledger.flows.replay.models import ModelCall, model_call
+from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.replay.run import label
+from crewledger.flows.replay.scope import Scope, current_scope
+from crewledger.flows.seams.patching import around_overrides, instead, require_private, wrapped
+from crewledger.flows.seams.tool_calls import belongs_to_tool
+from crewledger.receipts.procedure import Procedure
+
+_PARAMETERS = tuple(inspect.signature(BaseLLM.call).parameters)[1:]
+_SHORTEST_KEY = 8
+
+
+def install() -> None:
+    require_private(BaseLLM, "_token_usage")
+    around_overrides(BaseLLM, ("call", "acall"), _call)
+    instead(BaseLLM, "_track_token_usage_internal", _count_tokens)
+
+
+def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    if scope is None or scope.unrecorded or isinstance(scope, ModelCall):
+        if scope:
+            scope.check()
+        return (yield partial(original, llm, *args, **kwargs))
+
+    given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    if functions := given.get("available_functions"):
+        functions = {name: _as_tool(name, function) for name, function in functions.items()}
+        args = tuple(functions if name == "available_functions" else given[name] for name in _PARAMETERS[: len(args)])
+        kwargs = {name: functions if name == "available_functions" else value for name, value in kwargs.items()}
+    if isinstance(key := getattr(llm, "api_key", None), str) and len(key) >= _SHORTEST_KEY:
+        scope.run.secrets.add(key)
+    shape, agent = given.get("response_model"), given.get("from_agent")
+    before = _totals(llm)
+
+    def ask() -> Any:
+        return original(llm, *args, **kwargs)
+
+    def count(call: ModelCall) -> None:
+        # A custom model may keep its own totals and never report a single call.
+        if not call.usage:
+            call.usage.update({name: total - before[name] for name, total in _totals(llm).items()})
+
+    # Providers treat a streamed call with a schema or with functions to run differently, so those are left alone.
+    streaming = scope.run.job.stream and not shape and not functions
+    sink = add_stream_sink(_stream) if not _in_model_call(scope) else None
+    try:
+        with call_stream_override(llm, True) if streaming else nullcontext():
+            answer = yield from model_call(
+                scope,
+                str(llm.model),
+                fingerprint([*_texts(given.get("messages")), getattr(shape, "__name__", "")]),
+                ask,
+                agent={"agent_role": label(agent.role), "agent_id": str(agent.id)} if agent else {},
+                runs_tools=bool(functions),
+                on_answer=count,
+                on_replay=partial(_add_to_totals, llm),
+            )
+    finally:
+        if sink:
+            reset_stream_sinks(sink)
+    if (
+        isinstance(answer, BaseModel)
+        and shape
+        and type(answer) is not shape
+        and type(answer).__name__ == shape.__name__
+    ):
+        # Replay found another class of the same name, made by another call of the same function.
+        return shape.model_validate(answer, from_attributes=True, by_name=True)
+    return answer
+
+
+def _in_model_call(scope: Scope) -> bool:
+    return any(isinstance(outer, ModelCall) for outer in scope.lineage())
+
+
+def _stream(_: Any, event: Any) -> None:
+    # The pieces of a tool call are its arguments, which stay out of events.
+    if isinstance(event, LLMStreamChunkEvent) and isinstance(call := current_scope.get(), ModelCall):
+        call.stream("" if event.tool_call else event.chunk)
+
+
+def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that the provider class calls by itself is a tool like any other."""
+    if conduct_of(function) or belongs_to_tool(function):
+        return function
+
+    def seam(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+        kind = "read" if name in scope.run.read_only_tools else "effect"
+        return tool_call(scope, name, Conduct(kind), original, args, kwargs)  # type: ignore[arg-type]
+
+    return wrapped(function, seam)
+
+
+def _texts(messages: Any) -> list[str]:
+    """What was said. The ids of tool calls are the provider's, and some providers make them up anew."""
+    if not isinstance(messages, list):
+        return [str(messages)]
+    texts = []
+    for message in messages:
+        fields = message if isinstance(message, dict) else {"content": message}
+        content = fields.get("content")
+        texts += [str(fields.get("role")), content if isinstance(content, str) else json.dumps(content, default=str)]
+        texts += [str(call.get("function")) for call in fields.get("tool_calls") or () if isinstance(call, dict)]
+    return texts
+
+
+def _count_tokens(scope: Scope, original: Callable[..., None], llm: BaseLLM, usage_data: dict[str, Any]) -> None:
+    original(llm, usage_data)
+    if metrics := UsageMetrics.from_provider_dict(usage_data):
+        counts = {name: getattr(metrics, name) for name in Usage.model_fields}
+        with scope.run.lock:
+            if isinstance(scope, ModelCall):
+                scope.usage.update(counts)
+            else:
+                scope.run.job.usage.add(counts)
+
+
+def _totals(llm: BaseLLM) -> dict[str, int]:
+    # A model that never ran BaseLLM's constructor has no totals.
+    summary = llm.get_token_usage_summary() if getattr(llm, "__pydantic_private__", None) else None
+    return {name: getattr(summary, name, 0) for name in Usage.model_fields}
+
+
+def _add_to_totals(llm: BaseLLM, usage: dict[str, int]) -> None:
+    """Code that reads a crew's `token_usage` gets what an uninterrupted run would give it."""
+    for name, count in usage.items():
+        llm._token_usage[name] = llm._token_usage.get(name, 0) + count

@@ -1,0 +1,27 @@
+"""Memory and knowledge change between attempts, so what they gave is journaled. Their own model calls are not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from crewai.knowledge.knowledge import Knowledge
+from crewai.memory.unified_memory import Memory
+
+from crewledger.flows.replay import calls
+from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import around
+from crewledger.receipts.procedure import Procedure
+
+
+def install() -> None:
+    around(Memory, ("recall", "extract_memories", "remember", "remember_many", "forget"), _once)
+    around(Knowledge, ("query", "aquery"), _once)
+
+
+def _once(scope: Scope, original: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    name = f"{type(store).__name__.lower()} {original.__name__}"
+    asked = fingerprint([repr(args[:1] or kwargs.get("query") or kwargs.get("content"))])
+    return calls.recorded(scope, "memo", name, partial(original, store, *args, **kwargs), stem=f".{asked.loose}")

@@ -1,0 +1,45 @@
+"""The repair of malformed structured output, which reaches the provider without going through the model class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from crewai.utilities.internal_instructor import InternalInstructor
+
+from crewledger.flows.job import Usage
+from crewledger.flows.replay.models import ModelCall, model_call
+from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import around
+from crewledger.receipts.procedure import Procedure
+
+
+def install() -> None:
+    around(InternalInstructor, "to_pydantic", _repair)
+
+
+def _repair(scope: Scope, original: Callable[..., Any], instructor: Any) -> Procedure[Any]:
+    if isinstance(scope, ModelCall):
+        return (yield partial(original, instructor))
+    usage: dict[str, int] = {}
+
+    def ask() -> Any:
+        repaired = original(instructor)
+        spent = getattr(getattr(repaired, "_raw_response", None), "usage", None)
+        usage.update({name: getattr(spent, name, 0) or 0 for name in Usage.model_fields}, successful_requests=1)
+        return repaired
+
+    return (
+        yield from model_call(
+            scope,
+            str(getattr(instructor.llm, "model", instructor.llm)),
+            fingerprint([str(instructor.content), instructor.model.__name__]),
+            ask,
+            agent={},
+            runs_tools=False,
+            on_answer=lambda call: call.usage.update(usage),
+            on_replay=lambda _: None,
+        )
+    )

@@ -1,0 +1,73 @@
+"""A task is a scope, found by its key and its ordinal among equal keys. It is entered again, and its calls replay."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from crewai import Task
+
+from crewledger.flows.replay import calls
+from crewledger.flows.replay.run import label
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import around
+from crewledger.flows.store.records import Record
+from crewledger.receipts.procedure import Procedure
+
+_opened: ContextVar[tuple[Scope, Record] | None] = ContextVar("crewledger_opened_task", default=None)
+
+
+def install() -> None:
+    around(Task, "execute_async", _hand_to_thread)
+    around(Task, ("_execute_core", "_aexecute_core"), _execute)
+    around(Task, ("_save_file", "_save_artifact"), _save_once)
+
+
+def _hand_to_thread(
+    scope: Scope, original: Callable[..., Any], task: Task, /, *args: Any, **kwargs: Any
+) -> Procedure[Any]:
+    """Threads start in any order, so an async task gets its ordinal before it gets its thread."""
+    token = _opened.set((yield from _open(scope, task, args[0] if args else kwargs.get("agent"))))
+    try:
+        return (yield partial(original, task, *args, **kwargs))
+    finally:
+        _opened.reset(token)
+
+
+def _execute(scope: Scope, original: Callable[..., Any], task: Task, agent: Any, /, *args: Any) -> Procedure[Any]:
+    opened = _opened.get()
+    if not (opened and opened[0].subject is task and opened[0].parent is scope):
+        opened = yield from _open(scope, task, agent)
+    inner, record = opened
+
+    def report(outcome: Any) -> dict[str, Any]:
+        scope.run.recorder.emit("task_failed" if isinstance(outcome, Exception) else "task_completed", inner.task)
+        return {}
+
+    return (yield from calls.enter_container(inner, record, partial(original, task, agent, *args), report))
+
+
+def _open(scope: Scope, task: Task, agent: Any) -> Procedure[tuple[Scope, Record]]:
+    run = scope.run
+    siblings = scope.subject.tasks if scope.kind == "crew" else [task]
+    index = next((index for index, sibling in enumerate(siblings) if sibling is task), 0)
+    # A task without a name goes by its position, as its description is part of a prompt.
+    inner, record, new = yield from calls.open_container(scope, "task", task.name or f"task {index + 1}", task.key[:16])
+    if new:
+        with run.lock:
+            record.ref = str(uuid.uuid5(uuid.UUID(run.job.id), record.key))
+            run.recorder.put(record)
+    role = getattr(agent or task.agent, "role", "")
+    inner.subject = task
+    inner.task = {"task_id": record.ref, "task_index": index, "task_name": record.name, "agent_role": label(role)}
+    if new:
+        run.recorder.emit("task_started", inner.task)
+    return inner, record
+
+
+def _save_once(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    """A later step may have changed or moved the task's output file, and replay must not bring it back."""
+    return calls.recorded(scope, "memo", "output file", partial(original, *args, **kwargs))

@@ -1,0 +1,113 @@
+"""The body of every tool. CrewAI's validation and usage limits come before it, and work the same on replay."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from crewai.skills.tool import LoadSkillTool
+from crewai.tools.agent_tools.base_agent_tools import BaseAgentTool
+from crewai.tools.base_tool import BaseTool, Tool
+from crewai.tools.memory_tools import RememberTool
+from crewai.tools.structured_tool import CrewStructuredTool
+from crewai.tools.tool_usage import ToolUsage
+from crewai.utilities.string_utils import sanitize_tool_name
+
+from crewledger.flows.replay import calls
+from crewledger.flows.replay.conduct import Conduct, conduct_of
+from crewledger.flows.replay.effects import tool_call
+from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.replay.run import note_stray_call
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
+from crewledger.flows.seams.reading_tools import only_reads
+from crewledger.receipts.procedure import Procedure
+
+# These do nothing of their own but make calls that have records, or set up the agent.
+_ALWAYS_ENTERED = (BaseAgentTool, LoadSkillTool, RememberTool)
+
+#: What tools raised while one text-mode request of the model was being served.
+_request: ContextVar[tuple[Scope, dict[int, Exception]] | None] = ContextVar("crewledger_request", default=None)
+
+
+def install() -> None:
+    require_private(CrewStructuredTool, "_original_tool")
+    # Tool.run calls its function directly. BaseTool.run does the same by way of _run.
+    instead(Tool, "run", lambda scope, original, /, *args, **kwargs: BaseTool.run(*args, **kwargs))
+    around(Tool, "run", _note_if_stray, always=True)
+    around_overrides(BaseTool, ("_run", "_arun", "run", "arun"), _body, spare=(Tool.arun,))
+    around(CrewStructuredTool, ("invoke", "ainvoke"), _structured)
+    around(ToolUsage, ("use", "ause"), _serve_request)
+
+
+def belongs_to_tool(function: Callable[..., Any]) -> bool:
+    return isinstance(getattr(function, "__self__", None), BaseTool | CrewStructuredTool)
+
+
+def _note_if_stray(
+    scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any
+) -> Procedure[Any]:
+    if scope is None and _conduct(None, tool, tool.func).kind != "read":
+        note_stray_call(tool.name)
+    return (yield partial(original, tool, *args, **kwargs))
+
+
+def _body(scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    plain = original.__qualname__ in ("Tool._run", "Tool._arun") and isinstance(tool, Tool)
+    if scope is None or scope.unrecorded or scope.subject is tool:
+        if scope is None and _conduct(None, tool, original).kind != "read":
+            note_stray_call(tool.name)
+        return (yield partial(original, tool, *args, **kwargs))
+    return (yield from _call(scope, tool, tool.func if plain else types.MethodType(original, tool), *args, **kwargs))
+
+
+def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    request = _request.get()
+    errors = request[1] if request and request[0] is scope else {}
+    if id(tool) in errors:
+        raise errors[id(tool)]
+    conduct = _conduct(scope, tool, function)
+    try:
+        if conduct.kind != "resumable":
+            return (yield from tool_call(scope, tool.name, conduct, function, args, kwargs, tool))
+        asked = fingerprint([repr(args), repr(sorted(kwargs.items()))])
+        stem = f"{calls.slug(tool.name)}.{asked.loose}"
+        inner, record, _ = yield from calls.open_container(scope, "delegation", tool.name, stem, asked.exact)
+        inner.subject = tool
+        return (yield from calls.enter_container(inner, record, partial(function, *args, **kwargs)))
+    except Exception as error:
+        errors[id(tool)] = error
+        raise
+
+
+def _conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> Conduct:
+    if declared := conduct_of(tool) or conduct_of(function) or conduct_of(getattr(tool, "_run", None)):
+        return declared
+    if isinstance(tool, _ALWAYS_ENTERED) and function.__module__.startswith("crewai."):
+        return Conduct("resumable")
+    named = scope and not scope.run.read_only_tools.isdisjoint(
+        (tool.name, sanitize_tool_name(tool.name), type(tool).__name__)
+    )
+    return Conduct("read" if named or only_reads(type(tool)) else "effect")
+
+
+def _structured(scope: Scope, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    """A structured tool made straight from a function has no `_run` of a tool class to wrap."""
+    if not belongs_to_tool(tool.func) and not hasattr(tool.func, "crewledger_tool"):
+        function: Any = wrapped(tool.func, lambda scope, body, /, *a, **k: _call(scope, tool, body, *a, **k))
+        function.crewledger_tool = True
+        tool.func = function
+    return (yield partial(original, tool, *args, **kwargs))
+
+
+def _serve_request(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    """In text mode CrewAI runs a raising tool six times over. The body runs once, and the rest get its error."""
+    request = _request.get()
+    token = _request.set(request if request and request[0] is scope else (scope, {}))
+    try:
+        return (yield partial(original, *args, **kwargs))
+    finally:
+        _request.reset(token)

@@ -1,0 +1,54 @@
+"""The state directory: two databases that are only ever opened as the pair they were made as."""
+
+from __future__ import annotations
+
+import stat
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+from crewledger.receipts import IncompatibleStore, Ledger, StoreError
+from crewledger.receipts.database import Database, open_schema
+from crewledger.receipts.sqlite import SQLiteDatabase
+
+STATE_FILE = "flow-state.sqlite3"
+LEDGER_FILE = "effect-receipts.sqlite3"
+FORMAT_VERSION = 1
+
+
+def private_directory(path: Path, purpose: str) -> Path:
+    """Make the folder for its owner alone, or check that nobody else can put files in it."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        mode = path.lstat().st_mode
+    except OSError as error:
+        raise StoreError(f"cannot make the {purpose} {path}: {error.strerror}") from error
+    if stat.S_ISLNK(mode):
+        raise StoreError(f"the {purpose} {path} is a symbolic link; name the folder itself")
+    if mode & (stat.S_IWGRP | stat.S_IWOTH) and sys.platform != "win32":
+        raise StoreError(f"the {purpose} {path} is writable by others; run chmod 700 on it")
+    return path
+
+
+def open_directory(path: Path) -> tuple[Database, Ledger]:
+    private_directory(path, "state directory")
+    return open_pair(SQLiteDatabase(path / STATE_FILE), SQLiteDatabase(path / LEDGER_FILE))
+
+
+def open_pair(state: Database, receipts: Database) -> tuple[Database, Ledger]:
+    # The ledger is made first and marked last, so a crash while making the pair does not look like a loss.
+    if state.meta() and not receipts.meta():
+        raise IncompatibleStore(
+            f"{receipts.name} is missing or empty, and without it every effect could happen again; restore it"
+        )
+    ledger = Ledger(receipts)
+    paired = "paired" in receipts.meta()
+    if paired and not state.meta():
+        raise IncompatibleStore(f"{state.name} is missing or empty, though its ledger is here; restore it")
+    schema = files("crewledger.flows.store").joinpath("schema.sql").read_text()
+    if open_schema(state, "flow state", FORMAT_VERSION, schema, ledger.store_id)["store_id"] != ledger.store_id:
+        raise IncompatibleStore(f"{state.name} and {receipts.name} belong to different stores; restore a matching pair")
+    if not paired:
+        mark = "INSERT INTO meta (name, value) VALUES ('paired', 'yes') ON CONFLICT (name) DO NOTHING"
+        receipts.write(lambda transaction: transaction.execute(mark).rowcount)
+    return state, ledger

@@ -1,0 +1,102 @@
+"""The journal as it is stored: one record for each call, keyed by its place in the run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from crewledger.receipts import codec
+from crewledger.receipts.database import Database, Row, Transaction
+
+#: The first six are containers, which replay always enters.
+Kind = Literal[
+    "flow",
+    "crew",
+    "task",
+    "agent",
+    "answer",
+    "delegation",
+    "step",
+    "callback",
+    "model",
+    "effect",
+    "read",
+    "memo",
+    "note",
+]
+#: The user's own code, which may do things that nothing records.
+PLAIN_CODE = ("step", "callback")
+#: Once one of these has finished, replay does not enter it.
+SKIPPED = (*PLAIN_CODE, "model", "effect", "read")
+
+_COLUMNS = (
+    *("began", "ended", "key", "kind", "name", "status", "repeatable"),
+    *("attempt", "replays", "ref", "started_at", "finished_at"),
+)
+_UPSERT = (
+    f"INSERT INTO journal (state_id, {', '.join(_COLUMNS)}, body_json) VALUES ({', '.join('?' * (len(_COLUMNS) + 2))}) "
+    "ON CONFLICT (state_id, began) DO UPDATE SET "
+    + ", ".join(f"{column} = excluded.{column}" for column in (*_COLUMNS[1:], "body_json"))
+)
+
+
+@dataclass(eq=False)
+class Record:
+    #: `began` and `ended` are ticks of one counter for the job, and order all that it did.
+    began: int
+    #: The keys of the enclosing calls and this one's own part, joined by "/".
+    key: str
+    kind: Kind
+    name: str
+    attempt: int
+    started_at: float
+    #: A superseded record is a try that was made again; only the timeline reads it.
+    status: Literal["started", "returned", "raised", "superseded"] = "started"
+    ended: int | None = None
+    finished_at: float | None = None
+    #: Whether it is safe to run again after an interruption.
+    repeatable: bool = True
+    replays: int = 0
+    #: The operation id of an effect, or the id that events give to a task or a model call.
+    ref: str | None = None
+    body: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> bool:
+        return self.status in ("returned", "raised")
+
+    @property
+    def scope(self) -> str:
+        return self.key.rpartition("/")[0]
+
+    def row(self, state_id: str) -> tuple[Any, ...]:
+        values = (getattr(self, column) for column in _COLUMNS)
+        return state_id, *(int(value) if type(value) is bool else value for value in values), codec.dumps(self.body)
+
+
+def enclosing(key: str) -> Iterator[str]:
+    """The keys of the calls around this one, innermost first."""
+    while key := key.rpartition("/")[0]:
+        yield key
+
+
+def write_records(transaction: Transaction, rows: Iterable[tuple[Any, ...]]) -> None:
+    transaction.executemany(_UPSERT, rows)
+
+
+def count_replays(transaction: Transaction, state_id: str, began: Iterable[int]) -> None:
+    sql = "UPDATE journal SET replays = replays + 1 WHERE state_id = ? AND began = ?"
+    transaction.executemany(sql, [(state_id, tick) for tick in began])
+
+
+def read_records(database: Database, state_id: str) -> list[Record]:
+    return [
+        _record(row) for row in database.read("SELECT * FROM journal WHERE state_id = ? ORDER BY began", [state_id])
+    ]
+
+
+def _record(row: Row) -> Record:
+    fields: dict[str, Any] = {column: row[column] for column in _COLUMNS} | {"repeatable": bool(row["repeatable"])}
+    return Record(**fields, body=json.loads(row["body_json"]))

@@ -1,0 +1,63 @@
+CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+
+-- These two have the shape that CrewAI's SQLiteFlowPersistence reads. A job has one row in flow_states.
+CREATE TABLE flow_states (
+    id          INTEGER PRIMARY KEY AUTOINCREMENT,
+    flow_uuid   TEXT NOT NULL,
+    method_name TEXT NOT NULL,
+    timestamp   TEXT NOT NULL,
+    state_json  TEXT NOT NULL
+);
+CREATE UNIQUE INDEX idx_flow_states_uuid ON flow_states (flow_uuid);
+CREATE TABLE pending_feedback (
+    id           INTEGER PRIMARY KEY AUTOINCREMENT,
+    flow_uuid    TEXT NOT NULL UNIQUE,
+    context_json TEXT NOT NULL,
+    state_json   TEXT NOT NULL,
+    created_at   TEXT NOT NULL
+);
+
+-- An index over flow_states. State ids sort by time. A row without a state is the tombstone of an archived job.
+CREATE TABLE jobs (
+    action_id TEXT PRIMARY KEY,
+    state_id  TEXT NOT NULL UNIQUE,
+    crew_id   TEXT NOT NULL,
+    status    TEXT NOT NULL,
+    phase     TEXT NOT NULL,
+    deadline  DOUBLE PRECISION,
+    fence     INTEGER NOT NULL,
+    revision  INTEGER NOT NULL
+);
+CREATE INDEX jobs_by_crew ON jobs (crew_id, state_id);
+CREATE INDEX jobs_by_status ON jobs (status, state_id);
+CREATE INDEX jobs_by_phase ON jobs (phase, state_id);
+CREATE INDEX jobs_by_deadline ON jobs (deadline) WHERE deadline IS NOT NULL;
+
+CREATE TABLE inputs (state_id TEXT PRIMARY KEY, input_json TEXT NOT NULL);
+
+CREATE TABLE events (
+    state_id  TEXT NOT NULL,
+    sequence  INTEGER NOT NULL,
+    name      TEXT NOT NULL,
+    time      TEXT NOT NULL,
+    data_json TEXT NOT NULL,
+    PRIMARY KEY (state_id, sequence)
+);
+
+CREATE TABLE journal (
+    state_id    TEXT NOT NULL,
+    began       INTEGER NOT NULL,
+    ended       INTEGER,
+    key         TEXT NOT NULL,
+    kind        TEXT NOT NULL,
+    name        TEXT NOT NULL,
+    status      TEXT NOT NULL,
+    repeatable  INTEGER NOT NULL,
+    attempt     INTEGER NOT NULL,
+    replays     INTEGER NOT NULL,
+    ref         TEXT,
+    started_at  DOUBLE PRECISION NOT NULL,
+    finished_at DOUBLE PRECISION,
+    body_json   TEXT NOT NULL,
+    PRIMARY KEY (state_id, began)
+);

@@ -1,0 +1,209 @@
+"""Job states and their index. Every write names, in its statement, the state that it expects to replace."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import ValidationError
+
+from crewledger.flows import wire
+from crewledger.flows.errors import Conflict, UnknownId
+from crewledger.flows.job import SCHEMA_VERSION, Event, JobState
+from crewledger.flows.store.events import append_events
+from crewledger.receipts import IncompatibleStore, StoreError
+from crewledger.receipts.database import Database, Row, Transaction, where
+from crewledger.receipts.errors import Fenced
+
+#: Changes a job in place and returns the events that say so, or None to leave it as it is.
+Transition = Callable[[JobState, Transaction], Sequence[Event] | None]
+
+_SELECT = "SELECT jobs.revision, state_json FROM jobs JOIN flow_states ON flow_uuid = state_id"
+_TOMBSTONE = "SELECT 1 FROM jobs WHERE action_id = ? AND status = 'archived'"
+
+
+class _Overtaken(Exception):
+    """Another writer changed the job between our read and our write."""
+
+
+class States:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def get(self, action_id: str, *, to_continue: bool = False) -> JobState:
+        """An archived job is unknown to a reader, and a conflict to someone who wants to go on from it."""
+        try:
+            return self._one("action_id", action_id, "job")
+        except UnknownId:
+            if to_continue and _storable(action_id) and self.database.read(_TOMBSTONE, [action_id]):
+                raise _archived(action_id) from None
+            raise
+
+    def by_state_id(self, state_id: str) -> JobState:
+        return self._one("state_id", state_id, "Flow state")
+
+    def input(self, job: JobState) -> dict[str, Any]:
+        [row] = self.database.read("SELECT input_json FROM inputs WHERE state_id = ?", [job.id])
+        return dict(json.loads(row["input_json"]))
+
+    def page(
+        self,
+        *,
+        status: str | None = None,
+        phase: str | None = None,
+        crew_id: str | None = None,
+        before: str | None = None,
+        limit: int = 50,
+    ) -> list[JobState]:
+        """Jobs, newest first and without their outputs; `before` is the last state id of the previous page."""
+        clause, values = where(
+            {"status = ?": status, "phase = ?": phase, "crew_id = ?": crew_id, "state_id < ?": before}
+        )
+        rows = self.database.read(f"{_SELECT} {clause} ORDER BY state_id DESC LIMIT ?", [*values, limit])
+        return [_parse(row).model_copy(update={"output": None}) for row in rows]
+
+    def in_phase(self, phase: str, crew_ids: Sequence[str], limit: int = 1_000_000) -> list[str]:
+        """Action ids, oldest first."""
+        rows = self.database.read(
+            f"SELECT action_id FROM jobs WHERE phase = ? AND crew_id IN ({_marks(crew_ids)}) ORDER BY state_id LIMIT ?",
+            [phase, *crew_ids, limit],
+        )
+        return [row["action_id"] for row in rows]
+
+    def overdue(self, crew_ids: Sequence[str]) -> list[str]:
+        rows = self.database.read("SELECT action_id, crew_id FROM jobs WHERE deadline <= ?", [time.time()])
+        return [row["action_id"] for row in rows if row["crew_id"] in crew_ids]
+
+    def insert(
+        self,
+        job: JobState,
+        caller_input: dict[str, Any],
+        events: Sequence[Event],
+        also: Callable[[Transaction], None] | None = None,
+    ) -> JobState:
+        """Store a new job, or return the one that already has its action id."""
+        job.event_count = len(events)
+        state_json, input_json = job.model_dump_json(), wire.dumps(caller_input)
+
+        def write(transaction: Transaction) -> JobState:
+            if not transaction.execute(
+                "INSERT INTO jobs (action_id, state_id, crew_id, status, phase, deadline, fence, revision) "
+                "VALUES (?, ?, ?, ?, ?, ?, 0, 0) ON CONFLICT (action_id) DO NOTHING",
+                (job.action_id, job.id, job.crew_id, job.status, job.phase, job.deadline),
+            ).rowcount:
+                if row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [job.action_id]).fetchone():
+                    return _parse(row)
+                raise _archived(job.action_id)
+            transaction.execute(
+                "INSERT INTO flow_states (flow_uuid, method_name, timestamp, state_json) VALUES (?, 'admit', ?, ?)",
+                (job.id, _now(), state_json),
+            )
+            transaction.execute("INSERT INTO inputs (state_id, input_json) VALUES (?, ?)", (job.id, input_json))
+            append_events(transaction, job.id, 0, events)
+            if also:
+                also(transaction)
+            return job
+
+        return self.database.write(write)
+
+    def change(self, action_id: str, step: str, transition: Transition) -> JobState:
+        """Apply a transition to the job as it stands, and return the job as it then is."""
+
+        def write(transaction: Transaction) -> JobState:
+            if not (row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [action_id]).fetchone()):
+                raise UnknownId(f"no job has the id {action_id!r}")
+            job = _parse(row)
+            if (events := transition(job, transaction)) is not None:
+                job.event_count += len(events)
+                if not _save(transaction, job, job.model_dump_json(), step, "revision", row["revision"]):
+                    raise _Overtaken
+                append_events(transaction, job.id, job.event_count - len(events), events)
+            return job
+
+        while True:
+            try:
+                return self.database.write(write)
+            except _Overtaken:
+                continue
+
+    def save_attempt(
+        self, job: JobState, step: str, events: Sequence[Event], also: Callable[[Transaction], None]
+    ) -> None:
+        """Write an attempt's progress, unless the job has been taken from it. `job` already counts the events."""
+        state_json = job.model_dump_json()
+
+        def write(transaction: Transaction) -> None:
+            if not _save(transaction, job, state_json, step, "fence", job.fence):
+                raise Fenced(f"job {job.id} has been stopped or taken over")
+            append_events(transaction, job.id, job.event_count - len(events), events)
+            also(transaction)
+
+        self.database.write(write)
+
+    def archive(self, action_id: str) -> None:
+        """Delete all of a finished job but the tombstone that keeps its id from running again."""
+        job = self.get(action_id)
+
+        def write(transaction: Transaction) -> None:
+            if not transaction.execute(
+                "UPDATE jobs SET status = 'archived', phase = 'archived', revision = revision + 1 "
+                "WHERE action_id = ? AND status <> 'running'",
+                [action_id],
+            ).rowcount:
+                raise Conflict(f"job {action_id!r} is running; cancel it or let it end before archiving it")
+            transaction.execute("DELETE FROM flow_states WHERE flow_uuid = ?", [job.id])
+            for table in ("inputs", "events", "journal"):
+                transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [job.id])
+
+        self.database.write(write)
+
+    def _one(self, column: str, value: str, what: str) -> JobState:
+        if _storable(value) and (rows := self.database.read(f"{_SELECT} WHERE {column} = ?", [value])):
+            return _parse(rows[0])
+        raise UnknownId(f"no {what} has the id {value[:300]!r}")
+
+
+def _save(transaction: Transaction, job: JobState, state_json: str, step: str, guard: str, expected: int) -> bool:
+    if not transaction.execute(
+        "UPDATE jobs SET status = ?, phase = ?, deadline = ?, fence = ?, revision = revision + 1 "
+        f"WHERE action_id = ? AND {guard} = ?",
+        (job.status, job.phase, job.deadline, job.fence, job.action_id, expected),
+    ).rowcount:
+        return False
+    transaction.execute(
+        "UPDATE flow_states SET method_name = ?, timestamp = ?, state_json = ? WHERE flow_uuid = ?",
+        (step, _now(), state_json, job.id),
+    )
+    return True
+
+
+def _parse(row: Row) -> JobState:
+    try:
+        state = json.loads(row["state_json"])
+        if (version := state.get("schema_version")) != SCHEMA_VERSION:
+            raise IncompatibleStore(
+                f"the state {state.get('id')} has schema version {version!r}, and this crewledger reads version "
+                f"{SCHEMA_VERSION}; use the release that wrote it"
+            )
+        return JobState.model_validate(state)
+    except (json.JSONDecodeError, AttributeError, ValidationError) as error:
+        raise StoreError("a job's stored state is damaged; restore the state directory from a backup") from error
+
+
+def _archived(action_id: str) -> Conflict:
+    return Conflict(f"action {action_id!r} was archived and never runs again; use a new action id")
+
+
+def _storable(value: str) -> bool:
+    return "\0" not in value and wire.text(value) == value
+
+
+def _marks(values: Sequence[object]) -> str:
+    return ", ".join("?" * len(values))
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat()
