@@ -1,0 +1,92 @@
+"""The HTTP application: its routes, the token check before them, and the status that each refusal gets."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import logging
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
+from crewledger.receipts import AlreadySettled, IncompatibleStore, StoreError, UnknownReceipt, UnstorableValue
+from crewledger.receipts.errors import StoreFull
+from crewledger.server.changes import Closing
+from crewledger.server.context import CONTEXT, Context
+from crewledger.server.messages import MAX_BODY_BYTES, Refused, reply
+from crewledger.server.routes import events, health, jobs, receipts, start
+
+log = logging.getLogger("crewledger")
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_STATUS: dict[type[Exception], int] = {
+    UnknownId: 404,
+    UnknownReceipt: 404,
+    Conflict: 409,
+    AlreadySettled: 409,
+    IncompatibleStore: 409,
+    TooLarge: 413,
+    InvalidRequest: 422,
+    UnstorableValue: 422,
+    StoreFull: 507,
+    StoreError: 503,
+}
+
+
+def build_app(context: Context) -> web.Application:
+    app = web.Application(middlewares=[_explain_refusals, _require_token], client_max_size=MAX_BODY_BYTES + 1)
+    app[CONTEXT] = context
+    for group in (health, start, jobs, events, receipts):
+        # aiohttp would invite the body of an `Expect: 100-continue` request before the token has been checked.
+        app.add_routes(
+            web.route(route.method, route.path, route.handler, expect_handler=_not_yet)
+            for route in group.routes
+            if isinstance(route, web.RouteDef)
+        )
+    return app
+
+
+async def _not_yet(_: web.Request) -> None:
+    return None
+
+
+@web.middleware
+async def _require_token(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if (token := request.app[CONTEXT].settings.token) is not None:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        # Comparing hashes hides the token's length as well.
+        digests = (hashlib.sha256(value).digest() for value in (given.strip().encode(errors="surrogateescape"), token))
+        if not (hmac.compare_digest(*digests) and scheme.lower() == "bearer"):
+            raise Refused(401, "a valid bearer token is required", {"WWW-Authenticate": "Bearer"})
+    return await handler(request)
+
+
+@web.middleware
+async def _explain_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refused as refusal:
+        return reply({"detail": refusal.detail}, refusal.status, refusal.headers)
+    except web.HTTPException as error:
+        allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+        return reply(
+            {"detail": f"{error.reason}: {request.method} {request.rel_url.raw_path[:200]!r}"}, error.status, allow
+        )
+    except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
+        return reply({"detail": "the request's body was cut short or badly framed"}, 400)
+    except Closing:
+        return reply(
+            {"detail": "the server is shutting down; the job is stored, so read its status after the restart"}, 503
+        )
+    except Exception as error:
+        if status := next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), None):
+            if status >= 500:
+                log.error("%s", error)
+            return reply({"detail": str(error)}, status)
+        log.exception("%s %s met a fault in crewledger", request.method, request.match_info.route.resource)
+        return reply(
+            {"detail": f"crewledger met a fault of its own ({type(error).__name__}); see the server's log"}, 500
+        )

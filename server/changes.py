@@ -1,0 +1,60 @@
+"""Wakes the requests that wait on a job. They read from the store, so nothing piles up for a slow one."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# A change that another process makes is found by looking again.
+_LOOK_AGAIN_SECONDS = 1.0
+
+
+class Closing(Exception):
+    """The server is shutting down."""
+
+
+class Watcher:
+    def __init__(self, changes: Changes, *, every_event: bool) -> None:
+        self.every_event = every_event
+        self.woken = asyncio.Event()
+        self._changes = changes
+
+    async def wait(self) -> None:
+        """Return when the job may have changed since the last wait."""
+        if self._changes.closed and not self.woken.is_set():
+            raise Closing
+        timer = asyncio.get_running_loop().call_later(_LOOK_AGAIN_SECONDS, self.woken.set)
+        try:
+            await self.woken.wait()
+        finally:
+            timer.cancel()
+        self.woken.clear()
+
+
+class Changes:
+    def __init__(self) -> None:
+        self.closed = False
+        self._watchers: defaultdict[str, set[Watcher]] = defaultdict(set)
+
+    @contextmanager
+    def watch(self, action_id: str, *, every_event: bool = False) -> Iterator[Watcher]:
+        watcher = Watcher(self, every_event=every_event)
+        self._watchers[action_id].add(watcher)
+        try:
+            yield watcher
+        finally:
+            self._watchers[action_id].discard(watcher)
+            if not self._watchers[action_id]:
+                del self._watchers[action_id]
+
+    def notify(self, action_id: str, *, only_events: bool = False) -> None:
+        for watcher in self._watchers.get(action_id, ()):
+            if watcher.every_event or not only_events:
+                watcher.woken.set()
+
+    def close(self) -> None:
+        self.closed = True
+        for action_id in self._watchers:
+            self.notify(action_id)

@@ -1,0 +1,35 @@
+"""What the routes work with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from aiohttp import web
+
+from crewledger.flows.jobs import Jobs
+from crewledger.server.changes import Changes
+from crewledger.server.settings import Settings
+
+
+class Dispatcher(Protocol):
+    """Gets stored jobs to a supervisor. It finds them in the store by itself; these calls only spare it the wait."""
+
+    def submit(self, action_id: str) -> None:
+        """The job has been queued."""
+
+    def interrupt(self, action_id: str) -> None:
+        """The job has been asked to stop."""
+
+
+@dataclass
+class Context:
+    settings: Settings
+    jobs: Jobs
+    dispatcher: Dispatcher
+    changes: Changes
+    crews: list[str]
+    draining: bool = False
+
+
+CONTEXT = web.AppKey("context", Context)

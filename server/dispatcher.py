@@ -1,0 +1,126 @@
+"""The queue of one machine. The store is the queue; this keeps its front in memory, and looks for what it missed."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+from crewledger.flows.errors import UnknownId
+from crewledger.flows.job import OWNED, JobState
+from crewledger.flows.jobs import Jobs
+from crewledger.receipts import StoreError
+from crewledger.server.changes import Changes
+from crewledger.server.settings import Settings
+from crewledger.server.supervisor import Supervisor
+
+log = logging.getLogger("crewledger")
+
+_SWEEP_SECONDS = 0.1
+_BACK_OFF_SECONDS = 1.0
+
+
+class LocalDispatcher:
+    def __init__(self, settings: Settings, jobs: Jobs, supervisor: Supervisor, changes: Changes) -> None:
+        self._settings, self._jobs, self._supervisor, self._changes = settings, jobs, supervisor, changes
+        self._queue: dict[str, None] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._open = False
+        self._troubles: set[str] = set()
+
+    async def __aenter__(self) -> Self:
+        # Before any new job, so that those which were interrupted keep their place.
+        await self._sweep()
+        self._open = True
+        self._fill()
+        self._sweeping = asyncio.create_task(self._keep_sweeping())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        # Lets the jobs that have just been given a slot reach the supervisor.
+        await asyncio.sleep(0)
+        await self._supervisor.drain()
+        self._sweeping.cancel()
+        await asyncio.gather(self._sweeping, *self._running.values(), return_exceptions=True)
+
+    def submit(self, action_id: str) -> None:
+        self._queue[action_id] = None
+        self._fill()
+
+    def interrupt(self, action_id: str) -> None:
+        self._queue.pop(action_id, None)
+        self._supervisor.stop(action_id)
+        self._changes.notify(action_id)
+
+    def _fill(self) -> None:
+        while self._open and len(self._running) < self._settings.max_concurrency:
+            if not (action_id := next((queued for queued in self._queue if queued not in self._running), None)):
+                return
+            del self._queue[action_id]
+            self._running[action_id] = asyncio.create_task(self._dispatch(action_id))
+
+    async def _dispatch(self, action_id: str) -> None:
+        try:
+            ending, job = await self._supervisor.supervise(action_id)
+            if ending in ("broken", "unborn") and self._open:
+                await asyncio.sleep(_BACK_OFF_SECONDS)
+            if job.phase == "queued":
+                self._queue = {action_id: None} | self._queue
+        except UnknownId:
+            pass
+        except StoreError as error:
+            self._report(error)
+            await asyncio.sleep(_BACK_OFF_SECONDS)
+        finally:
+            del self._running[action_id]
+            self._fill()
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            await self._sweep()
+
+    async def _sweep(self) -> None:
+        """Act on what no call told us of: deadlines, dead owners, and changes made by other processes."""
+        try:
+            changed, stopping, queued = await asyncio.to_thread(self._survey, set(self._running), not self._queue)
+        except StoreError as error:
+            self._report(error)
+            return
+        for action_id in changed:
+            self._changes.notify(action_id)
+        for action_id in stopping:
+            self._supervisor.stop(action_id)
+        for action_id in queued:
+            if action_id not in self._running:
+                self.submit(action_id)
+
+    def _survey(self, ours: set[str], want_work: bool) -> tuple[list[str], list[str], list[str]]:
+        jobs, crews = self._jobs, self._supervisor.crews
+        changed = jobs.states.overdue(crews)
+        for action_id in changed:
+            self._try(partial(jobs.request_stop, action_id, "timeout"))
+        owned = {phase: jobs.states.in_phase(phase, crews) for phase in OWNED}
+        requeued = []
+        for action_id in (action_id for ids in owned.values() for action_id in ids if action_id not in ours):
+            job = self._try(partial(jobs.recover, action_id, auto_resume=self._settings.auto_resume))
+            if job and job.phase not in OWNED:
+                changed.append(action_id)
+                requeued += [action_id] if job.phase == "queued" else []
+        return changed, owned["cancelling"], requeued + (jobs.states.in_phase("queued", crews) if want_work else [])
+
+    def _try(self, change: Callable[[], JobState]) -> JobState | None:
+        """One job that cannot be read or written must not hold up the others."""
+        try:
+            return change()
+        except (StoreError, UnknownId) as error:
+            self._report(error)
+            return None
+
+    def _report(self, error: Exception) -> None:
+        if str(error) not in self._troubles:
+            self._troubles.add(str(error))
+            log.error("%s", error)

@@ -1,0 +1,73 @@
+"""Reading requests and writing replies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import to_json
+
+from crewledger.flows import wire
+
+Model = TypeVar("Model", bound=BaseModel)
+
+MAX_BODY_BYTES = 1_114_112
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Query(BaseModel):
+    pass
+
+
+class Refused(Exception):
+    def __init__(self, status: int, detail: str | list[dict[str, Any]], headers: dict[str, str] | None = None) -> None:
+        self.status, self.detail, self.headers = status, detail, headers
+
+
+def reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=to_json(body), status=status, headers=headers, content_type="application/json")
+
+
+async def read_body(request: web.Request, model: type[Model]) -> Model:
+    """The JSON body as `model`. No body at all counts as an empty object."""
+    too_large = Refused(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large
+    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        raise Refused(415, "the body must not be compressed")
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    try:
+        raw = await request.read()
+        value = json.loads(raw) if raw.strip() else {}
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except RecursionError:
+        raise Refused(422, f"the body is nested more than {wire.MAX_DEPTH} deep") from None
+    except ValueError as error:
+        raise Refused(422, f"the body is not valid JSON: {error}") from None
+    if len(raw) > MAX_BODY_BYTES:
+        raise too_large
+    wire.require_json(value, "body", depth=-1)
+    return validated(model, value, "body")
+
+
+def read_query(request: web.Request, model: type[Model]) -> Model:
+    return validated(model, dict(request.query), "query")
+
+
+def validated(model: type[Model], value: Any, *place: str) -> Model:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_input=False, include_context=False)[:20]
+        detail = [
+            {"loc": [*place, *problem["loc"]], "msg": problem["msg"], "type": problem["type"]} for problem in problems
+        ]
+        raise Refused(422, wire.coerce(detail)) from None

@@ -1,0 +1,170 @@
+"""The worker processes, as the server sees them."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import json
+import logging
+import multiprocessing
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from crewledger.flows.errors import RegistryError
+from crewledger.server.settings import Settings
+from crewledger.server.worker import kill_tree, work
+
+log = logging.getLogger("crewledger")
+
+#: "ended": the attempt returned. "broken": it could not write. "abandoned": only model calls were left in flight.
+#: "died": its worker is gone. "unborn": its worker never became ready.
+Ending = Literal["ended", "broken", "abandoned", "died", "unborn"]
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["crewledger.server.preload"])
+_tickets = itertools.count()
+
+
+@dataclass(eq=False)
+class Assignment:
+    """One attempt on one worker."""
+
+    worker: Worker
+    action_id: str
+    on_events: Callable[[], None]
+    ticket: int = field(default_factory=lambda: next(_tickets))
+    ending: asyncio.Future[Ending] = field(default_factory=asyncio.Future)
+    #: Asked to stop, and out of time to do so.
+    overstayed: bool = False
+
+    def order(self, order: Literal["run", "park", "stop"]) -> None:
+        self.worker.send(order, self.ticket, self.action_id)
+
+
+class Worker:
+    def __init__(self, settings: Settings) -> None:
+        self.assignments: dict[int, Assignment] = {}
+        #: A retired worker takes no more jobs, and is killed as soon as no healthy job is on it.
+        self.retired = False
+        self.crews: list[str] | None = None
+        self.refusal = "a worker died while loading the registry"
+        self.answered = asyncio.Event()
+        self._pid: int | None = None
+        self._doomed = False
+        self._writer: asyncio.StreamWriter | None = None
+        self._unsent: list[bytes] = []
+        self.life = asyncio.create_task(self._live(settings))
+
+    def send(self, *message: Any) -> None:
+        self._unsent.append(json.dumps(message).encode() + b"\n")
+        self._flush()
+
+    def retire(self) -> None:
+        self.retired = True
+        if all(assignment.overstayed for assignment in self.assignments.values()):
+            self.kill()
+
+    def kill(self) -> None:
+        self.retired = self._doomed = True
+        if self._pid:
+            kill_tree(self._pid)
+
+    async def _live(self, settings: Settings) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            ours, theirs = socket.socketpair()
+            with ours:
+                with theirs:
+                    process = _processes.Process(target=work, args=(theirs, settings), name="crewledger-worker")
+                    await asyncio.to_thread(process.start)
+                self._pid = process.pid
+                if self._doomed:
+                    self.kill()
+                reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
+                self._flush()
+                listening = asyncio.create_task(self._listen(reader))
+                exited = asyncio.Event()
+                loop.add_reader(process.sentinel, exited.set)
+                await exited.wait()
+                loop.remove_reader(process.sentinel)
+                # What its tools started holds its locks and its end of the channel.
+                self.kill()
+                await asyncio.wait([listening], timeout=1)
+                self._writer.close()
+                process.join()
+                process.close()
+        except (OSError, EOFError) as error:
+            self.refusal = f"cannot start a worker: {error}"
+        finally:
+            self._pid, self._writer, self.retired = None, None, True
+            self.answered.set()
+            if self.crews is None and self.assignments:
+                log.error("%s", self.refusal)
+            for ticket in list(self.assignments):
+                self._end(ticket, "unborn" if self.crews is None else "died")
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with suppress(ConnectionError):
+            while (line := await reader.readline()).endswith(b"\n"):
+                report, subject = json.loads(line)
+                if report == "ready":
+                    self.crews = subject
+                    self.answered.set()
+                elif report == "refused":
+                    self.refusal = subject
+                    self.kill()
+                elif report != "events":
+                    self._end(subject, report)
+                elif assignment := self.assignments.get(subject):
+                    assignment.on_events()
+
+    def _end(self, ticket: int, ending: Ending) -> None:
+        if assignment := self.assignments.pop(ticket, None):
+            assignment.ending.set_result(ending)
+            if self.retired or ending == "abandoned":
+                self.retire()
+
+    def _flush(self) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.writelines(self._unsent)
+            self._unsent.clear()
+
+
+class Pool:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._workers: list[Worker] = []
+
+    async def start(self) -> list[str]:
+        """Start the first worker, and return the crew ids of the registry that it loaded."""
+        worker = self._spawn()
+        await worker.answered.wait()
+        if worker.crews is None:
+            raise RegistryError(worker.refusal)
+        return worker.crews
+
+    def assign(self, action_id: str, on_events: Callable[[], None]) -> Assignment:
+        """A job has a worker to itself up to the limit on workers, and beyond that shares the least busy one."""
+        usable = [worker for worker in self._workers if not worker.retired]
+        worker = min(usable, key=lambda worker: len(worker.assignments), default=None)
+        if worker is None or (worker.assignments and len(usable) < self._settings.workers):
+            worker = self._spawn()
+        assignment = Assignment(worker, action_id, on_events)
+        worker.assignments[assignment.ticket] = assignment
+        assignment.order("run")
+        return assignment
+
+    async def close(self) -> None:
+        workers = list(self._workers)
+        for worker in workers:
+            worker.kill()
+        await asyncio.gather(*(worker.life for worker in workers))
+
+    def _spawn(self) -> Worker:
+        worker = Worker(self._settings)
+        self._workers.append(worker)
+        worker.life.add_done_callback(lambda _: self._workers.remove(worker))
+        return worker

@@ -1,0 +1,89 @@
+"""A job's events, as a page of JSON or as a stream that follows the job to its end."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from aiohttp import web
+
+from crewledger.flows import wire
+from crewledger.flows.errors import UnknownId
+from crewledger.flows.job import JobState
+from crewledger.flows.store.events import StoredEvent
+from crewledger.receipts import StoreError
+from crewledger.server.changes import Closing
+from crewledger.server.context import CONTEXT, Context
+from crewledger.server.messages import Query, Refused, read_query, validated
+
+log = logging.getLogger("crewledger")
+routes = web.RouteTableDef()
+
+KEEP_ALIVE_SECONDS = 10
+# What one reader holds in memory, however far behind it is.
+_EVENTS_AT_A_TIME = 64
+
+
+class EventsQuery(Query):
+    cursor: int = 0
+
+
+@routes.get("/jobs/{action_id}/events")
+async def job_events(request: web.Request) -> web.StreamResponse:
+    context = request.app[CONTEXT]
+    cursor = read_query(request, EventsQuery).cursor
+    streaming = "text/event-stream" in request.headers.get("Accept", "").lower()
+    if streaming and (last := request.headers.get("Last-Event-ID")):
+        cursor = validated(EventsQuery, {"cursor": last}, "header", "Last-Event-ID").cursor + 1
+    job = await asyncio.to_thread(context.jobs.states.get, request.match_info["action_id"])
+    if not 0 <= cursor <= job.event_count:
+        raise Refused(416, f"the cursor must be from 0 to {job.event_count}, the number of events so far")
+    if streaming:
+        return await stream_events(request, job, cursor)
+    events = await asyncio.to_thread(context.jobs.events, job, cursor, job.event_count - cursor)
+    head = wire.dumps(
+        {"action_id": job.action_id, "cursor": cursor, "next_cursor": job.event_count, "status": job.status}
+    )
+    body = f'{head[:-1]},"events":[{",".join(event.to_json() for event in events)}]}}'
+    return web.Response(text=body, content_type="application/json")
+
+
+async def stream_events(request: web.Request, job: JobState, cursor: int) -> web.StreamResponse:
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    response = web.StreamResponse(headers=headers)
+    await response.prepare(request)
+    # Once the headers are out, all that is left of an error is a stream without its last event.
+    with suppress(Closing, ConnectionError, UnknownId):
+        try:
+            async for frames in _follow(request.app[CONTEXT], job, cursor):
+                await response.write(frames)
+        except StoreError as error:
+            log.error("%s", error)
+    return response
+
+
+async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator[bytes]:
+    last_write = time.monotonic()
+    with context.changes.watch(job.action_id, every_event=True) as watcher:
+        while job.status == "running" or cursor < job.event_count:
+            events = await asyncio.to_thread(context.jobs.events, job, cursor, _EVENTS_AT_A_TIME)
+            if events:
+                cursor, last_write = cursor + len(events), time.monotonic()
+                yield "".join(map(_frame, events)).encode()
+                if events[-1].terminal:
+                    return
+            if job.status != "running" or time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
+                # The job may have been resumed, or archived.
+                job = await asyncio.to_thread(context.jobs.states.get, job.action_id)
+            if time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
+                last_write = time.monotonic()
+                yield b": keep-alive\n\n"
+            if len(events) < _EVENTS_AT_A_TIME and job.status == "running":
+                await watcher.wait()
+
+
+def _frame(event: StoredEvent) -> str:
+    return f"id: {event.sequence}\nevent: {event.name}\ndata: {event.to_json()}\n\n"

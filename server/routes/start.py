@@ -1,0 +1,113 @@
+"""Starting a job: blocking, streaming, or with `Prefer: respond-async`."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from aiohttp import web
+from pydantic import Field
+
+from crewledger.flows.errors import UnknownId
+from crewledger.flows.job import JobState
+from crewledger.flows.operations.inputs import CONTROL_OPERATIONS, INPUTS
+from crewledger.flows.replay.control import GRACE_SECONDS
+from crewledger.flows.request import MAX_ID_LENGTH, Request, checked_action_id, checked_input
+from crewledger.server.changes import Watcher
+from crewledger.server.context import CONTEXT, Context
+from crewledger.server.messages import Body, Refused, read_body, reply, validated
+from crewledger.server.routes.events import stream_events
+
+routes = web.RouteTableDef()
+
+DEFAULT_TIMEOUT_MS = 600_000
+MAX_KEY_BYTES = 512
+#: How long a request waits for work to stop: the grace of a tool in flight, and the killing of its worker.
+STOP_SECONDS = GRACE_SECONDS + 3
+
+Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
+
+
+class StartBody(Body):
+    crew_id: Id
+    action_id: Id
+    operation: str = Field("run", pattern=f"^({'|'.join([*INPUTS, *CONTROL_OPERATIONS])})$")
+    input: dict[str, Any] = Field(default_factory=dict)
+    timeout_ms: int | None = Field(None, ge=1, le=3_600_000)
+
+
+@routes.post("/jobs")
+@routes.post("/runs")
+async def start_job(request: web.Request) -> web.Response:
+    context = request.app[CONTEXT]
+    respond_async = bool(
+        re.search(r"(^|,)\s*respond-async\s*($|[,;])", ",".join(request.headers.getall("Prefer", [])), re.I)
+    )
+    wanted = await _read_request(request, respond_async=respond_async, stream=respond_async)
+    with context.changes.watch(wanted.action_id) as watcher:
+        job = await _admit(context, wanted)
+        if not respond_async:
+            return await _result(context, job, watcher)
+    location = f"{request.path}/{quote(job.action_id, safe='')}"
+    return reply(job.view(), 202, {"Location": location, "Preference-Applied": "respond-async"})
+
+
+@routes.post("/jobs/stream")
+@routes.post("/runs/stream")
+async def stream_job(request: web.Request) -> web.StreamResponse:
+    job = await _admit(request.app[CONTEXT], await _read_request(request, respond_async=False, stream=True))
+    return await stream_events(request, job, 0)
+
+
+async def _read_request(request: web.Request, *, respond_async: bool, stream: bool) -> Request:
+    """The checks, in the order in which the gateway contract makes them."""
+    context = request.app[CONTEXT]
+    body = await read_body(request, StartBody)
+    checked_action_id(body.action_id)
+    checked_input(body.input)
+    if request.path.startswith("/runs") and body.operation != "run":
+        raise Refused(400, f"/runs takes only the run operation; send {body.operation} to /jobs")
+    if body.operation in CONTROL_OPERATIONS:
+        raise Refused(403, f"{body.operation} starts no job; it has a route of its own under /jobs/{{action_id}}")
+    if body.operation not in context.settings.allowed_operations:
+        raise Refused(403, f"the operation {body.operation} is off; AIP_CREWAI_ALLOWED_OPERATIONS turns it on")
+    key = request.headers.get("Idempotency-Key", "").encode(errors="surrogateescape").strip()
+    if not key:
+        raise Refused(428, "the Idempotency-Key header is required")
+    if len(key) > MAX_KEY_BYTES or min(key) < 0x20:
+        raise Refused(400, f"the Idempotency-Key must be at most {MAX_KEY_BYTES} bytes, without control characters")
+    validated(INPUTS[body.operation], body.input, "body", "input")
+    if body.crew_id not in context.crews:
+        raise UnknownId(f"no crew has the id {body.crew_id!r}")
+    return Request(
+        **dict(body),
+        idempotency_key=key.decode("latin-1"),
+        default_timeout_ms=DEFAULT_TIMEOUT_MS,
+        clock="executing" if respond_async else "wall",
+        stream=stream,
+    )
+
+
+async def _admit(context: Context, wanted: Request) -> JobState:
+    job = await asyncio.to_thread(context.jobs.admit, wanted)
+    if job.phase == "queued":
+        context.dispatcher.submit(job.action_id)
+    return job
+
+
+async def _result(context: Context, job: JobState, watcher: Watcher) -> web.Response:
+    patience = time.monotonic() + (job.timeout_ms or DEFAULT_TIMEOUT_MS) / 1000 + STOP_SECONDS
+    while job.status == "running" and time.monotonic() < patience:
+        await watcher.wait()
+        job = await asyncio.to_thread(context.jobs.states.get, job.action_id)
+    if job.status == "completed":
+        return reply(job.output)
+    if job.status == "cancelled":
+        raise Refused(409, f"job {job.action_id!r} was cancelled")
+    if job.error is None:
+        raise Refused(504, f"job {job.action_id!r} is still {job.phase}; read its status for the outcome")
+    body = {"detail": job.error.message, "error_type": job.error.type, "uncertain_outcome": job.uncertain_outcome}
+    return reply(body, 504 if job.timed_out else 502)

@@ -1,0 +1,195 @@
+"""The server's settings. Each is a flag and an AIP_CREWAI_ variable, read once."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import secrets
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PREFIX = "AIP_CREWAI_"
+DEFAULT_STATE_DIR = Path(".crewledger")
+MAX_TOKEN_BYTES = 16_384
+
+
+class BadSetting(click.ClickException):
+    exit_code = 2
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{PREFIX}{name} (--{name.lower().replace('_', '-')}) {problem}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    registry: str
+    host: str
+    port: int
+    state_dir: Path
+    #: None only when the operator allows requests without one.
+    token: bytes | None = field(repr=False)
+    allowed_operations: tuple[str, ...]
+    training_dir: Path | None
+    max_concurrency: int
+    workers: int
+    auto_resume: bool
+    drain_seconds: float
+    state_file: Path | None = None
+    token_file: Path | None = None
+    #: Whether the state directory is a temporary one, which ends with the server.
+    ephemeral: bool = False
+
+
+class _Setting(click.Option):
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        return f"{self.envvar} ({self.opts[0]})"
+
+
+def setting(name: str, description: str, **options: Any) -> Callable[[Command], Command]:
+    flag = name.lower().replace("_", "-")
+    declaration = f"--{flag}/--no-{flag}" if isinstance(options.get("default"), bool) else f"--{flag}"
+    return click.option(
+        declaration,
+        cls=_Setting,
+        envvar=PREFIX + name,
+        help=description,
+        show_envvar=True,
+        show_default=True,
+        **options,
+    )
+
+
+_PATH = click.Path(path_type=Path)
+registry_option = setting("REGISTRY", "The crews and Flows to run, as module:attribute.")
+state_dir_option = setting(
+    "STATE_DIR", f"Where the two databases are kept.  [default: {DEFAULT_STATE_DIR}]", type=_PATH
+)
+state_file_option = setting(
+    "STATE_FILE", "The reference sidecar's journal. Its folder is the state directory.", type=_PATH
+)
+
+
+def server_options(*, host: str) -> Callable[[Command], Command]:
+    options = [
+        registry_option,
+        setting("HOST", "The address to listen on.", default=host),
+        setting("PORT", "The port to listen on; 0 takes any free one.", default=8090, type=click.IntRange(0, 65_535)),
+        state_dir_option,
+        state_file_option,
+        setting("BEARER_TOKEN", "The token that requests must carry."),
+        setting("BEARER_TOKEN_FILE", "An owner-only file that holds the token.", type=_PATH),
+        setting("ALLOW_UNAUTHENTICATED", "Serve without a token, on loopback only.", default=False),
+        setting("ALLOW_EPHEMERAL", "Without a state directory, keep state until exit; loopback only.", default=False),
+        setting("ALLOWED_OPERATIONS", "The operations that may be started, with commas between.", default="run"),
+        setting("TRAINING_DIR", "Where training artifacts are kept.", type=_PATH),
+        setting(
+            "MAX_CONCURRENCY", "Jobs that execute at once; the rest queue.", default=4, type=click.IntRange(1, 1024)
+        ),
+        setting("WORKERS", "Worker processes; further jobs share them.", default=8, type=click.IntRange(1, 1024)),
+        setting("AUTO_RESUME", "Resume a crashed job when that is provably safe.", default=True),
+        setting(
+            "DRAIN_SECONDS", "How long SIGTERM waits for safe points.", default=8.0, type=click.FloatRange(0, 3600)
+        ),
+    ]
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def state_directory(state_dir: Path | None, state_file: Path | None) -> Path | None:
+    if state_dir and state_file and state_dir.resolve() != state_file.parent.resolve():
+        raise BadSetting("STATE_DIR", f"is not the folder of {PREFIX}STATE_FILE; set one of them")
+    return state_dir or (state_file.parent if state_file else None)
+
+
+def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch: Callable[[], Path]) -> Settings:
+    """Check the options against each other. With a `fallback_dir`, the state directory and the token are optional."""
+    from crewledger.flows.store.directory import private_directory
+
+    if not options["registry"]:
+        raise BadSetting("REGISTRY", "is required: name your crews as module:attribute")
+    for name in ("ALLOW_UNAUTHENTICATED", "ALLOW_EPHEMERAL"):
+        if options[name.lower()] and not _is_loopback(options["host"]):
+            raise BadSetting(name, f"needs a loopback {PREFIX}HOST, not {options['host']!r}")
+    operations = _operations(options["allowed_operations"])
+    if "train" in operations and not options["training_dir"]:
+        raise BadSetting("TRAINING_DIR", "is required when the train operation is allowed")
+    token_file = options["bearer_token_file"]
+    if options["bearer_token"] is not None and token_file:
+        raise BadSetting("BEARER_TOKEN", f"and {PREFIX}BEARER_TOKEN_FILE are both set; keep one")
+    needs_token = options["bearer_token"] is None and not token_file and not options["allow_unauthenticated"]
+    if needs_token and not fallback_dir:
+        raise BadSetting("BEARER_TOKEN", f"or {PREFIX}BEARER_TOKEN_FILE is required")
+
+    state_dir = state_directory(options["state_dir"], options["state_file"])
+    ephemeral = state_dir is None and options["allow_ephemeral"]
+    if not (state_dir := state_dir or (scratch() if ephemeral else fallback_dir)):
+        raise BadSetting("STATE_FILE", "is required; its folder is where state is kept")
+    state_dir = private_directory(state_dir.absolute(), "state directory")
+    if needs_token:
+        token_file = _own_token_file(state_dir / "token")
+    training_dir = options["training_dir"] and private_directory(
+        options["training_dir"].absolute(), "training directory"
+    )
+    return Settings(
+        **{name: options[name] for name in ("registry", "host", "port", "max_concurrency", "workers")},
+        **{name: options[name] for name in ("auto_resume", "drain_seconds", "state_file")},
+        state_dir=state_dir,
+        token=_token(options["bearer_token"], token_file),
+        token_file=token_file,
+        allowed_operations=operations,
+        training_dir=training_dir,
+        ephemeral=ephemeral,
+    )
+
+
+def _operations(listed: str) -> tuple[str, ...]:
+    from crewledger.flows.operations.inputs import INPUTS
+
+    names = tuple(dict.fromkeys(name.strip() for name in listed.split(",") if name.strip()))
+    if not names or not set(names) <= set(INPUTS):
+        raise BadSetting("ALLOWED_OPERATIONS", f"is {listed!r}; it takes one or more of {', '.join(INPUTS)}")
+    return names
+
+
+def _token(value: str | None, file: Path | None) -> bytes | None:
+    name = "BEARER_TOKEN_FILE" if file else "BEARER_TOKEN"
+    if file:
+        try:
+            mode = file.lstat().st_mode
+            if not stat.S_ISREG(mode) or mode & 0o077:
+                raise BadSetting(name, f"must be a regular file, not a link, that only its owner can read: {file}")
+            with file.open(encoding="utf-8-sig") as text:
+                value = text.read(2 * MAX_TOKEN_BYTES)
+        except (OSError, UnicodeError) as error:
+            raise BadSetting(name, f"cannot be read as UTF-8 text: {type(error).__name__} on {file}") from None
+    if value is None:
+        return None
+    token = value.strip().encode(errors="surrogateescape")
+    if not 0 < len(token) <= MAX_TOKEN_BYTES or any(byte <= 0x20 or byte == 0x7F for byte in token):
+        raise BadSetting(name, f"must hold 1 to {MAX_TOKEN_BYTES} bytes, without spaces or control characters")
+    return token
+
+
+def _own_token_file(path: Path) -> Path:
+    with suppress(FileExistsError), open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(secrets.token_hex(32) + "\n")
+    return path
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

@@ -1,0 +1,120 @@
+"""A worker process: it runs the attempts that the server sends it, each on a thread, and dies with the server."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import psutil
+
+from crewledger.flows import seams
+from crewledger.flows.attempt import Attempt
+from crewledger.flows.errors import Refusal
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.registry import Registry
+from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Control
+from crewledger.receipts import StoreError
+from crewledger.server.logs import configure_logging
+from crewledger.server.settings import PREFIX, Settings
+
+log = logging.getLogger("crewledger")
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a worker and all that its tools started, whether that stayed in its process group or only its family."""
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+    for kill in (os.killpg, os.kill):
+        with suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def work(channel: socket.socket, settings: Settings) -> None:
+    os.setsid()
+    channel.setblocking(True)
+    channel.set_inheritable(False)
+    # A handler, unlike an ignored signal, is not passed on to the programs that tools start.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.environ.pop(f"{PREFIX}BEARER_TOKEN", None)
+    os.environ[f"{PREFIX}STATE_DIR"] = str(settings.state_dir)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    configure_logging()
+    _Worker(channel).serve(settings)
+
+
+class _Worker:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._sending = threading.Lock()
+        self._attempts: dict[int, Attempt] = {}
+        self._orders: SimpleQueue[list[Any]] = SimpleQueue()
+        # Listening starts first, so that the server's death is noticed even while the registry is being imported.
+        threading.Thread(target=self._listen, name="crewledger-orders", daemon=True).start()
+
+    def serve(self, settings: Settings) -> None:
+        try:
+            seams.install()
+            from crewledger.flows.seams.console import silence
+
+            silence()
+            registry = Registry.load(settings.registry)
+            jobs = Jobs.open(settings.state_dir)
+        except (Refusal, StoreError) as refusal:
+            self._send("refused", str(refusal))
+            return
+        self._send("ready", list(registry.entries))
+        for order, ticket, action_id in iter(self._orders.get, None):
+            if order == "run":
+                notify = partial(self._send, "events", ticket)
+                attempt = Attempt(jobs, registry, action_id, control=Control(disposable=True), on_events=notify)
+                self._attempts[ticket] = attempt
+                threading.Thread(target=self._run, args=(ticket, attempt), daemon=True).start()
+            elif order == "park" and (running := self._attempts.get(ticket)):
+                running.control.draining = True
+            elif order == "stop" and (running := self._attempts.get(ticket)):
+                running.control.stop(TAKEN)
+                threading.Thread(target=self._report_stop, args=(ticket, running), daemon=True).start()
+
+    def _run(self, ticket: int, attempt: Attempt) -> None:
+        verdict = "broken"
+        try:
+            attempt.execute()
+            verdict = "ended"
+        except (Refusal, StoreError) as error:
+            log.error("job %r could not be recorded: %s", attempt.action_id, error)
+        except Exception:
+            log.exception("job %r met a fault in crewledger", attempt.action_id)
+        finally:
+            del self._attempts[ticket]
+            self._send(verdict, ticket)
+
+    def _report_stop(self, ticket: int, attempt: Attempt) -> None:
+        if attempt.control.wait_until_stopped(GRACE_SECONDS) == "abandoned":
+            self._send("abandoned", ticket)
+
+    def _send(self, *message: Any) -> None:
+        with self._sending, suppress(OSError):
+            self._channel.sendall(json.dumps(message).encode() + b"\n")
+
+    def _listen(self) -> None:
+        for order in self._read_orders():
+            self._orders.put(order)
+        kill_tree(os.getpid())
+
+    def _read_orders(self) -> Iterator[list[Any]]:
+        with suppress(OSError), self._channel.makefile("rb") as lines:
+            yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
