@@ -15,10 +15,11 @@ from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.registry import Registry
 from crewledger.flows.replay import outcomes
+from crewledger.flows.replay.boundary import Observer
 from crewledger.flows.replay.control import TAKEN, Control, Halt
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.replay.recorder import Recorder
-from crewledger.flows.replay.run import Observer, Run, label
+from crewledger.flows.replay.run import Run, label
 from crewledger.flows.replay.scope import Scope
 from crewledger.receipts import Receipt, StoreError
 from crewledger.receipts.errors import Fenced
@@ -99,7 +100,7 @@ class Attempt:
     def save(self, step: str) -> None:
         """Only settling leaves the state ahead of the store: the claim and the calls have synced their own changes."""
         if self._unsaved:
-            self._run.boundary("before-settle", "job")
+            self._run.boundary("before-settle")
             try:
                 self._run.recorder.save(step)
                 self._settled = True

@@ -16,8 +16,8 @@ from crewledger.flows.attempt import Attempt
 from crewledger.flows.job import OWNED, Job, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.registry import Registry
+from crewledger.flows.replay.boundary import Observer
 from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN
-from crewledger.flows.replay.run import Observer
 from crewledger.flows.request import Request, checked_id, checked_input
 from crewledger.receipts import Receipt
 

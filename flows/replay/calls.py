@@ -60,13 +60,13 @@ def perform(
         finally:
             writes = watch.writes()
         if record.kind != "memo":
-            run.boundary(f"after-{record.kind}", record.name)
+            run.boundary(f"after-{record.kind}", record)
         outcome = outcomes.raised(run, error) if error else outcomes.returned(run, record, result)
         with run.lock:
             run.finish(record, outcome | {"writes": writes} | describe(error or result))
         if record.kind != "memo":
             run.save(scope)
-            run.boundary("after-save", record.name)
+            run.boundary("after-save", record)
         run.control.exposed.discard(scope)
     finally:
         run.control.leave(scope)
@@ -98,7 +98,7 @@ def recorded(
         run.control.exposed.add(scope)
         run.save(scope)
     if kind != "memo":
-        run.boundary(f"before-{kind}", name)
+        run.boundary(f"before-{kind}", record)
     return (yield from perform(scope, record, body, () if kind == "memo" else (*parent.holders, *holders)))
 
 

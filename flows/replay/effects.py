@@ -67,7 +67,7 @@ def _read(parent: Scope, call: Call) -> Procedure[Any]:
         return outcomes.replay(parent, earlier)
     record = run.begin(key, "read", call.name, arguments=call.payload)
     _announce(parent, record, new=earlier is None)
-    run.boundary("before-read", call.name)
+    run.boundary("before-read", record)
     report = partial(_report, parent, record)
     return (yield from calls.perform(call.scope(parent, record), record, call.body, parent.holders, report))
 
@@ -124,14 +124,14 @@ class _Performance:
             while_waiting=scope.check,
             scrub=run.scrub,
         )
-        run.boundary("before-intent", call.name)
+        run.boundary("before-intent", self.record)
         try:
             receipt = yield from run.ledger.apply(intent)
         except Exception as error:
             self.writes()
             self.fail(error)
             raise
-        run.boundary("after-receipt", call.name)
+        run.boundary("after-receipt", self.record)
         run.raised_effects.pop((call.name, call.payload_hash), None)
         writes = earlier.body.get("writes") if earlier and not self.watch else self.writes()
         try:
@@ -147,7 +147,7 @@ class _Performance:
         return self.result
 
     def body(self) -> Procedure[Any]:
-        self.run.boundary("after-intent", self.call.name)
+        self.run.boundary("after-intent", self.record)
         try:
             self.scope.check()
         except Exception as stop:
@@ -157,8 +157,9 @@ class _Performance:
             self.result = yield from calls.inside(self.scope, self.call.body)
         except BaseException as error:
             self.error = error
+            self.run.boundary("after-effect", self.record, error)
             raise
-        self.run.boundary("after-effect", self.call.name)
+        self.run.boundary("after-effect", self.record, self.result)
         return self.result
 
     def ask(self, reconcile: Callable[..., Any]) -> Procedure[Any]:
@@ -199,7 +200,7 @@ class _Performance:
             _report(self.scope, self.record, None)
         self.run.save(self.scope)
         self.run.control.exposed.discard(self.scope)
-        self.run.boundary("after-save", self.call.name)
+        self.run.boundary("after-save", self.record)
 
 
 def _journal_answers(parent: Scope, record: Record) -> bool:

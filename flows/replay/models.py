@@ -72,7 +72,7 @@ def model_call(
         record.ref = f"call_{run.job.attempt}_{record.began}"
         run.recorder.put(record)
     call = ModelCall(parent, record, agent)
-    run.boundary("before-model", model)
+    run.boundary("before-model", record)
 
     def conclude(answer: Any) -> dict[str, Any]:
         if not isinstance(answer, Exception):

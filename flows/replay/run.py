@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from crewledger.flows import wire
+from crewledger.flows.replay.boundary import Boundary, Observer
 from crewledger.flows.replay.control import TAKEN, Control
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Kind, Record
+from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Kind, Record, enclosing
 from crewledger.receipts import Ledger, StoreError
 from crewledger.receipts.errors import Fenced
-
-#: Told of each durable boundary as it is passed: its kind, such as "after-receipt", and the call's record name.
-Observer = Callable[[str, str], None]
 
 _runs: set[Run] = set()
 
@@ -32,7 +30,7 @@ class Run:
         self.journal = journal
         self.ledger = ledger
         self.control = control
-        self.boundary: Observer = observer or (lambda point, name: None)
+        self._observer = observer
         #: Tool names that the registry entry declares read-only.
         self.read_only_tools: frozenset[str] = frozenset()
         #: Keys whose records this attempt has written or replayed, and the outcomes among them with no stored form.
@@ -54,6 +52,11 @@ class Run:
                 yield scope
         finally:
             _runs.discard(self)
+
+    def boundary(self, point: str, record: Record | None = None, outcome: Any = None) -> None:
+        if self._observer:
+            around = (self.journal.records.get(key) for key in enclosing(record.key if record else ""))
+            self._observer(Boundary(point, tuple(filter(None, [record, *around]))[::-1], outcome))
 
     def begin(
         self, key: str, kind: Kind, name: str, *, repeatable: bool = True, ref: str | None = None, **body: Any

@@ -135,8 +135,8 @@ class Steps:
             run.control.exposed.add(scope)
         # One sync covers the end of the step before and the start of this one.
         run.save(scope)
-        run.boundary("after-save", name)
-        run.boundary("before-step", name)
+        run.boundary("after-save", record)
+        run.boundary("before-step", record)
         with self._holder.lock:
             self._holder.touch(scope)
             self._holder.steps.add(scope)
@@ -155,7 +155,7 @@ class Steps:
 
         try:
             result = await drive_async(calls.inside(step.scope, call))
-            self._run.boundary("after-step", step.record.name)
+            self._run.boundary("after-step", step.record)
             step.outcome = outcomes.returned(self._run, step.record, result)
             self._run.control.leave(step.scope)
             await self._await_turn(earlier)
@@ -205,7 +205,7 @@ class Steps:
         self._base = now
         self._unrecorded = [step for step in self._unrecorded if step not in group]
         run = self._run
-        run.boundary("before-save", group[-1].record.name)
+        run.boundary("before-save", group[-1].record)
         with run.lock:
             tick = run.journal.tick()
             for step in group:
