@@ -1,9 +1,7 @@
-"""The HTTP application: its routes, the token check before them, and the status that each refusal gets."""
+"""The HTTP application: its routes, and the status that each refusal gets."""
 
 from __future__ import annotations
 
-import hashlib
-import hmac
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -13,14 +11,25 @@ from aiohttp.http_exceptions import HttpProcessingError
 from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
 from crewledger.receipts import AlreadySettled, IncompatibleStore, StoreError, UnknownReceipt, UnstorableValue
 from crewledger.receipts.errors import StoreFull
+from crewledger.server.access import authenticate
 from crewledger.server.changes import Closing
 from crewledger.server.context import CONTEXT, Context
 from crewledger.server.messages import MAX_BODY_BYTES, Refused, reply
-from crewledger.server.routes import events, health, jobs, receipts, start
+from crewledger.server.routes import events, health, identity, jobs, receipts, start
+from crewledger.server.routing import ROUTES
 
 log = logging.getLogger("crewledger")
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_GROUPS = (
+    health,
+    identity,
+    start,
+    jobs,
+    events,
+    receipts,
+)
 
 _STATUS: dict[type[Exception], int] = {
     UnknownId: 404,
@@ -37,15 +46,11 @@ _STATUS: dict[type[Exception], int] = {
 
 
 def build_app(context: Context) -> web.Application:
-    app = web.Application(middlewares=[_explain_refusals, _require_token], client_max_size=MAX_BODY_BYTES + 1)
+    app = web.Application(middlewares=[_explain_refusals, _hide_unknown_paths], client_max_size=MAX_BODY_BYTES + 1)
     app[CONTEXT] = context
-    for group in (health, start, jobs, events, receipts):
-        # aiohttp would invite the body of an `Expect: 100-continue` request before the token has been checked.
-        app.add_routes(
-            web.route(route.method, route.path, route.handler, expect_handler=_not_yet)
-            for route in group.routes
-            if isinstance(route, web.RouteDef)
-        )
+    app[ROUTES] = [route for group in _GROUPS for route in group.routes]
+    # aiohttp would invite the body of an `Expect: 100-continue` request before the token has been checked.
+    app.add_routes(web.route(route.method, route.path, route.serve, expect_handler=_not_yet) for route in app[ROUTES])
     return app
 
 
@@ -54,13 +59,9 @@ async def _not_yet(_: web.Request) -> None:
 
 
 @web.middleware
-async def _require_token(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if (token := request.app[CONTEXT].settings.token) is not None:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        # Comparing hashes hides the token's length as well.
-        digests = (hashlib.sha256(value).digest() for value in (given.strip().encode(errors="surrogateescape"), token))
-        if not (hmac.compare_digest(*digests) and scheme.lower() == "bearer"):
-            raise Refused(401, "a valid bearer token is required", {"WWW-Authenticate": "Bearer"})
+async def _hide_unknown_paths(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if request.match_info.http_exception:
+        await authenticate(request)
     return await handler(request)
 
 

@@ -7,20 +7,24 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from datetime import datetime
+from typing import Any
 
 from aiohttp import web
+from pydantic import BaseModel
 
 from crewledger.flows import wire
 from crewledger.flows.errors import UnknownId
-from crewledger.flows.job import JobState
+from crewledger.flows.job import JobState, Status
 from crewledger.flows.store.events import StoredEvent
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Closing
 from crewledger.server.context import CONTEXT, Context
-from crewledger.server.messages import Query, Refused, read_query, validated
+from crewledger.server.messages import Query, Refused, validated
+from crewledger.server.routing import ANY_ROLE, Routes
 
 log = logging.getLogger("crewledger")
-routes = web.RouteTableDef()
+routes = Routes()
 
 KEEP_ALIVE_SECONDS = 10
 # What one reader holds in memory, however far behind it is.
@@ -31,10 +35,34 @@ class EventsQuery(Query):
     cursor: int = 0
 
 
-@routes.get("/jobs/{action_id}/events")
-async def job_events(request: web.Request) -> web.StreamResponse:
+class JobEvent(BaseModel):
+    event: str
+    sequence: int
+    time: datetime
+    data: dict[str, Any]
+
+
+class EventsPage(BaseModel):
+    action_id: str
+    cursor: int
+    next_cursor: int
+    status: Status
+    events: list[JobEvent]
+
+
+@routes.get(
+    "/jobs/{action_id}/events",
+    "/runs/{action_id}/events",
+    roles=ANY_ROLE,
+    query=EventsQuery,
+    response=EventsPage,
+    media_types=("application/json", "text/event-stream"),
+    headers={"Last-Event-ID": "The last event that a stream delivered."},
+)
+async def job_events(request: web.Request, query: EventsQuery) -> web.StreamResponse:
+    """A job's events from the cursor on: a page, or with `Accept: text/event-stream` a stream to the job's end."""
     context = request.app[CONTEXT]
-    cursor = read_query(request, EventsQuery).cursor
+    cursor = query.cursor
     streaming = "text/event-stream" in request.headers.get("Accept", "").lower()
     if streaming and (last := request.headers.get("Last-Event-ID")):
         cursor = validated(EventsQuery, {"cursor": last}, "header", "Last-Event-ID").cursor + 1

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import time
+from typing import Any
 
 from aiohttp import web
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from crewledger.flows.errors import UnknownId
-from crewledger.flows.job import JobState, Phase, Status
-from crewledger.flows.timeline import flow_state, timeline
+from crewledger.flows.job import Job, JobState, Phase, Status
+from crewledger.flows.timeline import TimelineEntry, flow_state, timeline
 from crewledger.server.context import CONTEXT, Context
-from crewledger.server.messages import Body, Query, Refused, read_body, read_query, reply
+from crewledger.server.messages import Body, Query, Refused, reply
 from crewledger.server.routes.start import STOP_SECONDS, Id
+from crewledger.server.routing import ANY_ROLE, OPERATORS, STEERERS, Routes
 
-routes = web.RouteTableDef()
+routes = Routes()
 
 _PLAIN = r"^[^\x00]*$"
 
@@ -39,43 +41,74 @@ class ForkBody(Body):
     from_step: Id | None = None
 
 
-@routes.get("/jobs")
-async def list_jobs(request: web.Request) -> web.Response:
-    query = read_query(request, JobsQuery)
+class JobsPage(BaseModel):
+    jobs: list[Job]
+    next_cursor: str | None
+
+
+class Timeline(BaseModel):
+    action_id: str
+    timeline: list[TimelineEntry]
+
+
+class StoredState(JobState):
+    #: The state of the user's Flow; null for a crew.
+    flow_state: Any = None
+
+
+class StillStopping(Job):
+    detail: str
+
+
+class Archived(BaseModel):
+    archived: bool = True
+    action_id: str
+
+
+@routes.get("/jobs", "/runs", roles=ANY_ROLE, query=JobsQuery, response=JobsPage)
+async def list_jobs(request: web.Request, query: JobsQuery) -> JobsPage:
+    """Jobs, newest first, without their outputs."""
     filters = query.model_dump(include={"status", "phase", "crew_id"})
     page = await asyncio.to_thread(
         request.app[CONTEXT].jobs.states.page, **filters, before=query.cursor, limit=query.limit + 1
     )
     shown = page[: query.limit]
-    return reply({"jobs": [job.view() for job in shown], "next_cursor": shown[-1].id if page != shown else None})
+    return JobsPage(jobs=[job.view() for job in shown], next_cursor=shown[-1].id if page != shown else None)
 
 
-@routes.get("/jobs/{action_id}")
-@routes.get("/runs/{action_id}")
-async def get_job(request: web.Request) -> web.Response:
-    return reply((await _job(request)).view())
+@routes.get("/jobs/{action_id}", "/runs/{action_id}", roles=ANY_ROLE, response=Job)
+async def get_job(request: web.Request) -> Job:
+    """One job."""
+    return (await _job(request)).view()
 
 
-@routes.get("/jobs/{action_id}/timeline")
-async def get_timeline(request: web.Request) -> web.Response:
+@routes.get("/jobs/{action_id}/timeline", "/runs/{action_id}/timeline", roles=OPERATORS, response=Timeline)
+async def get_timeline(request: web.Request) -> Timeline:
+    """A job's steps and calls, with their arguments and exception text."""
     job = await _job(request)
     entries = await asyncio.to_thread(lambda: timeline(request.app[CONTEXT].jobs.records(job)))
-    return reply({"action_id": job.action_id, "timeline": entries})
+    return Timeline(action_id=job.action_id, timeline=entries)
 
 
-@routes.get("/flows/{state_id}")
-async def get_flow_state(request: web.Request) -> web.Response:
+@routes.get("/flows/{state_id}", roles=STEERERS, response=StoredState)
+async def get_flow_state(request: web.Request) -> StoredState:
+    """The stored state of a job's Flow."""
     jobs = request.app[CONTEXT].jobs
     job = await asyncio.to_thread(jobs.states.by_state_id, request.match_info["state_id"])
-    return reply({**dict(job), "flow_state": await asyncio.to_thread(lambda: flow_state(jobs.records(job)))})
+    return StoredState(**dict(job), flow_state=await asyncio.to_thread(lambda: flow_state(jobs.records(job))))
 
 
-@routes.post("/jobs/{action_id}/cancel")
-@routes.post("/runs/{action_id}/cancel")
-async def cancel_job(request: web.Request) -> web.Response:
-    """Any 2xx tells the gateway that the work has stopped, so none is sent before it has."""
+@routes.post(
+    "/jobs/{action_id}/cancel",
+    "/runs/{action_id}/cancel",
+    roles=STEERERS,
+    body=CancelBody,
+    response=Job,
+    other_responses={504: StillStopping},
+)
+async def cancel_job(request: web.Request, body: CancelBody) -> web.Response:
+    """Stop a job. Any 2xx tells the gateway that the work has stopped, so none is sent before it has."""
     context = request.app[CONTEXT]
-    body = await read_body(request, CancelBody)
     if body.action_id != request.match_info["action_id"]:
         raise Refused(400, "the action_id of the body is not the one in the path")
     if (await _job(request)).crew_id != body.crew_id:
@@ -89,36 +122,41 @@ async def cancel_job(request: web.Request) -> web.Response:
             job = await _job(request)
     if job.status == "running":
         detail = "no new call can begin, but a tool is still running on a worker that other jobs share; ask again"
-        return reply({**dict(job.view()), "detail": detail}, 504)
+        return reply(StillStopping(**dict(job.view()), detail=detail), 504)
     return reply(job.view())
 
 
-@routes.post("/jobs/{action_id}/resume")
-@routes.post("/runs/{action_id}/resume")
-async def resume_job(request: web.Request) -> web.Response:
+@routes.post("/jobs/{action_id}/resume", "/runs/{action_id}/resume", roles=STEERERS, body=Body, response=Job)
+async def resume_job(request: web.Request, body: Body) -> Job:
+    """Go on with a failed job."""
     context = request.app[CONTEXT]
-    await read_body(request, Body)
     return _queued(context, await asyncio.to_thread(context.jobs.resume, (await _runnable(request)).action_id))
 
 
-@routes.post("/jobs/{action_id}/fork")
-@routes.post("/runs/{action_id}/fork")
-async def fork_job(request: web.Request) -> web.Response:
+@routes.post("/jobs/{action_id}/fork", "/runs/{action_id}/fork", roles=STEERERS, body=ForkBody, response=Job)
+async def fork_job(request: web.Request, body: ForkBody) -> Job:
+    """Start a new lineage that keeps a job's work before a step, or all of it."""
     context = request.app[CONTEXT]
-    body = await read_body(request, ForkBody)
     source = await _runnable(request)
     return _queued(
         context, await asyncio.to_thread(context.jobs.fork, source.action_id, body.action_id, body.from_step)
     )
 
 
-@routes.delete("/jobs/{action_id}")
-async def archive_job(request: web.Request) -> web.Response:
+@routes.delete(
+    "/jobs/{action_id}",
+    "/runs/{action_id}",
+    roles=OPERATORS,
+    response=Archived,
+    headers={"X-AIP-Archive-Confirmation": "Required. The action id once more."},
+)
+async def archive_job(request: web.Request) -> Archived:
+    """Delete a finished job. Its action id never runs again."""
     action_id = request.match_info["action_id"]
     if request.headers.get("X-AIP-Archive-Confirmation") != action_id:
         raise Refused(428, "archiving needs the header X-AIP-Archive-Confirmation, with the action id as its value")
     await asyncio.to_thread(request.app[CONTEXT].jobs.states.archive, action_id)
-    return reply({"archived": True, "action_id": action_id})
+    return Archived(action_id=action_id)
 
 
 async def _job(request: web.Request) -> JobState:
@@ -135,7 +173,7 @@ async def _runnable(request: web.Request) -> JobState:
     return job
 
 
-def _queued(context: Context, job: JobState) -> web.Response:
+def _queued(context: Context, job: JobState) -> Job:
     if job.phase == "queued":
         context.dispatcher.submit(job.action_id)
-    return reply(job.view())
+    return job.view()

@@ -6,14 +6,15 @@ import asyncio
 from typing import Any, Literal
 
 from aiohttp import web
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from crewledger.flows.timeline import receipt_view
+from crewledger.flows.timeline import ReceiptView, receipt_view
 from crewledger.receipts.receipt import Status
 from crewledger.server.context import CONTEXT
-from crewledger.server.messages import Body, Query, read_body, read_query, reply
+from crewledger.server.messages import Body, Query
+from crewledger.server.routing import OPERATORS, Routes
 
-routes = web.RouteTableDef()
+routes = Routes()
 
 
 class ReceiptsQuery(Query):
@@ -28,25 +29,29 @@ class ResolveBody(Body):
     note: str | None = Field(None, max_length=2048)
 
 
-@routes.get("/receipts")
-async def list_receipts(request: web.Request) -> web.Response:
-    query = read_query(request, ReceiptsQuery)
+class ReceiptsPage(BaseModel):
+    receipts: list[ReceiptView]
+    next_cursor: str | None
+
+
+@routes.get("/receipts", roles=OPERATORS, query=ReceiptsQuery, response=ReceiptsPage)
+async def list_receipts(request: web.Request, query: ReceiptsQuery) -> ReceiptsPage:
+    """Receipts, newest first."""
     ledger = request.app[CONTEXT].jobs.ledger
     page = await asyncio.to_thread(ledger.receipts, status=query.status, before=query.cursor, limit=query.limit + 1)
     shown = page[: query.limit]
     next_cursor = shown[-1].receipt_id if page != shown else None
-    return reply({"receipts": [receipt_view(receipt) for receipt in shown], "next_cursor": next_cursor})
+    return ReceiptsPage(receipts=[receipt_view(receipt) for receipt in shown], next_cursor=next_cursor)
 
 
-@routes.get("/receipts/{receipt_id}")
-async def get_receipt(request: web.Request) -> web.Response:
-    return reply(
-        receipt_view(await asyncio.to_thread(request.app[CONTEXT].jobs.ledger.get, request.match_info["receipt_id"]))
-    )
+@routes.get("/receipts/{receipt_id}", roles=OPERATORS, response=ReceiptView)
+async def get_receipt(request: web.Request) -> ReceiptView:
+    """One receipt, with its payload and result."""
+    return receipt_view(await asyncio.to_thread(request.app[CONTEXT].jobs.ledger.get, request.match_info["receipt_id"]))
 
 
-@routes.post("/receipts/{receipt_id}/resolve")
-async def resolve_receipt(request: web.Request) -> web.Response:
-    body = await read_body(request, ResolveBody)
+@routes.post("/receipts/{receipt_id}/resolve", roles=OPERATORS, body=ResolveBody, response=ReceiptView)
+async def resolve_receipt(request: web.Request, body: ResolveBody) -> ReceiptView:
+    """Say whether an uncertain effect happened."""
     resolve = request.app[CONTEXT].jobs.resolve
-    return reply(receipt_view(await asyncio.to_thread(resolve, request.match_info["receipt_id"], **dict(body))))
+    return receipt_view(await asyncio.to_thread(resolve, request.match_info["receipt_id"], **dict(body)))

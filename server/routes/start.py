@@ -9,19 +9,21 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 from aiohttp import web
-from pydantic import Field
+from pydantic import BaseModel, Field, RootModel
 
 from crewledger.flows.errors import UnknownId
-from crewledger.flows.job import JobState
+from crewledger.flows.job import Job, JobState
 from crewledger.flows.operations.inputs import CONTROL_OPERATIONS, INPUTS
 from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.flows.request import MAX_ID_LENGTH, Request, checked_action_id, checked_input
+from crewledger.server.access import principal
 from crewledger.server.changes import Watcher
 from crewledger.server.context import CONTEXT, Context
-from crewledger.server.messages import Body, Refused, read_body, reply, validated
+from crewledger.server.messages import Body, Refused, reply, validated
 from crewledger.server.routes.events import stream_events
+from crewledger.server.routing import CALLERS, Routes
 
-routes = web.RouteTableDef()
+routes = Routes()
 
 DEFAULT_TIMEOUT_MS = 600_000
 MAX_KEY_BYTES = 512
@@ -39,14 +41,35 @@ class StartBody(Body):
     timeout_ms: int | None = Field(None, ge=1, le=3_600_000)
 
 
-@routes.post("/jobs")
-@routes.post("/runs")
-async def start_job(request: web.Request) -> web.Response:
+class Output(RootModel[dict[str, Any]]):
+    """What the operation produced."""
+
+
+class Failure(BaseModel):
+    detail: str
+    error_type: str | None = None
+    uncertain_outcome: bool | None = None
+
+
+_KEY = {"Idempotency-Key": "Required. Part of the request that the action id is bound to."}
+
+
+@routes.post(
+    "/jobs",
+    "/runs",
+    roles=CALLERS,
+    body=StartBody,
+    response=Output,
+    other_responses={202: Job, 502: Failure, 504: Failure},
+    headers=_KEY | {"Prefer": "With respond-async, the answer is 202 as soon as the job is stored."},
+)
+async def start_job(request: web.Request, body: StartBody) -> web.Response:
+    """Start a job and wait for its output."""
     context = request.app[CONTEXT]
     respond_async = bool(
         re.search(r"(^|,)\s*respond-async\s*($|[,;])", ",".join(request.headers.getall("Prefer", [])), re.I)
     )
-    wanted = await _read_request(request, respond_async=respond_async, stream=respond_async)
+    wanted = _checked(request, body, respond_async=respond_async, stream=respond_async)
     with context.changes.watch(wanted.action_id) as watcher:
         job = await _admit(context, wanted)
         if not respond_async:
@@ -55,17 +78,24 @@ async def start_job(request: web.Request) -> web.Response:
     return reply(job.view(), 202, {"Location": location, "Preference-Applied": "respond-async"})
 
 
-@routes.post("/jobs/stream")
-@routes.post("/runs/stream")
-async def stream_job(request: web.Request) -> web.StreamResponse:
-    job = await _admit(request.app[CONTEXT], await _read_request(request, respond_async=False, stream=True))
+@routes.post(
+    "/jobs/stream",
+    "/runs/stream",
+    roles=CALLERS,
+    body=StartBody,
+    response=None,
+    media_types=("text/event-stream",),
+    headers=_KEY,
+)
+async def stream_job(request: web.Request, body: StartBody) -> web.StreamResponse:
+    """Start a job and stream its events."""
+    job = await _admit(request.app[CONTEXT], _checked(request, body, respond_async=False, stream=True))
     return await stream_events(request, job, 0)
 
 
-async def _read_request(request: web.Request, *, respond_async: bool, stream: bool) -> Request:
+def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stream: bool) -> Request:
     """The checks, in the order in which the gateway contract makes them."""
     context = request.app[CONTEXT]
-    body = await read_body(request, StartBody)
     checked_action_id(body.action_id)
     checked_input(body.input)
     if request.path.startswith("/runs") and body.operation != "run":
@@ -80,7 +110,7 @@ async def _read_request(request: web.Request, *, respond_async: bool, stream: bo
     if len(key) > MAX_KEY_BYTES or min(key) < 0x20:
         raise Refused(400, f"the Idempotency-Key must be at most {MAX_KEY_BYTES} bytes, without control characters")
     validated(INPUTS[body.operation], body.input, "body", "input")
-    if body.crew_id not in context.crews:
+    if body.crew_id not in context.crews or not principal(request).reaches(body.crew_id):
         raise UnknownId(f"no crew has the id {body.crew_id!r}")
     return Request(
         **dict(body),
