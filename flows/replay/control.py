@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from crewledger.flows.job import JobError, Phase
+from crewledger.flows.waits import phase_of
 from crewledger.receipts import Receipt
 
 if TYPE_CHECKING:
@@ -56,10 +57,13 @@ class Control:
         self.exposed: set[Scope] = set()
 
     def stop(self, halt: Halt) -> None:
-        """The first reason stands, except that losing the job overrides any other."""
+        """The first reason stands, except that losing the job overrides any other, and that waits add up."""
         with self.changed:
             if self.halt is None or halt is TAKEN:
                 self.halt = halt
+            elif self.halt.waiting_for and halt.waiting_for:
+                both = list({entry["request_id"]: entry for entry in self.halt.waiting_for + halt.waiting_for}.values())
+                self.halt = Halt("parked", phase_of(both), waiting_for=both)
             self.changed.notify_all()
 
     def enter(self, scope: Scope) -> None:

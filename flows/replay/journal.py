@@ -9,6 +9,8 @@ from enum import IntFlag
 from crewledger.flows.store.records import PLAIN_CODE, Record, enclosing
 from crewledger.receipts import Receipt
 
+_PROGRESS = (*PLAIN_CODE, "model", "read", "feedback")
+
 
 class Weight(IntFlag):
     """What would be repeated if replay missed a record."""
@@ -48,7 +50,7 @@ class Journal:
     def weigh(self, record: Record) -> None:
         if record.body.get("happened") or (record.status == "returned" and record.kind in PLAIN_CODE):
             weight = Weight.EFFECT
-        elif record.kind == "model" and _succeeded(record):
+        elif record.kind in ("model", "feedback") and _succeeded(record):
             weight = Weight.MODEL
         else:
             return
@@ -66,7 +68,7 @@ class Journal:
             return False
         latest: dict[str, int] = {}
         for record in inside:
-            if record.body.get("happened") or (_succeeded(record) and record.kind in (*PLAIN_CODE, "model", "read")):
+            if record.body.get("happened") or (_succeeded(record) and record.kind in _PROGRESS):
                 for key in (*enclosing(record.key), ""):
                     latest[key] = max(latest.get(key, 0), record.began)
         last = {

@@ -20,6 +20,8 @@ SEAMS = (
     "answers",
     "callbacks",
     "flow_steps",
+    "task_feedback",
+    "flow_feedback",
     "recall",
     "lazy_memory",
     "tracing",

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from crewledger.receipts import codec
 from crewledger.receipts.database import Database, Row, Transaction
 
-#: The first six are containers, which replay always enters.
+#: The first eight are containers, which replay always enters.
 Kind = Literal[
     "flow",
     "crew",
@@ -18,11 +18,14 @@ Kind = Literal[
     "agent",
     "answer",
     "delegation",
+    "review",
+    "item",
     "step",
     "callback",
     "model",
     "effect",
     "read",
+    "feedback",
     "memo",
     "note",
 ]

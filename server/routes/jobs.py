@@ -10,6 +10,7 @@ from aiohttp import web
 from pydantic import BaseModel, Field
 
 from crewledger.flows.errors import UnknownId
+from crewledger.flows.feedback import give_feedback
 from crewledger.flows.job import Job, JobState, Phase, Status
 from crewledger.flows.timeline import TimelineEntry, flow_state, timeline
 from crewledger.server.context import CONTEXT, Context
@@ -34,6 +35,11 @@ class CancelBody(Body):
     crew_id: Id
     action_id: Id
     reason: str | None = Field(None, max_length=2048)
+
+
+class FeedbackBody(Body):
+    request_id: Id
+    feedback: str
 
 
 class ForkBody(Body):
@@ -141,6 +147,18 @@ async def fork_job(request: web.Request, body: ForkBody) -> Job:
     return _queued(
         context, await asyncio.to_thread(context.jobs.fork, source.action_id, body.action_id, body.from_step)
     )
+
+
+@routes.post(
+    "/jobs/{action_id}/feedback", "/runs/{action_id}/feedback", roles=STEERERS, body=FeedbackBody, response=Job
+)
+async def answer_job(request: web.Request, body: FeedbackBody) -> Job:
+    """Answer a question in a job's `waiting_for`."""
+    context = request.app[CONTEXT]
+    action_id = (await _runnable(request)).action_id
+    job = await asyncio.to_thread(give_feedback, context.jobs, action_id, body.request_id, body.feedback)
+    context.changes.notify(action_id)
+    return _queued(context, job)
 
 
 @routes.delete(

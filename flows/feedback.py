@@ -1,0 +1,77 @@
+"""Answering a job's question. The answer enters the journal in the transaction that queues the job."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from crewledger.flows import waits, wire
+from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
+from crewledger.flows.job import Event, JobState
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.request import checked_id
+from crewledger.flows.store.records import Record, write_records
+from crewledger.receipts.database import Transaction
+
+MAX_FEEDBACK_BYTES = 1024 * 1024
+
+
+def give_feedback(jobs: Jobs, action_id: str, request_id: str | None, feedback: str) -> JobState:
+    """Answer a question, or without a `request_id` the only one. The same answer may be sent again."""
+    if not isinstance(feedback, str):
+        raise InvalidRequest(f"feedback must be text, not a {type(feedback).__name__}")
+    wire.require_json(feedback, "feedback")
+    if len(feedback.encode()) > MAX_FEEDBACK_BYTES:
+        raise TooLarge(f"feedback is over the limit of {MAX_FEEDBACK_BYTES} bytes")
+    job = jobs.states.get(action_id, to_continue=True)
+    request_id = _only_question(job) if request_id is None else checked_id(request_id, "request_id").strip()
+    if (entry := waits.entry_for(job, request_id)) and entry["kind"] != "feedback":
+        raise Conflict(f"request {request_id!r} needs an approval, which feedback cannot give")
+    if entry and not feedback.strip() and entry.get("options") and not entry.get("default"):
+        raise InvalidRequest(f"empty feedback would pick a route by accident; say one of {', '.join(entry['options'])}")
+    if entry:
+        job = settle_question(jobs, job, request_id, feedback)
+    question = _question(jobs.records(job), job, request_id)
+    if not question.finished:
+        raise Conflict(f"job {action_id!r} is not waiting for feedback: it is {job.status}, in phase {job.phase}")
+    if question.body["result"] != feedback:
+        raise Conflict(f"request {request_id!r} has already been settled with another answer")
+    return job
+
+
+def settle_question(jobs: Jobs, seen: JobState, request_id: str, answer: str | None) -> JobState:
+    """Record the answer and release the job, unless it has stopped waiting for this one."""
+
+    def settle(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+        if job.fence != seen.fence or job.overdue():
+            return None
+        if (events := waits.release(job, transaction, request_id)) is not None:
+            write_records(transaction, [question.row(job.id)])
+        return events
+
+    records = jobs.records(seen)
+    question = _question(records, seen, request_id)
+    question.status, question.finished_at, question.body["result"] = "returned", time.time(), answer
+    question.ended = 1 + max(max(record.began, record.ended or 0) for record in records)
+    return jobs.states.change(seen.action_id, "feedback", settle)
+
+
+def questions(job: JobState) -> list[dict[str, Any]]:
+    return [entry for entry in job.waiting_for if entry["kind"] == "feedback"]
+
+
+def _only_question(job: JobState) -> str:
+    request_ids = [str(entry["request_id"]) for entry in questions(job)]
+    if not request_ids:
+        raise Conflict(f"job {job.action_id!r} is not waiting for feedback: it is {job.status}, in phase {job.phase}")
+    if len(request_ids) > 1:
+        raise InvalidRequest(f"job {job.action_id!r} has several questions; name one of {', '.join(request_ids)}")
+    return request_ids[0]
+
+
+def _question(records: list[Record], job: JobState, request_id: str) -> Record:
+    for record in records:
+        if record.kind == "feedback" and record.ref == request_id and record.status != "superseded":
+            return record
+    raise UnknownId(f"job {job.action_id!r} has asked for no feedback with the request id {request_id!r}")

@@ -1,0 +1,56 @@
+"""Asking a person. A question is a record that someone outside the attempt finishes, while the job is parked."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from typing import Any
+
+from crewledger.flows import wire
+from crewledger.flows.job import moment
+from crewledger.flows.replay import outcomes
+from crewledger.flows.replay.control import Halt
+from crewledger.flows.replay.journal import Weight
+from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.replay.scope import Scope
+from crewledger.receipts.procedure import Procedure
+
+#: Of each text in `waiting_for`, which must fit an event. The timeline has them whole.
+_SHOWN_CHARACTERS = 32_000
+
+
+def ask(
+    scope: Scope,
+    message: str,
+    output: str | None = None,
+    *,
+    step: str | None = None,
+    timeout: float | None = None,
+    **details: Any,
+) -> Procedure[str | None]:
+    """Return the stored answer, or park the job until there is one. None is the answer once `timeout` has passed."""
+    run = scope.run
+    # An answer belongs to the question that the person saw; another question in its place is drift.
+    asked = fingerprint([message, output or ""])
+    key, record = yield from scope.locate("feedback", asked.loose, "feedback", guard=Weight.MODEL, exact=asked.exact)
+    if record and record.finished:
+        answer: str | None = outcomes.replay(scope, record)
+        return answer
+    request_id = f"fb_{uuid.uuid5(uuid.UUID(run.job.id), key).hex}"
+    texts = {"message": wire.text(message), "output": output and wire.text(output)}
+    expires = record and record.attempt and record.body.get("expires")
+    if timeout is not None and not expires:
+        expires = time.time() + timeout
+    run.begin(key, "feedback", "feedback", ref=request_id, exact=asked.exact, arguments=texts, expires=expires)
+    steps = (outer.record.name for outer in scope.lineage() if outer.record and outer.kind == "step")
+    entry = {
+        "kind": "feedback",
+        "request_id": request_id,
+        "step": step or next(steps, None),
+        "task_id": scope.task.get("task_id"),
+        "task_name": scope.task.get("task_name"),
+        **{name: text and text[:_SHOWN_CHARACTERS] for name, text in texts.items()},
+        **details,
+        "expires_at": moment(expires or None),
+    }
+    scope.abort(Halt("parked", "awaiting_feedback", waiting_for=[wire.coerce(entry)]))

@@ -1,0 +1,106 @@
+"""Where a Flow would read the terminal or pause: `@human_feedback` and `Flow.ask`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from crewai.flow.async_feedback.providers import ConsoleProvider
+from crewai.flow.async_feedback.types import HumanFeedbackPending
+from crewai.flow.runtime import Flow
+
+from crewledger.flows.operations.run import describe
+from crewledger.flows.replay import calls
+from crewledger.flows.replay.conduct import conduct_of
+from crewledger.flows.replay.questions import ask
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import around, instead
+from crewledger.receipts.procedure import Procedure, drive
+
+_answered: ContextVar[_Answered | None] = ContextVar("crewledger_answered", default=None)
+
+
+def install() -> None:
+    around(Flow, "_run_human_feedback_step", _review)
+    around(Flow, "ask", _ask)
+    instead(Flow, "_resolve_feedback_provider", lambda scope, original, *args: _Reviewer(scope, original(*args)))
+    instead(Flow, "_resolve_input_provider", lambda _, original, flow: _answered.get() or original(flow))
+    instead(Flow, "_collapse_to_outcome", _choose_route)
+
+
+def _review(scope: Scope, original: Callable[..., Any], flow: Any, step: str, /, *args: Any) -> Procedure[Any]:
+    """The question, and the model call that reads a route from its answer, are kept apart from the Flow's steps."""
+    inner, record, _ = yield from calls.open_container(scope, "review", step, calls.slug(step))
+    return (yield from calls.enter_container(inner, record, partial(original, flow, step, *args)))
+
+
+class _Reviewer:
+    """Asks the Flow's own provider, once. Without one, or if that pauses the Flow, the job waits for its answer."""
+
+    def __init__(self, scope: Scope, own: Any) -> None:
+        self._scope, self._own = scope, own
+
+    def request_feedback(self, context: Any, flow: Any) -> str:
+        return drive(self._request(context, flow), finish_coroutines=True) or ""
+
+    def _request(self, context: Any, flow: Any) -> Procedure[str | None]:
+        if not _reads_terminal(self._own):
+            request = self._own.request_feedback
+            body = partial(_unless_pending, partial(request, context, flow))
+            repeatable = bool(conduct_of(request))
+            answer = yield from calls.recorded(self._scope, "callback", "feedback", body, repeatable=repeatable)
+            if answer is not None:
+                return str(answer)
+        output = describe(context.method_output)["raw"]
+        routes = {"options": context.emit, "default": context.default_outcome} if context.emit else {}
+        return (yield from ask(self._scope, context.message, output, step=context.method_name, **routes))
+
+
+async def _unless_pending(request: Callable[[], Any]) -> str | None:
+    try:
+        answer = request()
+        return str(await answer if inspect.isawaitable(answer) else answer)
+    except HumanFeedbackPending:
+        return None
+
+
+def _choose_route(_: Scope, original: Callable[..., str], flow: Any, feedback: str, outcomes: Any, llm: Any) -> str:
+    """Feedback that is a route's own name needs no model to read it, and none could read it better."""
+    said = feedback.strip()
+    named = [said] if said in outcomes else [outcome for outcome in outcomes if outcome.casefold() == said.casefold()]
+    return named[0] if len(named) == 1 else original(flow, feedback, outcomes, llm)
+
+
+class _Answered:
+    def __init__(self, answer: str | None) -> None:
+        self._answer = answer
+
+    def request_input(self, *_: Any, **__: Any) -> str | None:
+        return self._answer
+
+
+def _ask(
+    scope: Scope,
+    original: Callable[..., Any],
+    flow: Any,
+    message: str,
+    timeout: float | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> Procedure[Any]:
+    if not _reads_terminal(flow._resolve_input_provider()):
+        body = partial(original, flow, message, timeout, metadata)
+        return (yield from calls.recorded(scope, "callback", "ask", body))
+    # CrewAI's own handling comes second, since it would take the stop for a missing answer.
+    answer = yield from ask(scope, str(message), timeout=timeout)
+    token = _answered.set(_Answered(answer and answer.strip()))
+    try:
+        return (yield partial(original, flow, message, None, metadata))
+    finally:
+        _answered.reset(token)
+
+
+def _reads_terminal(provider: Any) -> bool:
+    return provider is None or type(provider) is ConsoleProvider

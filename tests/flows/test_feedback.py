@@ -1,0 +1,152 @@
+"""Every place where CrewAI would read a terminal parks the job, and goes on from a stored answer."""
+
+import pytest
+from crewai import LLM, Agent, Crew, Task
+from crewai.flow import Flow, HumanFeedbackPending, and_, human_feedback, listen, start
+
+from crewledger.flows import Runtime
+from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
+from crewledger.flows.feedback import give_feedback
+from support.world import script
+
+
+@pytest.fixture
+def model(world):
+    return LLM(model="openai/gpt-4o-mini", base_url=f"{world.url}/v1", api_key="none", max_retries=0)
+
+
+def answer(runtime, job, feedback):
+    give_feedback(runtime._jobs, job.action_id, job.waiting_for[0]["request_id"], feedback)
+    return runtime.resume(job.action_id)
+
+
+def reviewed_crew(model, **options):
+    agent = Agent(role="Writer", goal="Write", backstory="Careful.", llm=model)
+    task = Task(description="{a}", expected_output="Text", agent=agent, human_input=True, **options)
+    return Crew(agents=[agent], tasks=[task])
+
+
+@pytest.mark.parametrize("async_execution", [False, True])
+def test_a_task_is_revised_until_empty_feedback_accepts_it(world, model, tag, tmp_path, async_execution):
+    with Runtime({"crew": lambda: reviewed_crew(model, async_execution=async_execution)}, tmp_path) as runtime:
+        first = runtime.start("crew", {"a": script(tag)})
+        assert (first.status, first.phase) == ("running", "awaiting_feedback")
+        assert [entry["output"] for entry in first.waiting_for] == world.answers[tag]
+
+        second = answer(runtime, first, "shorter")
+        assert second.waiting_for[0]["request_id"] != first.waiting_for[0]["request_id"]
+        done = answer(runtime, second, "")
+
+    assert len(world.answers[tag]) == 2
+    assert (done.status, done.output["raw"], done.usage.total_tokens) == ("completed", world.answers[tag][1], 30)
+
+
+def test_an_answer_may_be_repeated_but_not_changed(model, tag, tmp_path):
+    with Runtime({"crew": lambda: reviewed_crew(model)}, tmp_path) as runtime:
+        job = runtime.start("crew", {"a": script(tag)})
+        with pytest.raises(UnknownId):
+            give_feedback(runtime._jobs, job.action_id, "fb_other", "")
+        done = answer(runtime, job, "")
+        assert answer(runtime, job, "") == done
+        with pytest.raises(Conflict, match="another answer"):
+            answer(runtime, job, "no, shorter")
+
+
+def test_a_reviewed_step_runs_once_and_empty_feedback_picks_no_route(model, tmp_path):
+    drafts = []
+
+    class Publishing(Flow):
+        @start()
+        @human_feedback("Publish this?", emit=["approved", "rejected"], llm=model)
+        def draft(self):
+            drafts.append("draft")
+            return "the text"
+
+        @listen("approved")
+        def publish(self):
+            return "published"
+
+        @listen("rejected")
+        def drop(self):
+            return f"dropped {self.last_human_feedback.output}"
+
+    with Runtime({"flow": Publishing}, tmp_path) as runtime:
+        job = runtime.start("flow")
+        [entry] = job.waiting_for
+        assert (entry["step"], entry["message"], entry["output"]) == ("draft", "Publish this?", "the text")
+        with pytest.raises(InvalidRequest, match="approved, rejected"):
+            answer(runtime, job, " ")
+        assert answer(runtime, job, "Rejected").output["raw"] == "dropped the text"
+    assert drafts == ["draft"]
+
+
+def test_a_provider_that_pauses_the_flow_is_told_once(tmp_path):
+    told = []
+
+    class Chat:
+        def request_feedback(self, context, flow):
+            told.append(context.message)
+            raise HumanFeedbackPending(context=context)
+
+    class Reviewing(Flow):
+        @start()
+        @human_feedback("Any remarks?", provider=Chat())
+        def draft(self):
+            return "the text"
+
+        @listen(draft)
+        def finish(self, result):
+            return result.feedback
+
+    with Runtime({"flow": Reviewing}, tmp_path) as runtime:
+        assert answer(runtime, runtime.start("flow"), "none at all").output["raw"] == "none at all"
+    assert told == ["Any remarks?"]
+
+
+def test_a_step_asks_twice_and_its_changes_count_once(tmp_path):
+    class Interview(Flow):
+        @start()
+        def greet(self):
+            self.state["visits"] = self.state.get("visits", 0) + 1
+            return [self.ask("Name?"), self.ask("Town?"), self.state["visits"]]
+
+    with Runtime({"flow": Interview}, tmp_path) as runtime:
+        job = runtime.start("flow")
+        assert (job.waiting_for[0]["step"], job.waiting_for[0]["message"]) == ("greet", "Name?")
+        assert answer(runtime, answer(runtime, job, "Ada"), "London").output["raw"] == '["Ada","London",1]'
+
+
+def test_parallel_steps_each_get_their_own_answer(tmp_path):
+    class Survey(Flow):
+        @start()
+        def colour(self):
+            self.state["colour"] = self.ask("colour")
+
+        @start()
+        def shape(self):
+            self.state["shape"] = self.ask("shape")
+
+        @listen(and_(colour, shape))
+        def report(self):
+            return f"{self.state['colour']} {self.state['shape']}"
+
+    asked = []
+    with Runtime({"flow": Survey}, tmp_path) as runtime:
+        job = runtime.start("flow")
+        while job.waiting_for:
+            asked.append(job.waiting_for[0]["message"])
+            job = answer(runtime, job, asked[-1].upper())
+    assert (sorted(asked), job.output["raw"]) == (["colour", "shape"], "COLOUR SHAPE")
+
+
+def test_an_answer_is_not_used_for_another_question(tmp_path):
+    amounts = iter([5, 500])
+
+    class Paying(Flow):
+        @start()
+        def confirm(self):
+            return self.ask(f"Pay {next(amounts)}?")
+
+    with Runtime({"flow": Paying}, tmp_path) as runtime:
+        job = answer(runtime, runtime.start("flow"), "yes")
+    assert (job.phase, job.error.type) == ("needs_review", "ReplayDrift")
