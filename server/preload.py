@@ -21,6 +21,9 @@ with suppress(UnsupportedCrewAI):
         "openai.resources",
     ):
         importlib.import_module(module)
+    # A worker meets a damaged CA bundle again, in the job that needs it.
+    with suppress(OSError):
+        importlib.import_module("crewledger.flows.seams.tls_context").shared_context()
 
 # The collector would otherwise touch, and so copy, every page that the workers share.
 gc.freeze()

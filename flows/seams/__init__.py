@@ -26,6 +26,9 @@ SEAMS = (
     "lazy_memory",
     "tracing",
     "console",
+    "tls_context",
+    "state_classes",
+    "task_outputs",
 )
 
 _NO_EGRESS = {
