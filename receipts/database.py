@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from crewledger.receipts.errors import IncompatibleStore
-from crewledger.receipts.owners import Owners
+from crewledger.receipts.owners import Liveness
 
 T = TypeVar("T")
 #: Indexed by column name; `dict(row)` works.
@@ -30,12 +30,17 @@ class Transaction(Protocol):
 
 class Database(Protocol):
     name: str
-    owners: Owners
+
+    @property
+    def owners(self) -> Liveness: ...
 
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
 
-    def write(self, work: Callable[[Transaction], T]) -> T:
-        """Run `work` atomically, perhaps on another thread, and return once it is synced to disk."""
+    def write(self, work: Callable[[Transaction], T], *, turn: str | None = None) -> T:
+        """Run `work` atomically, perhaps on another thread or more than once, and return once it is synced to disk.
+
+        No other write overlaps it, except that two which name different turns may run side by side.
+        """
 
     def meta(self) -> dict[str, str]:
         """The `meta` table; empty for a database that has no schema yet."""

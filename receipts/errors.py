@@ -68,5 +68,9 @@ class StoreFull(StoreError):
     """The disk has no room for the write."""
 
 
+class StoreUnavailable(StoreError):
+    """The database server cannot be reached for now. A write that ends so may or may not have been stored."""
+
+
 class IncompatibleStore(StoreError):
     """Stored data is of another version, or one of a pair of databases is missing."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -148,6 +149,7 @@ class Ledger:
             "INSERT INTO fences (state_id, fence) VALUES (?, ?) "
             "ON CONFLICT (state_id) DO UPDATE SET fence = excluded.fence WHERE fences.fence < excluded.fence",
             (state_id, fence),
+            turn=state_id,
         )
 
     def close(self) -> None:
@@ -179,6 +181,8 @@ class Ledger:
                 pause = min(pause * 2, _LONGEST_PAUSE)
             elif seen and seen.status == "uncertain" and not (intent.reconcile or intent.idempotent):
                 raise OutcomeUncertain(seen)
+            elif seen and seen.owner and not (yield from blocking(partial(self.database.owners.dead, seen.owner))):
+                return (yield from self._look_without_claiming(intent, seen, seen.owner))
             elif receipt := (yield from self._claim_and_perform(intent, payload_hash, seen)):
                 return receipt
 
@@ -201,6 +205,19 @@ class Ledger:
         receipt.require_result()
         return receipt
 
+    def _look_without_claiming(self, intent: Intent, seen: Receipt, owner: str) -> Procedure[Receipt]:
+        """The owner is only presumed gone, and may yet perform the effect. So a "yes" counts, and a "no" does not."""
+        if not intent.reconcile:
+            raise OutcomeUncertain(seen)
+        try:
+            verdict = _applied(intent, seen, (yield from intent.reconcile()), recovered=True)
+        except Exception as error:
+            raise OutcomeUncertain(seen) from error
+        with suppress(OutcomeUncertain):
+            yield from blocking(partial(self._settle, verdict, owner))
+            return verdict
+        return (yield from self.apply(intent))
+
     def _claim_and_perform(self, intent: Intent, payload_hash: str, seen: Receipt | None) -> Procedure[Receipt | None]:
         """Returns None if another caller claimed the receipt first."""
         owner = self.database.owners.take()
@@ -208,7 +225,9 @@ class Ledger:
         reusable = False
         try:
             record = partial(_record_intent, intent=intent, payload_hash=payload_hash, seen=seen, owner=owner.token)
-            claim = yield from blocking(partial(self.database.write, record))
+            # The job's turn, which raising its fence takes too.
+            turn = intent.origin.state_id if intent.origin else intent.operation_id
+            claim = yield from blocking(partial(self.database.write, record, turn=turn))
             if claim is None:
                 reusable = True
                 return None
@@ -234,17 +253,18 @@ class Ledger:
                 *(verdict.status, verdict.result_json, _storable(verdict.unstorable), _storable(verdict.error)),
                 *(verdict.writes_json, verdict.updated_at, verdict.receipt_id, owner),
             ),
+            turn=verdict.receipt_id,
         ):
             raise OutcomeUncertain(verdict)
 
-    def _change(self, sql: str, values: tuple[Any, ...]) -> bool:
-        return self.database.write(lambda transaction: transaction.execute(sql, values).rowcount == 1)
+    def _change(self, sql: str, values: tuple[Any, ...], *, turn: str | None = None) -> bool:
+        return self.database.write(lambda transaction: transaction.execute(sql, values).rowcount == 1, turn=turn)
 
     def _select(self, clause: str, values: list[Any]) -> list[Receipt]:
         return [self._as_it_stands(row) for row in self.database.read(f"SELECT * FROM receipts {clause}", values)]
 
     def _as_it_stands(self, row: Row) -> Receipt:
-        """A pending receipt whose owner has died is uncertain."""
+        """A pending receipt whose owner has died or fallen silent is uncertain."""
         while row["status"] == "pending" and not self.database.owners.alive(row["owner"]):
             # The owner may have settled it and left since the row was read.
             [latest] = self.database.read("SELECT * FROM receipts WHERE receipt_id = ?", [row["receipt_id"]])
@@ -317,20 +337,10 @@ def _release(transaction: Transaction, receipt: Receipt) -> None:
 
 def _perform(intent: Intent, claim: Receipt, *, in_doubt: bool) -> Procedure[tuple[Receipt, BaseException | None]]:
     """Run the effect under its claim. Returns the receipt as it should be settled, and what to raise after that."""
-
-    def verdict(status: Status, **fields: Any) -> Receipt:
-        return replace(claim, **{"status": status, "owner": None, "error": None, "updated_at": time.time(), **fields})
+    verdict, applied = partial(_verdict, claim), partial(_applied, intent, claim)
 
     def described(error: BaseException) -> str:
         return intent.scrub(f"{type(error).__name__}: {error}")
-
-    def applied(result: Any, *, recovered: bool) -> Receipt:
-        try:
-            # A job's live run never fails over a value, and its journal can hold NaN.
-            tree = codec.encode(result, "its result", finite=intent.origin is None)
-        except UnstorableValue as refusal:
-            return verdict("applied", unstorable=str(refusal), recovered=recovered)
-        return verdict("applied", result_json=codec.dumps(tree), recovered=recovered)
 
     if in_doubt and intent.reconcile:
         try:
@@ -356,6 +366,19 @@ def _perform(intent: Intent, claim: Receipt, *, in_doubt: bool) -> Procedure[tup
         return verdict("not_applied" if nothing_happened else "uncertain", error=described(error)), error
     writes = intent.writes()
     return replace(applied(result, recovered=False), writes_json=codec.dumps(writes) if writes else None), None
+
+
+def _verdict(claim: Receipt, status: Status, **fields: Any) -> Receipt:
+    return replace(claim, **{"status": status, "owner": None, "error": None, "updated_at": time.time(), **fields})
+
+
+def _applied(intent: Intent, claim: Receipt, result: Any, *, recovered: bool) -> Receipt:
+    try:
+        # A job's live run never fails over a value, and its journal can hold NaN.
+        tree = codec.encode(result, "its result", finite=intent.origin is None)
+    except UnstorableValue as refusal:
+        return _verdict(claim, "applied", unstorable=str(refusal), recovered=recovered)
+    return _verdict(claim, "applied", result_json=codec.dumps(tree), recovered=recovered)
 
 
 def _receipt(row: Row) -> Receipt:

@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 import portalocker
 
@@ -44,6 +44,16 @@ def _end(file: IO[bytes], path: Path, pid: int) -> None:
     if pid == os.getpid():
         with suppress(OSError):
             path.unlink()
+
+
+class Liveness(Protocol):
+    """On one machine an owner is alive or dead. One on a machine that has fallen silent is neither."""
+
+    def take(self) -> Owner: ...
+    def give_back(self, owner: Owner) -> None: ...
+    def alive(self, token: str | None) -> bool: ...
+    def dead(self, token: str | None) -> bool: ...
+    def close(self) -> None: ...
 
 
 class Owners:
@@ -80,6 +90,9 @@ class Owners:
         except portalocker.LockException:
             return True
         return False
+
+    def dead(self, token: str | None) -> bool:
+        return not self.alive(token)
 
     def close(self) -> None:
         while self._idle:

@@ -62,7 +62,7 @@ class SQLiteDatabase:
         with self._connection() as connection:
             return connection.execute(sql, parameters).fetchall()
 
-    def write(self, work: Callable[[Transaction], T]) -> T:
+    def write(self, work: Callable[[Transaction], T], *, turn: str | None = None) -> T:
         """Writes that arrive while another is being synced go into one transaction, and share the next sync."""
         write = _Write(work)
         self._waiting.append(write)

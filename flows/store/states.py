@@ -107,7 +107,7 @@ class States:
                 also(transaction)
             return job
 
-        return self.database.write(write)
+        return self.database.write(write, turn=job.action_id)
 
     def change(self, action_id: str, step: str, transition: Transition) -> JobState:
         """Apply a transition to the job as it stands, and return the job as it then is."""
@@ -125,7 +125,7 @@ class States:
 
         while True:
             try:
-                return self.database.write(write)
+                return self.database.write(write, turn=action_id)
             except _Overtaken:
                 continue
 
@@ -141,7 +141,7 @@ class States:
             append_events(transaction, job.id, job.event_count - len(events), events)
             also(transaction)
 
-        self.database.write(write)
+        self.database.write(write, turn=job.action_id)
 
     def archive(self, action_id: str) -> None:
         """Delete all of a finished job but the tombstone that keeps its id from running again."""

@@ -1,0 +1,1 @@
+"""The `Database` protocol on PostgreSQL. Needs the `cluster` extra; nothing imports this without a database URL."""

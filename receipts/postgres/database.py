@@ -1,0 +1,120 @@
+"""One schema of a PostgreSQL database, with the two things that SQLite's single writer gives for nothing.
+
+Writes take turns. One that names a `turn` holds that turn's lock and runs beside all others; one that names none
+runs alone. What a write reads under its turn therefore cannot change before it commits.
+
+A write's outcome is known. Each leaves its id in `last_commits`, so that when the reply to a commit is lost, the next
+try waits for the turn and looks there, and the work is neither dropped nor done twice.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from crewledger.receipts.database import Cursor, Row, Transaction
+from crewledger.receipts.errors import IncompatibleStore
+from crewledger.receipts.owners import Liveness
+from crewledger.receipts.postgres import dialect
+from crewledger.receipts.postgres.connections import Connection, Connections
+
+T = TypeVar("T")
+
+_LAST_COMMITS = "CREATE TABLE last_commits (writer TEXT PRIMARY KEY, write_id TEXT NOT NULL, at TIMESTAMPTZ NOT NULL)"
+
+
+class PostgresTransaction:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
+        return self.connection.execute(dialect.statement(sql), dialect.values(parameters))
+
+    def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None:
+        # Not psycopg's own: no timeout frees the locks of a client that froze inside a pipeline.
+        for row in rows:
+            self.execute(sql, row)
+
+
+class PostgresDatabase:
+    def __init__(self, connections: Connections, schema: str, owners: Liveness) -> None:
+        self.connections, self.schema, self.owners = connections, schema, owners
+        self.name = f"the schema {schema} of {connections.name}"
+
+    def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        return self.connections.run(
+            self.schema, lambda connection: PostgresTransaction(connection).execute(sql, parameters).fetchall()
+        )
+
+    def write(self, work: Callable[[Transaction], T], *, turn: str | None = None) -> T:
+        write_id = uuid.uuid4().hex
+        #: What `work` returned on each connection that was told to commit.
+        unanswered: dict[str, T] = {}
+
+        def attempt(connection: Connection) -> T:
+            connection.execute(f"BEGIN; {self._take(turn)}".encode(), prepare=False)
+            if unanswered:
+                found = "SELECT writer FROM last_commits WHERE write_id = %s"
+                if row := connection.execute(found, [write_id]).fetchone():
+                    return unanswered[row["writer"]]
+            result = unanswered[connection.writer] = work(PostgresTransaction(connection))
+            connection.execute(
+                f"INSERT INTO last_commits VALUES ('{connection.writer}', '{write_id}', now()) ON CONFLICT (writer) "
+                "DO UPDATE SET write_id = excluded.write_id, at = excluded.at; COMMIT".encode(),
+                prepare=False,
+            )
+            return result
+
+        return self.connections.run(self.schema, attempt)
+
+    def meta(self) -> dict[str, str]:
+        if (tables := self.tables()) and "meta" not in tables:
+            raise IncompatibleStore(f"{self.name} holds another program's tables")
+        return {row["name"]: row["value"] for row in self.read("SELECT name, value FROM meta")} if tables else {}
+
+    def tables(self) -> list[str]:
+        rows = self.read("SELECT tablename FROM pg_catalog.pg_tables WHERE schemaname = ?", [self.schema])
+        return [row["tablename"] for row in rows]
+
+    def create(self, schema: str, meta: dict[str, str]) -> None:
+        def install(connection: Connection) -> None:
+            with connection.transaction():
+                if self.install(connection, schema):
+                    PostgresTransaction(connection).executemany("INSERT INTO meta VALUES (?, ?)", meta.items())
+
+        self.connections.run(self.schema, install)
+
+    def install(self, connection: Connection, schema: str) -> bool:
+        """Make the empty tables in the caller's transaction, unless they are there. Nothing writes until it ends."""
+        connection.execute(f"{self._take(None)}; SET LOCAL search_path = {self.schema}".encode(), prepare=False)
+        if connection.execute("SELECT 1 FROM pg_catalog.pg_tables WHERE schemaname = %s", [self.schema]).rowcount:
+            return False
+        # IF NOT EXISTS would ask for the right to create it even where an administrator has done so.
+        if not connection.execute("SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = %s", [self.schema]).rowcount:
+            connection.execute(f"CREATE SCHEMA {self.schema}".encode())
+        connection.execute(dialect.schema(f"{_LAST_COMMITS}; {schema}").encode())
+        return True
+
+    def forget_old_commits(self) -> None:
+        sql = b"DELETE FROM last_commits WHERE at < now() - interval '1 day'"
+        self.connections.run(self.schema, lambda connection: connection.execute(sql))
+
+    def check(self) -> None:
+        self.connections.run(self.schema, lambda connection: connection.execute("SELECT 1 FROM meta"), patient=False)
+
+    def close(self) -> None:
+        self.owners.close()
+        self.connections.close()
+
+    def _take(self, turn: str | None) -> str:
+        whole = _lock_number(self.schema)
+        if turn is None:
+            return f"SELECT pg_advisory_xact_lock({whole})"
+        own = _lock_number(f"{self.schema}/{turn}")
+        return f"SELECT pg_advisory_xact_lock_shared({whole}); SELECT pg_advisory_xact_lock({own})"
+
+
+def _lock_number(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:7])
