@@ -1,14 +1,20 @@
-PYTHON ?= python3
+# The first interpreter that CrewAI supports.
+SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
+PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
+	$$name -c '$(SUPPORTED)' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint lock
+.PHONY: demo test test-slow lint lock
 
 demo: $(READY)
-	$(BIN)/crewledger serve --demo
+	$(BIN)/crewledger serve --demo $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m 'slow and not browser and not cluster' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -22,6 +28,7 @@ lock:
 		--extra dev pyproject.toml -o requirements.lock
 
 $(READY): requirements.lock pyproject.toml
+	@test -x $(BIN)/pip || test -n "$(PYTHON)" || { echo "crewledger needs Python 3.11, 3.12 or 3.13"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps --require-hashes -r requirements.lock
 	$(BIN)/pip install --quiet --no-deps --editable .
