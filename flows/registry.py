@@ -8,9 +8,14 @@ import threading
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
+from crewledger.flows.copies import fresh_copy, unshared
 from crewledger.flows.errors import InvalidRequest, RegistryError, UnknownId
 from crewledger.flows.request import checked_id
+
+_lock = threading.Lock()
+_flows_given: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,6 @@ class Registry:
                     f"the registry entry {name!r} is a {type(entry.target).__name__}; give a Crew, a @CrewBase class, "
                     "a Flow class, or a function that returns a crew or a Flow"
                 )
-        self._lock = threading.Lock()
-        #: The first crew that each factory gave, and a copy of it made before it ran.
-        self._first: dict[str, tuple[list[Any], Any]] = {}
 
     @classmethod
     def load(cls, reference: str) -> Registry:
@@ -76,48 +78,14 @@ class Registry:
         if getattr(built, "is_crew_class", False):
             built = (built() if isinstance(built, type) else built).crew()
         if _is_a(built, "Crew"):
-            return self._unshared(crew_id, built)
+            return unshared(built)
         if not _is_a(built, "Flow"):
             raise RegistryError(f"the factory of {crew_id!r} returned a {type(built).__name__}, not a crew or a Flow")
-        with self._lock:
-            [first], _ = self._first.setdefault(crew_id, ([built], None))
-            if first is built and getattr(built, "method_outputs", None):
-                raise RegistryError(
-                    f"the factory of {crew_id!r} returned a Flow that has run; build a new one each time"
-                )
+        with _lock:
+            if id(built) in _flows_given:
+                raise RegistryError(f"the factory of {crew_id!r} returned the same Flow twice; build one each time")
+            _flows_given[id(built)] = built
         return built
-
-    def _unshared(self, crew_id: str, crew: Any) -> Any:
-        """A factory may hand out agents or tasks made at import. A run changes those, so later jobs get copies."""
-        parts = [*crew.agents, *crew.tasks]
-        with self._lock:
-            if crew_id not in self._first:
-                try:
-                    spare = fresh_copy(crew)
-                except Exception:
-                    spare = None
-                self._first[crew_id] = (parts, spare)
-                return crew
-            first_parts, spare = self._first[crew_id]
-        if {id(part) for part in first_parts}.isdisjoint(map(id, parts)):
-            return crew
-        if spare is None:
-            raise RegistryError(f"the factory of {crew_id!r} reuses agents or tasks; build new ones each time")
-        return fresh_copy(spare)
-
-
-def fresh_copy(crew: Any) -> Any:
-    copy = crew.copy()
-    # CrewAI's copy shares its tools, and with them how often each has been used.
-    tools: dict[int, Any] = {}
-    for holder in (*copy.agents, *copy.tasks):
-        holder.tools = [
-            tools.setdefault(id(tool), tool.model_copy(update={"current_usage_count": 0}))
-            if tool.max_usage_count
-            else tool
-            for tool in holder.tools or []
-        ]
-    return copy
 
 
 def _is_a(value: Any, name: str) -> bool:

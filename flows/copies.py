@@ -1,0 +1,109 @@
+"""Crews that no other job has run.
+
+A run writes its inputs and results into its agents and tasks, and a factory may hand out the same ones again. So each
+keeps a picture of itself from before its first job, and later jobs get copies of that picture.
+"""
+
+from __future__ import annotations
+
+import threading
+from copy import copy
+from typing import Any
+
+_OF_ONE_RUN = frozenset({"id", "usage_metrics", "token_usage", "execution_logs"})
+_lock = threading.Lock()
+
+
+class _Unused:
+    """The picture is kept on its original, which it may refer to, so that the two are collected together."""
+
+    KEY = "_crewledger_unused"
+
+    def __init__(self, part: Any) -> None:
+        self.original = part
+        self.picture = _detached(part)
+        part.__pydantic_private__[self.KEY] = self
+
+    @classmethod
+    def picture_of(cls, part: Any) -> Any:
+        unused = part.__pydantic_private__.get(cls.KEY)
+        return unused.picture if unused and unused.original is part else None
+
+
+def unshared(crew: Any) -> Any:
+    """The crew itself if no job has been given any part of it, and otherwise a copy."""
+    with _lock:
+        parts = [crew, *_agents(crew), *crew.tasks]
+        if not any(map(_Unused.picture_of, parts)):
+            for part in parts:
+                _Unused(part)
+            return crew
+    return fresh_copy(crew)
+
+
+def fresh_copy(crew: Any) -> Any:
+    """A copy of the crew as it was before any job."""
+    with _lock:
+        source = _as_unused(crew)
+        agents = {id(agent): _as_unused(agent) for agent in _agents(source)}
+        tasks = {id(task): _as_unused(task) for task in source.tasks}
+    # CrewAI links a copy's parts by role and by description, which need not be unique, so that is done here.
+    links = {name: (task.agent, task.context) for name, task in tasks.items()}
+    for task in tasks.values():
+        vars(task)["context"] = None
+    members = [id(agent) for agent in source.agents]
+    twins = {name: _copy_agent(agent) for name, agent in agents.items()}
+    copies = {name: task.copy([], {}) for name, task in tasks.items()}
+    for name, (agent, context) in links.items():
+        copies[name].agent = twins.get(id(agent))
+        copies[name].context = [copies.get(id(task), task) for task in context] if type(context) is list else context
+    _own_limited_tools([*twins.values(), *copies.values()])
+    fields = {name: getattr(source, name) for name in source.model_fields_set - _OF_ONE_RUN} | {
+        "agents": [twins[name] for name in members],
+        "tasks": [copies[id(task)] for task in source.tasks],
+        "manager_agent": twins.get(id(source.manager_agent)),
+        "manager_llm": copy(source.manager_llm),
+    }
+    if source.knowledge is not None:
+        # Its sources have been embedded already.
+        fields["knowledge_sources"] = None
+    twin = type(crew)(**fields)
+    twin.knowledge_sources = source.knowledge_sources
+    return twin
+
+
+def _agents(crew: Any) -> list[Any]:
+    named = (*crew.agents, crew.manager_agent, *(task.agent for task in crew.tasks))
+    return list({id(agent): agent for agent in named if agent is not None}.values())
+
+
+def _as_unused(part: Any) -> Any:
+    return _detached(_Unused.picture_of(part) or part)
+
+
+def _detached(part: Any) -> Any:
+    """A shallow copy whose lists, sets and dicts are its own."""
+    twin = part.model_copy()
+    for attributes in (vars(twin), twin.__pydantic_private__):
+        attributes.update({name: copy(value) for name, value in attributes.items() if type(value) in (list, set, dict)})
+    return twin
+
+
+def _copy_agent(agent: Any) -> Any:
+    vars(agent)["crew"] = None
+    twin = agent.copy()
+    # CrewAI's copy leaves these behind.
+    twin.apps, twin.mcps = agent.apps, agent.mcps
+    return twin
+
+
+def _own_limited_tools(holders: list[Any]) -> None:
+    """CrewAI's copies share their tools, and with them how often each has been used."""
+    tools: dict[int, Any] = {}
+    for holder in holders:
+        holder.tools = [
+            tools.setdefault(id(tool), tool.model_copy(update={"current_usage_count": 0}))
+            if tool.max_usage_count
+            else tool
+            for tool in holder.tools or []
+        ]
