@@ -154,11 +154,11 @@ class JobState(BaseModel):
         if self.seconds_left is not None:
             self.deadline = time.time() + self.seconds_left
 
-    def set_aside(self, phase: Phase) -> None:
+    def set_aside(self, phase: Phase, *, since: float | None = None) -> None:
         """End the attempt and keep the job running: it is queued again, or waits for a person."""
         self.phase, self.owner = phase, None
         if self.clock == "executing" and self.deadline is not None:
-            self.seconds_left, self.deadline = max(0.0, self.deadline - time.time()), None
+            self.seconds_left, self.deadline = max(0.0, self.deadline - (since or time.time())), None
 
     def complete(self, output: dict[str, Any]) -> Event:
         self._end("completed", "done", in_doubt=False)

@@ -96,7 +96,11 @@ class Jobs:
             job.phase = "cancelling"
             return [Event("cancelling", {"status": job.status, "cause": why})]
 
-        return self._take_over(self.states.get(action_id), "stop", stop, retry=True)
+        job = self.states.get(action_id)
+        # On this clock, time stood still when the attempt died. `recover` works out how much is left.
+        if why == "timeout" and job.clock == "executing" and job.owner and not self.database.owners.alive(job.owner):
+            return job
+        return self._take_over(job, "stop", stop, retry=True)
 
     def finish_stop(self, action_id: str, *, cut_off: bool) -> JobState:
         """End a job whose work has stopped. `cut_off` says that user code was killed, at no known place."""
@@ -119,7 +123,7 @@ class Jobs:
         if job.phase == "cancelling":
             return self.finish_stop(action_id, cut_off=True)
         self.ledger.raise_fence(job.id, job.fence + 1)
-        found = self._assess(job)
+        found, died_at = self._assess(job), self._last_sign_of_life(job)
 
         def decide(job: JobState) -> Sequence[Event]:
             _name_effects(job, found)
@@ -131,7 +135,7 @@ class Jobs:
             if not auto_resume:
                 message = "the process that ran the job died; resume the job to go on"
                 return [job.fail(JobError(type="Interrupted", message=message), "needs_review")]
-            job.set_aside("queued")
+            job.set_aside("queued", since=died_at)
             return []
 
         return self._take_over(job, "recover", decide)
@@ -219,6 +223,12 @@ class Jobs:
 
     def _assess(self, job: JobState) -> doubt.Doubt:
         return doubt.assess(self.records(job), self.ledger.of_job(job.id))
+
+    def _last_sign_of_life(self, job: JobState) -> float | None:
+        if job.deadline is None or job.seconds_left is None:
+            return None
+        began = job.deadline - job.seconds_left
+        return max([began, *(record.finished_at or record.started_at for record in self.records(job))])
 
     def _take_over(
         self, seen: JobState, step: str, decide: Callable[[JobState], Sequence[Event] | None], *, retry: bool = False

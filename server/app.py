@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
@@ -50,8 +51,15 @@ def build_app(context: Context) -> web.Application:
     app[CONTEXT] = context
     app[ROUTES] = [route for group in _GROUPS for route in group.routes]
     # aiohttp would invite the body of an `Expect: 100-continue` request before the token has been checked.
-    app.add_routes(web.route(route.method, route.path, route.serve, expect_handler=_not_yet) for route in app[ROUTES])
+    app.add_routes(
+        web.route(route.method, _pattern(route.path), route.serve, expect_handler=_not_yet) for route in app[ROUTES]
+    )
     return app
+
+
+def _pattern(path: str) -> str:
+    """aiohttp's plain placeholder matches no id that holds a brace."""
+    return re.sub(r"\{(\w+)\}", r"{\1:[^/]+}", path)
 
 
 async def _not_yet(_: web.Request) -> None:

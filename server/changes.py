@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 # A change that another process makes is found by looking again.
@@ -19,6 +19,7 @@ class Watcher:
     def __init__(self, changes: Changes, *, every_event: bool) -> None:
         self.every_event = every_event
         self.woken = asyncio.Event()
+        self.trouble: Exception | None = None
         self._changes = changes
 
     async def wait(self) -> None:
@@ -31,6 +32,8 @@ class Watcher:
         finally:
             timer.cancel()
         self.woken.clear()
+        if self.trouble:
+            raise self.trouble
 
 
 class Changes:
@@ -53,6 +56,14 @@ class Changes:
         for watcher in self._watchers.get(action_id, ()):
             if watcher.every_event or not only_events:
                 watcher.woken.set()
+
+    def fail(self, trouble: Exception, *, spare: Container[str]) -> None:
+        """End the wait of those whose jobs cannot move."""
+        for action_id, watchers in self._watchers.items():
+            if action_id not in spare:
+                for watcher in watchers:
+                    watcher.trouble = trouble
+                self.notify(action_id)
 
     def close(self) -> None:
         self.closed = True

@@ -12,6 +12,7 @@ from crewledger.flows.errors import UnknownId
 from crewledger.flows.job import OWNED, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.receipts import StoreError
+from crewledger.receipts.errors import StoreFull
 from crewledger.server.changes import Changes
 from crewledger.server.settings import Settings
 from crewledger.server.supervisor import Supervisor
@@ -28,6 +29,8 @@ class LocalDispatcher:
         self._queue: dict[str, None] = {}
         self._running: dict[str, asyncio.Task[None]] = {}
         self._open = False
+        #: While the disk is full no attempt begins, since each would die and count against its job.
+        self._stalled = False
         self._troubles: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -56,7 +59,7 @@ class LocalDispatcher:
         self._changes.notify(action_id)
 
     def _fill(self) -> None:
-        while self._open and len(self._running) < self._settings.max_concurrency:
+        while self._open and not self._stalled and len(self._running) < self._settings.max_concurrency:
             if not (action_id := next((queued for queued in self._queue if queued not in self._running), None)):
                 return
             del self._queue[action_id]
@@ -65,12 +68,17 @@ class LocalDispatcher:
     async def _dispatch(self, action_id: str) -> None:
         try:
             ending, job = await self._supervisor.supervise(action_id)
+            if ending == "broken":
+                await asyncio.to_thread(self._jobs.check)
             if ending in ("broken", "unborn") and self._open:
                 await asyncio.sleep(_BACK_OFF_SECONDS)
             if job.phase == "queued":
                 self._queue = {action_id: None} | self._queue
         except UnknownId:
             pass
+        except StoreFull as error:
+            self._report(error)
+            self._stalled, self._queue = True, {action_id: None} | self._queue
         except StoreError as error:
             self._report(error)
             await asyncio.sleep(_BACK_OFF_SECONDS)
@@ -81,7 +89,22 @@ class LocalDispatcher:
     async def _keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
+            if self._stalled:
+                await self._look_for_room()
             await self._sweep()
+
+    async def _look_for_room(self) -> None:
+        try:
+            await asyncio.to_thread(self._jobs.check)
+        except StoreError as error:
+            trouble = type(error)(f"{error}; the job is stored, and the same request attaches to it again")
+            self._changes.fail(trouble, spare=self._running)
+            await asyncio.sleep(_BACK_OFF_SECONDS)
+        else:
+            log.info("the store can be written again")
+            self._stalled = False
+            self._troubles.clear()
+            self._fill()
 
     async def _sweep(self) -> None:
         """Act on what no call told us of: deadlines, dead owners, and changes made by other processes."""

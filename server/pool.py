@@ -123,7 +123,8 @@ class Worker:
 
     def _end(self, ticket: int, ending: Ending) -> None:
         if assignment := self.assignments.pop(ticket, None):
-            assignment.ending.set_result(ending)
+            if not assignment.ending.cancelled():
+                assignment.ending.set_result(ending)
             if self.retired or ending == "abandoned":
                 self.retire()
 
@@ -141,7 +142,11 @@ class Pool:
     async def start(self) -> list[str]:
         """Start the first worker, and return the crew ids of the registry that it loaded."""
         worker = self._spawn()
-        await worker.answered.wait()
+        try:
+            await worker.answered.wait()
+        finally:
+            if worker.crews is None:
+                await self.close()
         if worker.crews is None:
             raise RegistryError(worker.refusal)
         return worker.crews

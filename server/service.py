@@ -12,7 +12,7 @@ from pathlib import Path
 import portalocker
 from aiohttp import web
 
-from crewledger.flows.errors import Conflict
+from crewledger.flows.errors import Conflict, RegistryError
 from crewledger.flows.jobs import Jobs
 from crewledger.receipts.owners import open_private
 from crewledger.server.app import build_app
@@ -29,15 +29,22 @@ log = logging.getLogger("crewledger")
 def serve_until_stopped(settings: Settings, on_ready: Callable[[str], None]) -> None:
     configure_logging()
     with _sole_server(settings.state_dir), closing(Jobs.open(settings.state_dir)) as jobs:
-        asyncio.run(_serve(settings, jobs, on_ready))
+        try:
+            asyncio.run(_serve(settings, jobs, on_ready))
+        except RegistryError as refusal:
+            raise BadSetting("REGISTRY", f"is unusable: {refusal}") from None
+        except asyncio.CancelledError:
+            log.info("stopped while starting")
 
 
 async def _serve(settings: Settings, jobs: Jobs, on_ready: Callable[[str], None]) -> None:
     stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    # A registry can take any time to import, and there is nothing to drain until it has.
+    if starting := asyncio.current_task():
+        _on_signal(starting.cancel)
     changes = Changes()
     async with Supervisor(settings, jobs, changes) as supervisor:
+        _on_signal(stop.set)
         dispatcher = LocalDispatcher(settings, jobs, supervisor, changes)
         context = Context(settings, jobs, dispatcher, changes, supervisor.crews)
         runner = web.AppRunner(
@@ -61,6 +68,11 @@ async def _serve(settings: Settings, jobs: Jobs, on_ready: Callable[[str], None]
             await runner.cleanup()
 
 
+def _on_signal(act: Callable[[], object]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, act)
+
+
 async def _listen(runner: web.AppRunner, settings: Settings) -> str:
     try:
         await web.TCPSite(runner, settings.host, settings.port, backlog=2048).start()
@@ -74,7 +86,11 @@ async def _listen(runner: web.AppRunner, settings: Settings) -> str:
 
 @contextmanager
 def _sole_server(directory: Path) -> Iterator[None]:
-    with open_private(directory / "server.lock") as lock:
+    try:
+        lock = open_private(directory / "server.lock")
+    except OSError as error:
+        raise BadSetting("STATE_DIR", f"is unusable: cannot write in {directory}: {error.strerror}") from None
+    with lock:
         try:
             portalocker.lock(lock, portalocker.LOCK_EX | portalocker.LOCK_NB)
         except portalocker.LockException:

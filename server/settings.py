@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
-import os
+import json
 import secrets
 import stat
 from collections.abc import Callable
@@ -109,6 +109,8 @@ def server_options(*, host: str) -> Callable[[Command], Command]:
 
 
 def state_directory(state_dir: Path | None, state_file: Path | None) -> Path | None:
+    if state_file and state_file.is_dir():
+        raise BadSetting("STATE_FILE", f"is a folder; name a file in it, or set {PREFIX}STATE_DIR instead")
     if state_dir and state_file and state_dir.resolve() != state_file.parent.resolve():
         raise BadSetting("STATE_DIR", f"is not the folder of {PREFIX}STATE_FILE; set one of them")
     return state_dir or (state_file.parent if state_file else None)
@@ -116,8 +118,6 @@ def state_directory(state_dir: Path | None, state_file: Path | None) -> Path | N
 
 def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch: Callable[[], Path]) -> Settings:
     """Check the options against each other. With a `fallback_dir`, the state directory and the token are optional."""
-    from crewledger.flows.store.directory import private_directory
-
     if not options["registry"]:
         raise BadSetting("REGISTRY", "is required: name your crews as module:attribute")
     for name in ("ALLOW_UNAUTHENTICATED", "ALLOW_EPHEMERAL"):
@@ -137,12 +137,10 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
     ephemeral = state_dir is None and options["allow_ephemeral"]
     if not (state_dir := state_dir or (scratch() if ephemeral else fallback_dir)):
         raise BadSetting("STATE_FILE", "is required; its folder is where state is kept")
-    state_dir = private_directory(state_dir.absolute(), "state directory")
+    state_dir = _folder("STATE_FILE" if options["state_file"] else "STATE_DIR", state_dir, "state directory")
     if needs_token:
         token_file = _own_token_file(state_dir / "token")
-    training_dir = options["training_dir"] and private_directory(
-        options["training_dir"].absolute(), "training directory"
-    )
+    training_dir = options["training_dir"] and _folder("TRAINING_DIR", options["training_dir"], "training directory")
     return Settings(
         **{name: options[name] for name in ("registry", "host", "port", "max_concurrency", "workers")},
         **{name: options[name] for name in ("auto_resume", "drain_seconds", "state_file")},
@@ -153,6 +151,16 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
         training_dir=training_dir,
         ephemeral=ephemeral,
     )
+
+
+def _folder(name: str, path: Path, purpose: str) -> Path:
+    from crewledger.flows.store.directory import private_directory
+    from crewledger.receipts import StoreError
+
+    try:
+        return private_directory(path.absolute(), purpose)
+    except StoreError as error:
+        raise BadSetting(name, f"is unusable: {error}") from None
 
 
 def _operations(listed: str) -> tuple[str, ...]:
@@ -171,10 +179,11 @@ def _token(value: str | None, file: Path | None) -> bytes | None:
             mode = file.lstat().st_mode
             if not stat.S_ISREG(mode) or mode & 0o077:
                 raise BadSetting(name, f"must be a regular file, not a link, that only its owner can read: {file}")
-            with file.open(encoding="utf-8-sig") as text:
-                value = text.read(2 * MAX_TOKEN_BYTES)
+            with file.open("rb") as stream:
+                raw = stream.read(8 * MAX_TOKEN_BYTES)
+            value = raw.decode(json.detect_encoding(raw))
         except (OSError, UnicodeError) as error:
-            raise BadSetting(name, f"cannot be read as UTF-8 text: {type(error).__name__} on {file}") from None
+            raise BadSetting(name, f"cannot be read as text: {type(error).__name__} on {file}") from None
     if value is None:
         return None
     token = value.strip().encode(errors="surrogateescape")
@@ -184,8 +193,15 @@ def _token(value: str | None, file: Path | None) -> bytes | None:
 
 
 def _own_token_file(path: Path) -> Path:
-    with suppress(FileExistsError), open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(secrets.token_hex(32) + "\n")
+    from crewledger.receipts.owners import open_private
+
+    try:
+        # An empty file is one whose writing was cut short.
+        if not (path.exists() and path.stat().st_size):
+            with open_private(path) as file:
+                file.write(secrets.token_hex(32).encode() + b"\n")
+    except OSError as error:
+        raise BadSetting("STATE_DIR", f"is unusable: cannot write {path}: {error.strerror}") from None
     return path
 
 

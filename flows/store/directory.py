@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import stat
 import sys
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
@@ -32,6 +33,11 @@ def private_directory(path: Path, purpose: str) -> Path:
 
 def open_directory(path: Path) -> tuple[Database, Ledger]:
     private_directory(path, "state directory")
+    # A restored backup has whatever mode it was copied with.
+    for file in (*path.glob(f"{STATE_FILE}*"), *path.glob(f"{LEDGER_FILE}*")):
+        with suppress(OSError):
+            if file.is_file() and file.stat().st_mode & 0o077:
+                file.chmod(0o600)
     return open_pair(SQLiteDatabase(path / STATE_FILE), SQLiteDatabase(path / LEDGER_FILE))
 
 

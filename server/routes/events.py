@@ -62,15 +62,12 @@ class EventsPage(BaseModel):
 async def job_events(request: web.Request, query: EventsQuery) -> web.StreamResponse:
     """A job's events from the cursor on: a page, or with `Accept: text/event-stream` a stream to the job's end."""
     context = request.app[CONTEXT]
-    cursor = query.cursor
     streaming = "text/event-stream" in request.headers.get("Accept", "").lower()
-    if streaming and (last := request.headers.get("Last-Event-ID")):
-        cursor = validated(EventsQuery, {"cursor": last}, "header", "Last-Event-ID").cursor + 1
+    cursor = first_unseen(request, query.cursor) if streaming else query.cursor
     job = await asyncio.to_thread(context.jobs.states.get, request.match_info["action_id"])
-    if not 0 <= cursor <= job.event_count:
-        raise Refused(416, f"the cursor must be from 0 to {job.event_count}, the number of events so far")
     if streaming:
         return await stream_events(request, job, cursor)
+    _check_cursor(job, cursor)
     events = await asyncio.to_thread(context.jobs.events, job, cursor, job.event_count - cursor)
     head = wire.dumps(
         {"action_id": job.action_id, "cursor": cursor, "next_cursor": job.event_count, "status": job.status}
@@ -79,7 +76,19 @@ async def job_events(request: web.Request, query: EventsQuery) -> web.StreamResp
     return web.Response(text=body, content_type="application/json")
 
 
+def first_unseen(request: web.Request, default: int = 0) -> int:
+    if last := request.headers.get("Last-Event-ID"):
+        return validated(EventsQuery, {"cursor": last}, "header", "Last-Event-ID").cursor + 1
+    return default
+
+
+def _check_cursor(job: JobState, cursor: int) -> None:
+    if not 0 <= cursor <= job.event_count:
+        raise Refused(416, f"the cursor must be from 0 to {job.event_count}, the number of events so far")
+
+
 async def stream_events(request: web.Request, job: JobState, cursor: int) -> web.StreamResponse:
+    _check_cursor(job, cursor)
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     response = web.StreamResponse(headers=headers)
     await response.prepare(request)

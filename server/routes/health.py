@@ -9,6 +9,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from crewledger.flows.operations.inputs import CONTROL_OPERATIONS
+from crewledger.receipts import StoreError
 from crewledger.server.access import principal
 from crewledger.server.context import CONTEXT
 from crewledger.server.messages import reply
@@ -18,25 +19,32 @@ routes = Routes()
 
 
 class Health(BaseModel):
-    status: Literal["ready", "draining"]
+    status: Literal["ready", "draining", "unavailable"]
     durable_journal: bool
     crews: list[str]
     operations: list[str]
     active_runs: int
+    #: Why the server is unavailable.
+    detail: str | None = None
 
 
 @routes.get("/health", roles=ANY_ROLE, response=Health, other_responses={503: Health})
 async def health(request: web.Request) -> web.Response:
     """Whether the server can take work, and for which crews."""
     context = request.app[CONTEXT]
-    await asyncio.to_thread(context.jobs.check)
     crews = sorted(filter(principal(request).reaches, context.crews))
-    active = await asyncio.to_thread(context.jobs.states.in_phase, "executing", crews) if crews else []
+    active, trouble = [], None
+    try:
+        active = await asyncio.to_thread(context.jobs.states.in_phase, "executing", crews) if crews else []
+        await asyncio.to_thread(context.jobs.check)
+    except StoreError as error:
+        trouble = str(error)
     body = Health(
-        status="draining" if context.draining else "ready",
+        status="unavailable" if trouble else "draining" if context.draining else "ready",
         durable_journal=not context.settings.ephemeral,
         crews=crews,
         operations=sorted([*context.settings.allowed_operations, *CONTROL_OPERATIONS]),
         active_runs=len(active),
+        detail=trouble,
     )
-    return reply(body, 503 if context.draining else 200)
+    return reply(body, 200 if body.status == "ready" else 503)

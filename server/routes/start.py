@@ -20,7 +20,7 @@ from crewledger.server.access import principal
 from crewledger.server.changes import Watcher
 from crewledger.server.context import CONTEXT, Context
 from crewledger.server.messages import Body, Refused, reply, validated
-from crewledger.server.routes.events import stream_events
+from crewledger.server.routes.events import first_unseen, stream_events
 from crewledger.server.routing import CALLERS, Routes
 
 routes = Routes()
@@ -85,12 +85,15 @@ async def start_job(request: web.Request, body: StartBody) -> web.Response:
     body=StartBody,
     response=None,
     media_types=("text/event-stream",),
-    headers=_KEY,
+    headers=_KEY | {"Last-Event-ID": "The last event that an earlier stream of this job delivered."},
 )
 async def stream_job(request: web.Request, body: StartBody) -> web.StreamResponse:
     """Start a job and stream its events."""
-    job = await _admit(request.app[CONTEXT], _checked(request, body, respond_async=False, stream=True))
-    return await stream_events(request, job, 0)
+    wanted = _checked(request, body, respond_async=False, stream=True)
+    # A refusal must mean that nothing was started, so only a job that exists can be read from its middle.
+    if cursor := first_unseen(request):
+        await asyncio.to_thread(request.app[CONTEXT].jobs.states.get, wanted.action_id)
+    return await stream_events(request, await _admit(request.app[CONTEXT], wanted), cursor)
 
 
 def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stream: bool) -> Request:
