@@ -52,6 +52,9 @@ class ReceiptView(BaseModel):
     name: str
     status: Status
     state_id: str | None
+    action_id: str | None
+    crew_id: str | None
+    approval_id: str | None
     payload: Any
     payload_hash: str
     result: Any
@@ -115,7 +118,8 @@ def flow_state(records: list[Record]) -> Any:
 
 
 def receipt_view(receipt: Receipt) -> ReceiptView:
-    same = ("receipt_id", "operation_id", "name", "status", "state_id", "payload_hash", "note")
+    same: tuple[str, ...] = ("receipt_id", "operation_id", "name", "status", "state_id", "payload_hash", "note")
+    same += ("action_id", "crew_id", "approval_id")
     return ReceiptView(
         **{name: getattr(receipt, name) for name in same},
         payload=_readable(json.loads(receipt.payload_json)),

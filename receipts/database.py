@@ -78,6 +78,19 @@ def ordered_id() -> str:
 
 
 def where(conditions: dict[str, Any]) -> tuple[str, list[Any]]:
-    """A WHERE clause from the conditions, each with one placeholder, whose value is not None."""
-    given = {condition: value for condition, value in conditions.items() if value is not None}
-    return ("WHERE " + " AND ".join(given) if given else ""), list(given.values())
+    """A WHERE clause from the conditions, each with one placeholder, whose value is not None. `IN ?` takes a tuple."""
+    clauses: list[str] = []
+    values: list[Any] = []
+    for condition, value in conditions.items():
+        if isinstance(value, tuple):
+            clauses.append(condition.replace("?", f"({', '.join('?' * len(value)) or 'NULL'})"))
+            values += value
+        elif value is not None:
+            clauses.append(condition)
+            values.append(value)
+    return ("WHERE " + " AND ".join(clauses) if clauses else ""), values
+
+
+def storable(text: str | None) -> str | None:
+    """Free text as every database takes it: valid UTF-8 without NUL."""
+    return text and text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

@@ -74,3 +74,19 @@ class StoreUnavailable(StoreError):
 
 class IncompatibleStore(StoreError):
     """Stored data is of another version, or one of a pair of databases is missing."""
+
+
+class ApprovalRequired(Exception):
+    """The effect is gated, and no approval of this very call can be spent. Nothing was recorded or performed."""
+
+
+class UnknownApproval(LookupError):
+    """No approval has this id."""
+
+
+class ApprovalConflict(Exception):
+    """The approval has been decided or has expired, or the decision names another payload."""
+
+
+class SelfApproval(PermissionError):
+    """Whoever started a job may not approve its effects."""

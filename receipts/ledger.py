@@ -18,8 +18,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from crewledger.receipts import codec
-from crewledger.receipts.database import Database, Row, Transaction, open_schema, ordered_id
+from crewledger.receipts import audit, codec
+from crewledger.receipts.approvals import Approvals, spend
+from crewledger.receipts.database import Database, Row, Transaction, open_schema, ordered_id, storable, where
 from crewledger.receipts.errors import (
     AlreadySettled,
     Fenced,
@@ -52,6 +53,8 @@ class Intent:
     idempotent: bool = False
     name: str = ""
     origin: Origin | None = None
+    #: Whether recording the intent must spend an approval of the origin's job.
+    gated: bool = False
     #: Gives what `perform` changed in its job's memory, which must not be lost while the result is kept.
     writes: Callable[[], codec.Tree] = lambda: None
     #: Takes secrets out of an error's text before it is stored.
@@ -67,6 +70,7 @@ class Ledger:
         self.database: Database = SQLiteDatabase(Path(path)) if isinstance(path, str | os.PathLike) else path
         schema = files("crewledger.receipts").joinpath("schema.sql").read_text()
         self.store_id = open_schema(self.database, "effect receipts", FORMAT_VERSION, schema, ordered_id())["store_id"]
+        self.approvals = Approvals(self.database)
 
     def apply_once(
         self,
@@ -99,7 +103,13 @@ class Ledger:
         return await drive_async(self._apply_once(operation_id, payload, perform, reconcile, idempotent, name))
 
     def resolve(
-        self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None
+        self,
+        receipt_id: str,
+        outcome: Literal["applied", "not_applied"],
+        result: Any = None,
+        note: str | None = None,
+        *,
+        actor: str = "unnamed",
     ) -> Receipt:
         """Record what a person found out about an uncertain effect, named by its receipt id or operation id."""
         if outcome not in ("applied", "not_applied"):
@@ -109,11 +119,15 @@ class Ledger:
 
         def record(transaction: Transaction) -> int:
             _release(transaction, receipt)
-            return transaction.execute(
+            resolved = transaction.execute(
                 "UPDATE receipts SET status = ?, result_json = ?, unstorable = NULL, note = ?, updated_at = ? "
                 "WHERE receipt_id = ? AND (status = 'uncertain' OR (unstorable IS NOT NULL AND ? = 'applied'))",
-                (outcome, result_json, _storable(note), time.time(), receipt.receipt_id, outcome),
+                (outcome, result_json, storable(note), time.time(), receipt.receipt_id, outcome),
             ).rowcount
+            if resolved:
+                job = {"action_id": receipt.action_id, "crew_id": receipt.crew_id}
+                audit.record(transaction, actor, "resolved", subject=receipt.receipt_id, **job)
+            return resolved
 
         if not self.database.write(record):
             raise AlreadySettled(self.get(receipt_id))
@@ -122,18 +136,25 @@ class Ledger:
     def get(self, receipt_id: str) -> Receipt:
         """The receipt with this receipt id or operation id."""
         for column in ("receipt_id", "operation_id"):
-            if found := self._select(f"WHERE {column} = ?", [_storable(receipt_id)]):
+            if found := self._select(f"WHERE {column} = ?", [storable(receipt_id)]):
                 return found[0]
         raise UnknownReceipt(f"no receipt has the id {receipt_id!r}")
 
-    def receipts(self, *, status: Status | None = None, before: str | None = None, limit: int = 100) -> list[Receipt]:
+    def receipts(
+        self,
+        *,
+        status: Status | None = None,
+        crews: tuple[str, ...] | None = None,
+        before: str | None = None,
+        limit: int = 100,
+    ) -> list[Receipt]:
         """Receipts, newest first; `before` is the last receipt id of the previous page."""
         found: list[Receipt] = []
         # Only a look at its owner tells a pending receipt from an uncertain one.
         stored = "1 = 1" if status is None else "status = 'applied'" if status == "applied" else "status <> 'applied'"
         while len(found) < limit:
-            clause = f"WHERE {stored} AND receipt_id < ? ORDER BY receipt_id DESC LIMIT ?"
-            page = self._select(clause, [before or _AFTER_ALL_RECEIPTS, limit])
+            clause, values = where({"receipt_id < ?": before or _AFTER_ALL_RECEIPTS, "crew_id IN ?": crews})
+            page = self._select(f"{clause} AND {stored} ORDER BY receipt_id DESC LIMIT ?", [*values, limit])
             found += [receipt for receipt in page if status in (None, receipt.status)]
             if len(page) < limit:
                 break
@@ -250,7 +271,7 @@ class Ledger:
             "UPDATE receipts SET status = ?, result_json = ?, unstorable = ?, error = ?, writes_json = ?, "
             "updated_at = ?, owner = NULL WHERE receipt_id = ? AND status = 'pending' AND owner = ?",
             (
-                *(verdict.status, verdict.result_json, _storable(verdict.unstorable), _storable(verdict.error)),
+                *(verdict.status, verdict.result_json, storable(verdict.unstorable), storable(verdict.error)),
                 *(verdict.writes_json, verdict.updated_at, verdict.receipt_id, owner),
             ),
             turn=verdict.receipt_id,
@@ -277,16 +298,17 @@ class Ledger:
 def _record_intent(
     transaction: Transaction, intent: Intent, payload_hash: str, seen: Receipt | None, owner: str
 ) -> Receipt | None:
-    """Move the receipt to pending, if it is still as it was seen and the job has not been fenced."""
+    """Move the receipt to pending, and spend its approval, if it is as it was seen and the job is not fenced."""
     origin, now = intent.origin, time.time()
     state_id, call_key, fence = (origin.state_id, origin.call, origin.fence) if origin else (None, None, 0)
+    job = (origin.action_id, origin.crew_id) if origin else (None, None)
     recoverable = bool(intent.reconcile or intent.idempotent)
     fenced = "SELECT 1 FROM fences WHERE state_id = ? AND fence > ?"
     if seen is None:
         seen = Receipt(
             receipt_id=f"rcpt_{ordered_id().replace('-', '')}",
             operation_id=intent.operation_id,
-            name=_storable(intent.name) or "",
+            name=storable(intent.name) or "",
             status="pending",
             payload_hash=payload_hash,
             payload_json=codec.dumps(intent.payload),
@@ -303,22 +325,26 @@ def _record_intent(
         )
         cursor = transaction.execute(
             "INSERT INTO receipts (receipt_id, operation_id, name, status, payload_hash, payload_json, recoverable, "
-            "owner, state_id, call_key, created_at, updated_at) SELECT ?, ?, ?, 'pending', ?, ?, ?, ?, ?, ?, ?, ? "
+            "owner, state_id, call_key, action_id, crew_id, created_at, updated_at) "
+            "SELECT ?, ?, ?, 'pending', ?, ?, ?, ?, ?, ?, ?, ?, ?, ? "
             f"WHERE NOT EXISTS ({fenced}) ON CONFLICT (operation_id) DO NOTHING",
             (
                 *(seen.receipt_id, seen.operation_id, seen.name, payload_hash, seen.payload_json, int(recoverable)),
-                *(owner, state_id, call_key, now, now, state_id, fence),
+                *(owner, state_id, call_key, *job, now, now, state_id, fence),
             ),
         )
     else:
         _release(transaction, seen)
         cursor = transaction.execute(
             "UPDATE receipts SET status = 'pending', recoverable = ?, owner = ?, state_id = COALESCE(?, state_id), "
-            "call_key = COALESCE(?, call_key), updated_at = ? "
+            "call_key = COALESCE(?, call_key), action_id = COALESCE(?, action_id), crew_id = COALESCE(?, crew_id), "
+            "updated_at = ? "
             f"WHERE receipt_id = ? AND status = ? AND NOT EXISTS ({fenced})",
-            (int(recoverable), owner, state_id, call_key, now, seen.receipt_id, seen.status, state_id, fence),
+            (int(recoverable), owner, state_id, call_key, *job, now, seen.receipt_id, seen.status, state_id, fence),
         )
     if cursor.rowcount == 1:
+        if intent.gated:
+            spend(transaction, state_id, seen, intent.name)
         return seen
     if transaction.execute(fenced, (state_id, fence)).fetchone():
         raise Fenced(f"job {state_id} has been stopped or taken over")
@@ -385,13 +411,8 @@ def _receipt(row: Row) -> Receipt:
     return Receipt(**{**dict(row), "recoverable": bool(row["recoverable"])})
 
 
-def _storable(text: str | None) -> str | None:
-    """Free text as every database takes it: valid UTF-8 without NUL."""
-    return text and text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-
-
 def _check_operation_id(operation_id: str) -> None:
     if not isinstance(operation_id, str):
         raise TypeError(f"an operation id is a string, not {type(operation_id).__name__}")
-    if not operation_id.strip() or len(operation_id) > MAX_OPERATION_ID or _storable(operation_id) != operation_id:
+    if not operation_id.strip() or len(operation_id) > MAX_OPERATION_ID or storable(operation_id) != operation_id:
         raise ValueError(f"an operation id is 1 to {MAX_OPERATION_ID} characters of valid text, and not blank")

@@ -20,6 +20,8 @@ class Origin:
     state_id: str
     call: str
     fence: int
+    action_id: str = ""
+    crew_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class Receipt:
     created_at: float
     updated_at: float
     writes_json: str | None = None
+    action_id: str | None = None
+    crew_id: str | None = None
+    #: The approval that was spent on it.
+    approval_id: str | None = None
     #: False only for the call that performed the effect.
     recovered: bool = True
 

@@ -61,3 +61,32 @@ CREATE TABLE journal (
     body_json   TEXT NOT NULL,
     PRIMARY KEY (state_id, began)
 );
+
+CREATE TABLE tokens (
+    name       TEXT PRIMARY KEY,
+    token_hash TEXT NOT NULL UNIQUE,
+    roles_json TEXT NOT NULL,
+    crews_json TEXT NOT NULL,
+    created_at DOUBLE PRECISION NOT NULL
+);
+
+-- The stop switch. An empty crew id is every crew, and only a cooling-off time has an end.
+CREATE TABLE pauses (
+    crew_id  TEXT PRIMARY KEY,
+    actor    TEXT NOT NULL,
+    began_at DOUBLE PRECISION NOT NULL,
+    ends_at  DOUBLE PRECISION
+);
+CREATE TABLE failure_streaks (crew_id TEXT PRIMARY KEY, failures INTEGER NOT NULL);
+
+-- Only ever added to. Both databases have this table, so that an entry is written with the change that it tells of.
+CREATE TABLE audit (
+    entry_id  TEXT PRIMARY KEY,
+    time      DOUBLE PRECISION NOT NULL,
+    actor     TEXT NOT NULL,
+    action    TEXT NOT NULL,
+    action_id TEXT,
+    crew_id   TEXT,
+    subject   TEXT
+);
+CREATE INDEX audit_of_job ON audit (action_id, entry_id);

@@ -13,8 +13,9 @@ from pydantic import ValidationError
 from crewledger.flows import wire
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import SCHEMA_VERSION, Event, JobState
+from crewledger.flows.principal import current_actor
 from crewledger.flows.store.events import append_events
-from crewledger.receipts import IncompatibleStore, StoreError
+from crewledger.receipts import IncompatibleStore, StoreError, audit
 from crewledger.receipts.database import Database, Row, Transaction, where
 from crewledger.receipts.errors import Fenced
 
@@ -55,12 +56,19 @@ class States:
         status: str | None = None,
         phase: str | None = None,
         crew_id: str | None = None,
+        crews: tuple[str, ...] | None = None,
         before: str | None = None,
         limit: int = 50,
     ) -> list[JobState]:
         """Jobs, newest first and without their outputs; `before` is the last state id of the previous page."""
         clause, values = where(
-            {"status = ?": status, "phase = ?": phase, "crew_id = ?": crew_id, "state_id < ?": before}
+            {
+                "status = ?": status,
+                "phase = ?": phase,
+                "crew_id = ?": crew_id,
+                "crew_id IN ?": crews,
+                "state_id < ?": before,
+            }
         )
         rows = self.database.read(f"{_SELECT} {clause} ORDER BY state_id DESC LIMIT ?", [*values, limit])
         return [_parse(row).model_copy(update={"output": None}) for row in rows]
@@ -145,7 +153,7 @@ class States:
 
     def archive(self, action_id: str) -> None:
         """Delete all of a finished job but the tombstone that keeps its id from running again."""
-        job = self.get(action_id)
+        job, actor = self.get(action_id), current_actor()
 
         def write(transaction: Transaction) -> None:
             if not transaction.execute(
@@ -157,6 +165,7 @@ class States:
             transaction.execute("DELETE FROM flow_states WHERE flow_uuid = ?", [job.id])
             for table in ("inputs", "events", "journal"):
                 transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [job.id])
+            audit.record(transaction, actor, "archived", action_id=action_id, crew_id=job.crew_id)
 
         self.database.write(write)
 

@@ -1,0 +1,35 @@
+"""The audit trail as people read it: the entries of both databases, in one order."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from crewledger.flows.job import moment
+from crewledger.flows.jobs import Jobs
+from crewledger.receipts import audit
+from crewledger.receipts.database import storable
+
+
+class AuditView(BaseModel):
+    entry_id: str
+    time: datetime
+    actor: str
+    action: str
+    action_id: str | None
+    crew_id: str | None
+    subject: str | None
+
+
+def trail(
+    jobs: Jobs,
+    *,
+    action_id: str | None = None,
+    crews: tuple[str, ...] | None = None,
+    before: str | None = None,
+    limit: int = 50,
+) -> list[AuditView]:
+    databases = (jobs.database, jobs.ledger.database)
+    entries = audit.entries(databases, action_id=storable(action_id), crews=crews, before=before, limit=limit)
+    return [AuditView.model_validate(vars(entry) | {"time": moment(entry.time)}) for entry in entries]

@@ -1,0 +1,190 @@
+"""Why a gated effect cannot happen without a person's word, or twice on one word.
+
+An approval is asked for one payload of one operation of one job. Approving gives it a nonce, and the transaction that
+records the effect's intent takes that nonce away. Each of those moves is one guarded statement.
+"""
+
+from __future__ import annotations
+
+import json
+import secrets
+import time
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from crewledger.receipts import audit, codec
+from crewledger.receipts.database import Database, Row, Transaction, ordered_id, storable, where
+from crewledger.receipts.errors import ApprovalConflict, ApprovalRequired, SelfApproval, UnknownApproval
+from crewledger.receipts.receipt import Origin, Receipt
+
+#: "withdrawn": the job ended before anyone decided.
+ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
+Verdict = Literal["approved", "rejected"]
+
+_BOUND = "state_id = ? AND operation_id = ? AND name = ? AND payload_hash = ?"
+
+
+@dataclass(frozen=True)
+class Approval:
+    approval_id: str
+    status: ApprovalStatus
+    state_id: str
+    action_id: str
+    crew_id: str
+    #: With `name`, the resource that may be acted on.
+    operation_id: str
+    name: str
+    payload_hash: str
+    payload_json: str
+    #: Those who may not approve it.
+    started_by: list[str]
+    created_at: float
+    expires_at: float
+    approver: str | None = None
+    note: str | None = None
+    decided_at: float | None = None
+    #: The receipt that it was spent on.
+    receipt_id: str | None = None
+
+
+class Approvals:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def request(
+        self, origin: Origin, operation_id: str, name: str, payload: codec.Tree, *, started_by: list[str], ttl: float
+    ) -> Approval:
+        """The unspent approval of this very call, whatever has become of it, or else a new one."""
+        now = time.time()
+        bound = (origin.state_id, operation_id, storable(name), codec.digest(payload))
+        new = Approval(
+            approval_id=f"appr_{ordered_id().replace('-', '')}",
+            status="pending",
+            state_id=origin.state_id,
+            action_id=origin.action_id,
+            crew_id=origin.crew_id,
+            operation_id=operation_id,
+            name=storable(name) or "",
+            payload_hash=codec.digest(payload),
+            payload_json=codec.dumps(payload),
+            started_by=started_by,
+            created_at=now,
+            expires_at=now + ttl,
+        )
+        row = asdict(new) | {"started_by": json.dumps(started_by)}
+
+        def ask(transaction: Transaction) -> Approval:
+            transaction.execute(
+                f"INSERT INTO approvals ({', '.join(row)}) VALUES ({', '.join('?' * len(row))}) ON CONFLICT DO NOTHING",
+                list(row.values()),
+            )
+            sql = f"SELECT * FROM approvals WHERE {_BOUND} AND receipt_id IS NULL AND status <> 'withdrawn'"
+            return _approval(transaction.execute(sql, bound).fetchone())
+
+        return self.database.write(ask)
+
+    def decide(
+        self, approval_id: str, verdict: Verdict, *, approver: str, payload_hash: str, note: str | None = None
+    ) -> Approval:
+        seen = self.get(approval_id)
+        if verdict == "approved" and approver in seen.started_by:
+            raise SelfApproval(f"{approver!r} started job {seen.action_id!r}, so someone else must approve it")
+        nonce = secrets.token_hex(16) if verdict == "approved" else None
+
+        def write(transaction: Transaction) -> bool:
+            now = time.time()
+            if not transaction.execute(
+                "UPDATE approvals SET status = ?, approver = ?, note = ?, nonce = ?, decided_at = ?, unheard = 1 "
+                "WHERE approval_id = ? AND status = 'pending' AND payload_hash = ? AND expires_at > ?",
+                (verdict, approver, storable(note), nonce, now, approval_id, storable(payload_hash), now),
+            ).rowcount:
+                return False
+            _audit(transaction, approver, verdict, seen)
+            return True
+
+        decided, latest = self.database.write(write), self.get(approval_id)
+        if decided:
+            return latest
+        if latest.status == "pending":
+            raise ApprovalConflict(f"that is not the payload hash of approval {approval_id}; read the approval again")
+        raise ApprovalConflict(f"approval {approval_id} is {latest.status}, and can no longer be decided")
+
+    def lapse(self, approval: Approval, status: Literal["expired", "withdrawn"], actor: str) -> None:
+        """End a request that nobody decided."""
+
+        def write(transaction: Transaction) -> None:
+            if transaction.execute(
+                "UPDATE approvals SET status = ?, decided_at = ?, unheard = ? "
+                "WHERE approval_id = ? AND status = 'pending'",
+                (status, time.time(), int(status == "expired"), approval.approval_id),
+            ).rowcount:
+                _audit(transaction, actor, status, approval)
+
+        self.database.write(write)
+
+    def mark_heard(self, approval: Approval) -> None:
+        """Its job has been told of the outcome."""
+        sql = "UPDATE approvals SET unheard = 0 WHERE approval_id = ?"
+        self.database.write(lambda transaction: transaction.execute(sql, [approval.approval_id]).rowcount)
+
+    def get(self, approval_id: str) -> Approval:
+        if found := self._select("WHERE approval_id = ?", [storable(approval_id)]):
+            return found[0]
+        raise UnknownApproval(f"no approval has the id {approval_id[:300]!r}")
+
+    def page(
+        self,
+        *,
+        status: ApprovalStatus | None = None,
+        state_id: str | None = None,
+        crews: tuple[str, ...] | None = None,
+        before: str | None = None,
+        limit: int = 50,
+    ) -> list[Approval]:
+        """Newest first; `before` is the last approval id of the previous page."""
+        clause, values = where(
+            {"status = ?": status, "state_id = ?": state_id, "crew_id IN ?": crews, "approval_id < ?": before}
+        )
+        return self._select(f"{clause} ORDER BY approval_id DESC LIMIT ?", [*values, limit])
+
+    def overdue(self) -> list[Approval]:
+        return self._select("WHERE status = 'pending' AND expires_at <= ?", [time.time()])
+
+    def unheard(self) -> list[Approval]:
+        return self._select("WHERE unheard = 1", [])
+
+    def _select(self, clause: str, values: list[Any]) -> list[Approval]:
+        return [_approval(row) for row in self.database.read(f"SELECT * FROM approvals {clause}", values)]
+
+
+def spend(transaction: Transaction, state_id: str | None, receipt: Receipt, name: str) -> None:
+    """Use up the approval of the intent that this transaction records, or raise and so undo that intent."""
+    bound = (state_id, receipt.operation_id, storable(name), receipt.payload_hash)
+    # Finding out about an interrupted try, and finishing it, is part of the effect that was approved.
+    spent = f"SELECT 1 FROM approvals WHERE {_BOUND} AND approval_id = ?"
+    if receipt.status == "uncertain" and transaction.execute(spent, (*bound, receipt.approval_id)).fetchone():
+        return
+    row = transaction.execute(
+        "UPDATE approvals SET nonce = NULL, receipt_id = ?, unheard = 0 "
+        f"WHERE {_BOUND} AND status = 'approved' AND nonce IS NOT NULL AND expires_at > ? RETURNING approval_id",
+        (receipt.receipt_id, *bound, time.time()),
+    ).fetchone()
+    if row is None:
+        raise ApprovalRequired(f"{name!r} needs an approval")
+    link = "UPDATE receipts SET approval_id = ? WHERE receipt_id = ?"
+    transaction.execute(link, (row["approval_id"], receipt.receipt_id))
+
+
+def _audit(transaction: Transaction, actor: str, action: str, approval: Approval) -> None:
+    audit.record(
+        transaction, actor, action, action_id=approval.action_id, crew_id=approval.crew_id, subject=approval.approval_id
+    )
+
+
+def _approval(row: Row) -> Approval:
+    """An approval whose time has run out unspent is expired, whether or not anyone has written that down."""
+    fields = {name: row[name] for name in Approval.__dataclass_fields__}
+    fields["started_by"] = json.loads(row["started_by"])
+    if row["status"] in ("pending", "approved") and not row["receipt_id"] and row["expires_at"] <= time.time():
+        fields["status"] = "expired"
+    return Approval(**fields)
