@@ -2,37 +2,55 @@
 
 from __future__ import annotations
 
-import contextvars
+import builtins
 import os
-import threading
 import time
 import uuid
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from crewledger.flows.attempt import Attempt
-from crewledger.flows.job import OWNED, Job, JobState
+from crewledger.flows.errors import InvalidRequest
+from crewledger.flows.feedback import give_feedback
+from crewledger.flows.inspection import Inspection, inspect_job
+from crewledger.flows.job import OWNED, Job, JobError, JobState, Phase, Status
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.registry import Registry
 from crewledger.flows.replay.boundary import Observer
-from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN
+from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Halt
 from crewledger.flows.request import Request, checked_id, checked_input
+from crewledger.flows.twins import in_thread, raise_if_cancelled, twin
 from crewledger.receipts import Receipt
 
+MAX_TIMEOUT_MS = 365 * 24 * 3600 * 1000
 _POLL_SECONDS = 0.05
+_INTERRUPTED = Halt(
+    "failed", error=JobError(type="Interrupted", message="its caller stopped the job; resume it to go on")
+)
 
 
 class Runtime:
-    """Runs the crews and Flows of `registry` against a state directory, which several processes may share."""
+    """Runs the crews and Flows of `registry` against a state directory, which several processes may share.
+
+    A `job_id` is an action id or a state id. Each method has a twin for event loops, such as `start_async`.
+    Ctrl-C, or cancelling a twin's task, stops the job before its next call and leaves it ready to resume.
+    """
 
     def __init__(
-        self, registry: Mapping[str, Any], state_dir: str | os.PathLike[str], *, observer: Observer | None = None
+        self,
+        registry: Mapping[str, Any] | Registry,
+        state_dir: str | os.PathLike[str] | Jobs = ".crewledger",
+        *,
+        observer: Observer | None = None,
     ) -> None:
-        self._registry = Registry(registry)
-        self._jobs = Jobs.open(Path(state_dir))
+        self._registry = registry if isinstance(registry, Registry) else Registry(registry)
+        self._jobs = state_dir if isinstance(state_dir, Jobs) else Jobs.open(Path(state_dir).expanduser())
         self._observer = observer
+        #: Interrupted attempts whose last call has yet to return.
+        self._winding_down: dict[str, Future[None]] = {}
 
     def start(
         self,
@@ -42,23 +60,62 @@ class Runtime:
         action_id: str | None = None,
         timeout_ms: int | None = None,
     ) -> Job:
-        """Run a job until it ends or waits for a person. The same action id and inputs give the same job again."""
-        self._registry.entry(crew_id := checked_id(crew_id, "crew_id").strip())
-        action_id = f"act_{uuid.uuid4().hex}" if action_id is None else checked_id(action_id).strip()
-        request = Request(crew_id, action_id, checked_input(inputs or {}), timeout_ms=timeout_ms)
+        """Run a job until it ends or waits for a person.
+
+        The same action id and inputs give the same job again. If that was cut short by a crash, it is recovered.
+        """
+        self._registry.entry(crew_id := _trimmed(crew_id, "crew_id"))
+        if timeout_ms is not None and (type(timeout_ms) is not int or not 0 < timeout_ms <= MAX_TIMEOUT_MS):
+            raise InvalidRequest(f"timeout_ms must be a whole number from 1 to {MAX_TIMEOUT_MS}, not {timeout_ms!r}")
+        action_id = f"act_{uuid.uuid4().hex}" if action_id is None else _trimmed(action_id, "action_id")
+        request = Request(crew_id, action_id, checked_input({} if inputs is None else inputs), timeout_ms=timeout_ms)
         return self._see_through(self._jobs.admit(request))
 
     def resume(self, job_id: str) -> Job:
-        """Go on with an interrupted or failed job, named by its action id or state id."""
-        return self._see_through(self._jobs.resume(self._runnable(job_id).action_id))
+        """Go on with an interrupted or failed job. A step that was cut short is entered again."""
+        return self._see_through(self._jobs.resume(self._at_rest(job_id).action_id))
+
+    def recover(self, job_id: str) -> Job:
+        """Do as a server does after a crash: go on if nothing can repeat, and otherwise stop for review."""
+        return self._see_through(self._runnable(job_id))
 
     def fork(self, job_id: str, *, action_id: str | None = None, from_step: str | None = None) -> Job:
         """Run a new lineage that keeps the job's work before `from_step`, or all of it."""
-        source = self._runnable(job_id)
-        return self._see_through(self._jobs.fork(source.action_id, action_id and action_id.strip(), from_step))
+        action_id = None if action_id is None else _trimmed(action_id, "action_id")
+        from_step = None if from_step is None else _trimmed(from_step, "from_step")
+        return self._see_through(self._jobs.fork(self._at_rest(job_id).action_id, action_id, from_step))
 
-    def inspect(self, job_id: str) -> Job:
-        return self._jobs.find(job_id).view()
+    def feedback(self, job_id: str, feedback: str, *, request_id: str | None = None) -> Job:
+        """Answer the job's question, and run it on. `request_id` is needed only when it has several."""
+        return self._see_through(give_feedback(self._jobs, self._runnable(job_id).action_id, request_id, feedback))
+
+    def cancel(self, job_id: str, reason: str | None = None) -> Job:
+        """End a job for good, whichever process runs it. Returns once its work has stopped."""
+        job = self._jobs.request_stop(self._find(job_id).action_id, "cancel", reason)
+        return self._see_through(job)
+
+    def inspect(self, job_id: str) -> Inspection:
+        """The job with its timeline, its Flow's state and its receipts. Changes nothing."""
+        return inspect_job(self._jobs, self._find(job_id))
+
+    def list(
+        self,
+        *,
+        status: Status | None = None,
+        phase: Phase | None = None,
+        crew_id: str | None = None,
+        before: str | None = None,
+        limit: int = 50,
+    ) -> builtins.list[Job]:
+        """Jobs, newest first and without their outputs. `before` is the last job of the previous page."""
+        for name, value, words in (("status", status, Status), ("phase", phase, Phase)):
+            if value not in (None, *get_args(words)):
+                raise InvalidRequest(f"{name} is one of {', '.join(get_args(words))}, not {value!r}")
+        if limit < 1:
+            raise InvalidRequest(f"limit must be at least 1, not {limit}")
+        before = before and self._find(before).id
+        page = self._jobs.states.page(status=status, phase=phase, crew_id=crew_id, before=before, limit=limit)
+        return [job.view() for job in page]
 
     def resolve(
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None
@@ -69,44 +126,80 @@ class Runtime:
     def close(self) -> None:
         self._jobs.close()
 
+    start_async = twin(start)
+    resume_async = twin(resume)
+    recover_async = twin(recover)
+    fork_async = twin(fork)
+    feedback_async = twin(feedback)
+    cancel_async = twin(cancel)
+    inspect_async = twin(inspect)
+    list_async = twin(list)
+    resolve_async = twin(resolve)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def _find(self, job_id: str, *, to_continue: bool = False) -> JobState:
+        if not isinstance(job_id, str):
+            raise InvalidRequest(f"a job is named by its action id or state id, not by a {type(job_id).__name__}")
+        return self._jobs.find(job_id, to_continue=to_continue)
+
     def _runnable(self, job_id: str) -> JobState:
-        job = self._jobs.find(job_id, to_continue=True)
+        job = self._find(job_id, to_continue=True)
         self._registry.entry(job.crew_id)
-        return self._jobs.recover(job.action_id, auto_resume=False)
+        return job
+
+    def _at_rest(self, job_id: str) -> JobState:
+        """The job, failed if the attempt that had it is over."""
+        action_id = self._runnable(job_id).action_id
+        while (ended := self._winding_down.get(action_id)) and not wait([ended], _POLL_SECONDS).done:
+            raise_if_cancelled()
+        return self._jobs.recover(action_id, auto_resume=False)
 
     def _see_through(self, job: JobState) -> Job:
-        while job.phase == "queued" or job.phase in OWNED:
+        """Run the job, or watch whichever thread or process does, until it ends or waits."""
+        while True:
+            if job.overdue():
+                self._jobs.request_stop(job.action_id, "timeout")
+            job = self._jobs.recover(job.action_id, auto_resume=True)
             if job.phase == "queued":
                 self._attempt(job.action_id)
-            else:
+            elif job.phase in OWNED:
+                raise_if_cancelled()
                 time.sleep(_POLL_SECONDS)
-            job = self._jobs.recover(job.action_id, auto_resume=False)
-        return job.view()
+            else:
+                return job.view()
 
     def _attempt(self, action_id: str) -> None:
         attempt = Attempt(self._jobs, self._registry, action_id, observer=self._observer)
-        ended: Future[None] = Future()
-
-        def execute() -> None:
-            try:
-                attempt.execute()
-                ended.set_result(None)
-            except BaseException as error:
-                ended.set_exception(error)
-
         # A thread of its own keeps the job off the caller's event loop, and leaves this one free to stop it.
-        threading.Thread(target=contextvars.copy_context().run, args=(execute,), daemon=True).start()
-        while not wait([ended], _POLL_SECONDS).done:
-            if self._jobs.request_stop(action_id, "timeout").phase == "cancelling":
-                attempt.control.stop(TAKEN)
-                # A thread cannot be killed, so a tool in flight is waited for however long it takes.
-                if attempt.control.wait_until_stopped(GRACE_SECONDS) == "abandoned":
-                    self._jobs.finish_stop(action_id, cut_off=False)
-                    return
+        ended = in_thread(attempt.execute)
+        try:
+            while not wait([ended], _POLL_SECONDS).done:
+                raise_if_cancelled()
+                if attempt.claimed and self._jobs.request_stop(action_id, "timeout").phase == "cancelling":
+                    attempt.control.stop(TAKEN)
+                    # A thread cannot be killed, so a tool in flight is waited for however long it takes.
+                    if attempt.control.wait_until_stopped(_POLL_SECONDS) == "abandoned":
+                        self._jobs.finish_stop(action_id, cut_off=False)
+                        return
+        except BaseException:
+            attempt.control.stop(_INTERRUPTED)
+            self._winding_down[action_id] = ended
+            ended.add_done_callback(partial(self._winding_down.pop, action_id))
+            attempt.control.wait_until_stopped(GRACE_SECONDS)
+            raise
         ended.result()
+
+
+def _trimmed(value: str, name: str) -> str:
+    return checked_id(value.strip() if isinstance(value, str) else value, name)

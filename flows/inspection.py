@@ -1,0 +1,37 @@
+"""All that is stored about one job, for the person who runs it. Reading it changes nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from crewledger.flows.job import OWNED, Job, JobState
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.timeline import ReceiptView, TimelineEntry, flow_state, receipt_view, timeline
+from crewledger.receipts import Receipt
+
+
+class Inspection(Job):
+    """A job with its history. Unlike the job alone, this holds arguments and exception text."""
+
+    #: Whether the process that was running the job has died, and nothing has taken the job over yet.
+    interrupted: bool
+    #: The state of the user's Flow after its last recorded step. None for a crew.
+    state: Any
+    timeline: list[TimelineEntry]
+    receipts: list[ReceiptView]
+
+
+def inspect_job(jobs: Jobs, job: JobState) -> Inspection:
+    records = jobs.records(job)
+    receipts: dict[str, Receipt] = {receipt.receipt_id: receipt for receipt in jobs.ledger.of_job(job.id)}
+    # A fork, or a job that shares a business key, rests on receipts that another job made.
+    for receipt_id in (*(record.body.get("receipt_id") for record in records), *job.stopped_by):
+        if receipt_id and receipt_id not in receipts:
+            receipts[receipt_id] = jobs.ledger.get(receipt_id)
+    return Inspection(
+        **dict(job.view()),
+        interrupted=job.phase in OWNED and not jobs.database.owners.alive(job.owner),
+        state=flow_state(records),
+        timeline=timeline(records),
+        receipts=[receipt_view(receipt) for receipt in receipts.values()],
+    )
