@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.store.records import Record
 
 
@@ -17,6 +18,8 @@ class Boundary:
     calls: tuple[Record, ...]
     #: At "after-effect", what the effect returned or raised.
     outcome: Any = None
+    #: Around the body of an effect, how that was declared.
+    conduct: Conduct | None = None
 
     @property
     def record(self) -> Record | None:

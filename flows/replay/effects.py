@@ -147,7 +147,7 @@ class _Performance:
         return self.result
 
     def body(self) -> Procedure[Any]:
-        self.run.boundary("after-intent", self.record)
+        self.run.boundary("after-intent", self.record, conduct=self.call.conduct)
         try:
             self.scope.check()
         except Exception as stop:
@@ -157,9 +157,9 @@ class _Performance:
             self.result = yield from calls.inside(self.scope, self.call.body)
         except BaseException as error:
             self.error = error
-            self.run.boundary("after-effect", self.record, error)
+            self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=error)
             raise
-        self.run.boundary("after-effect", self.record, self.result)
+        self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=self.result)
         return self.result
 
     def ask(self, reconcile: Callable[..., Any]) -> Procedure[Any]:

@@ -1,0 +1,86 @@
+"""Sending a caller's functions and classes to a process that has never seen them."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import os
+import pickle
+import sys
+from contextvars import ContextVar
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+from pydantic import BaseModel
+
+from crewledger.receipts.codec import subclasses
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A value, and enough of the sender's surroundings for its imports to work."""
+
+    pickled: bytes
+    environment: dict[str, str]
+    directory: str
+    path: list[str]
+    #: Where each loaded module came from. pytest imports test modules under names that no path leads to.
+    files: dict[str, str | None]
+
+    @classmethod
+    def of(cls, value: Any) -> Parcel:
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump(value)
+        files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+        return cls(buffer.getvalue(), dict(os.environ), os.getcwd(), [os.path.abspath(p) for p in sys.path], files)
+
+    def move_in(self) -> None:
+        os.environ.clear()
+        os.environ.update(self.environment)
+        os.chdir(self.directory)
+        sys.path[:] = self.path
+        sys.meta_path.append(self)
+        importlib.invalidate_caches()
+
+    def open(self) -> Any:
+        from crewai import BaseLLM
+        from crewai.tools import BaseTool
+
+        known = {*subclasses(BaseTool), *subclasses(BaseLLM)}
+        value = pickle.loads(self.pickled)
+        for kind in {*subclasses(BaseTool), *subclasses(BaseLLM)} - known:
+            # A class sent by value gets its methods after it is made, which is too late for the seams to see them.
+            kind.__init_subclass__()
+        return value
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if file := self.files.get(name):
+            return importlib.util.spec_from_file_location(name, file)
+        is_package = any(other.startswith(f"{name}.") for other in self.files)
+        return ModuleSpec(name, None, is_package=True) if is_package else None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends by name what a module holds and a copy would not stand in for: a crew, a tool, a marker."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._names = {
+            id(value): f"{module_name}:{name}"
+            # Oldest last, so that the module that made a value wins over those that imported it.
+            for module_name, module in reversed(list(sys.modules.items()))
+            if module_name != "__main__" and getattr(module, "__dict__", {}).get("__file__")
+            for name, value in list(vars(module).items())
+            if type(value) in (object, ContextVar) or BaseModel in type(value).__mro__
+        }
+
+    def reducer_override(self, value: Any) -> Any:
+        if name := self._names.get(id(value)):
+            return _look_up, tuple(name.split(":"))
+        return super().reducer_override(value)
+
+
+def _look_up(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)

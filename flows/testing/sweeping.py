@@ -1,0 +1,103 @@
+"""The sweep: crash a job at every durable boundary, and see that it ends as if nothing had happened."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from crewledger.flows.job import Job
+from crewledger.flows.registry import Registry
+from crewledger.flows.request import checked_input
+from crewledger.flows.testing.points import Point, named
+from crewledger.flows.testing.processes import ProcessFailed, each_in_clean_process
+from crewledger.flows.testing.report import Outcome, Report, SweepError, SweepFailed
+from crewledger.flows.testing.trial import OnStop, Plan, Trial, run_trial
+from crewledger.flows.testing.verdicts import Judge
+
+#: Patterns, a test of a point's name, or a slice of all the points.
+Choice = str | Sequence[str] | Callable[[str], bool] | slice
+
+
+def sweep(
+    target: Any,
+    inputs: dict[str, Any] | None = None,
+    *,
+    points: Choice = "*",
+    on_stop: OnStop | None = None,
+    setup: Callable[[], object] | None = None,
+    output: Callable[[Job], object] | None = None,
+    ignore: str | Sequence[str] = (),
+    expect: str = "completed",
+    check: bool = True,
+    workers: int | None = None,
+    timeout: float = 120,
+    progress: Callable[[Outcome, int], object] | None = None,
+) -> Report:
+    """Run `target`, anything that a registry takes, then once more for each point with a SIGKILL there.
+
+    Each run has new processes, new state and an empty working directory, in which `setup` is called first.
+    `on_stop(runtime, job)` is called there whenever the job waits or needs review, and may get it going again.
+    `output` picks what to compare of a completed job, and `ignore` names effects that may repeat. `expect` is the
+    status or phase in which a clean run ends. Raises `SweepFailed` if any point is wrong, unless `check` is false.
+    """
+    __tracebackhide__ = True
+    began = time.monotonic()
+    Registry({"target": target})
+    if timeout <= 0 or (workers is not None and workers < 1):
+        raise SweepError("timeout and workers must be above zero")
+    plan = Plan(target, checked_input({} if inputs is None else inputs), setup, on_stop, output, timeout)
+    run = partial(_run, plan, workers or min(os.cpu_count() or 1, 8))
+
+    clean, again = (_as_expected(trial, expect) for _, trial in list(run([None, None])))
+    judge = Judge(clean, again, [ignore] if isinstance(ignore, str) else ignore)
+    aims = _chosen(named(clean.points, again.points), points)
+    outcomes = {}
+    for aim, trial in run(aims):
+        outcomes[aim] = judge.outcome(aim.name, trial)
+        if progress:
+            progress(outcomes[aim], len(aims))
+    report = Report(judge.outcome("clean", clean), tuple(outcomes[aim] for aim in aims), time.monotonic() - began)
+    if check and report.wrong:
+        raise SweepFailed(report)
+    return report
+
+
+def _run(plan: Plan, workers: int, aims: Sequence[Any]) -> Iterator[tuple[Any, Trial]]:
+    try:
+        yield from each_in_clean_process(partial(run_trial, plan), aims, workers=workers)
+    except (pickle.PicklingError, TypeError) as error:
+        raise SweepError(
+            f"the target or a hook cannot be sent to another process ({error}); "
+            "pass a function that builds the crew, or define it at the top of a module"
+        ) from error
+    except ProcessFailed as error:
+        raise SweepError(f"the target could not be run in another process:\n{error}") from None
+
+
+def _as_expected(trial: Trial, expect: str) -> Trial:
+    if (job := trial.job) is None:
+        raise SweepError(f"the clean run did not end:\n{trial.log}")
+    if expect not in (job.status, job.phase):
+        why = f"{job.error.message}\n{trial.traceback}" if job.error else "pass on_stop= to answer a job that waits"
+        raise SweepError(f"the clean run ended {job.status}/{job.phase}, not {expect}: {why}".rstrip())
+    return trial
+
+
+def _chosen(points: list[Point], choice: Choice) -> list[Point]:
+    unmatched: list[str] = []
+    if isinstance(choice, slice):
+        chosen = points[choice]
+    elif callable(choice):
+        chosen = [point for point in points if choice(point.name)]
+    else:
+        patterns = [choice] if isinstance(choice, str) else choice
+        chosen = [point for point in points if any(map(point.matches, patterns))]
+        unmatched = [pattern for pattern in patterns if not any(point.matches(pattern) for point in points)]
+    if unmatched or not chosen:
+        names = "".join(f"\n  {point.name}" for point in points)
+        raise SweepError(f"no crash point matches {', '.join(unmatched) or 'the choice'}; the points are:{names}")
+    return chosen

@@ -1,0 +1,158 @@
+"""One trial: run the job in a process, kill that at a point, and recover the job in another."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from crewledger.flows.job import Job
+from crewledger.flows.replay.boundary import Boundary
+from crewledger.flows.runtime import Runtime
+from crewledger.flows.testing.points import Passes, Point
+from crewledger.flows.testing.processes import exit_code, fork
+from crewledger.flows.testing.tally import Fact, Tally
+from crewledger.receipts import codec
+
+ACTION_ID = "sweep"
+_MOST_STOPS = 50
+_PATIENCE_SECONDS = 2.0
+
+#: Stands in for the person whom a job has stopped or is waiting for.
+OnStop = Callable[[Runtime, Job], object]
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Any
+    inputs: dict[str, Any]
+    setup: Callable[[], object] | None
+    on_stop: OnStop | None
+    output: Callable[[Job], object] | None
+    timeout: float
+
+
+@dataclass
+class Trial:
+    killed: bool = False
+    #: None if a process ended in a way that the trial did not ask for; `log` then says why.
+    job: Job | None = None
+    output: object = None
+    #: The job at each stop that `on_stop` was asked about, after the kill.
+    stops: list[Job] = field(default_factory=list)
+    traceback: str = ""
+    log: str = ""
+    facts: list[Fact] = field(default_factory=list)
+    points: list[Point] = field(default_factory=list)
+
+
+def run_trial(plan: Plan, aim: Point | None) -> Trial:
+    with tempfile.TemporaryDirectory(prefix="crewledger-trial-") as name:
+        folder = Path(name)
+        (folder / "work").mkdir()
+        os.chdir(folder / "work")
+        os.environ.update(AIP_CREWAI_STATE_DIR=str(folder / "state"), CREWAI_STORAGE_DIR=str(folder / "crewai"))
+        tally = Tally(folder / "tally")
+        code = exit_code(fork(partial(_live, plan, folder, tally, aim, first=True)))
+        if killed := code == -signal.SIGKILL and aim is not None:
+            code = exit_code(fork(partial(_live, plan, folder, tally, None, first=False)))
+        trial: Trial = pickle.loads((folder / "trial").read_bytes()) if code == 0 else Trial()
+        if code:
+            trial.log = f"{(folder / 'log').read_text(errors='replace')[-20_000:]}(exit code {code})"
+        trial.killed, trial.facts, trial.points = killed, tally.facts(), [] if aim else tally.points()
+        return trial
+
+
+def review(runtime: Runtime, job: Job) -> None:
+    """An `on_stop` that does as a careful operator would: resolve each effect as it really went, then resume."""
+    if job.phase != "needs_review" or not Tally.current:
+        return
+    left = {fact.operation_id: fact for fact in Tally.current.facts() if fact.what == "left"}
+    for effect in job.uncertain_effects:
+        if fact := left.get(effect.operation_id):
+            runtime.resolve(effect.receipt_id, "applied", codec.decode(fact.result))
+        else:
+            runtime.resolve(effect.receipt_id, "not_applied")
+    runtime.resume(job.action_id)
+
+
+def _live(plan: Plan, folder: Path, tally: Tally, aim: Point | None, *, first: bool) -> None:
+    from crewledger.flows.testing import unrecorded
+
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    os.dup2(log, sys.stderr.fileno())
+    faulthandler.dump_traceback_later(plan.timeout, exit=True, file=log)
+    if first and plan.setup:
+        plan.setup()
+    tally.start()
+    unrecorded.watch()
+    trial = Trial()
+    with Runtime({"target": plan.target}, folder / "state", observer=_Killer(tally, aim)) as runtime:
+        job = runtime.start("target", plan.inputs, action_id=ACTION_ID) if first else runtime.recover(ACTION_ID)
+        while plan.on_stop and job.phase not in ("done", "rejected") and len(trial.stops) < _MOST_STOPS:
+            trial.stops.append(job)
+            plan.on_stop(runtime, job)
+            job = runtime.recover(ACTION_ID)
+            if job == trial.stops[-1]:
+                break
+        errors = [entry.error for entry in runtime.inspect(ACTION_ID).timeline if entry.error]
+    trial.job, trial.traceback = job, errors[-1].traceback if errors else ""
+    if job.status == "completed":
+        trial.output = (plan.output or _answers)(job)
+    (folder / "trial").write_bytes(pickle.dumps(trial))
+
+
+def _answers(job: Job) -> object:
+    output = job.output or {}
+    tasks = [task["raw"] for task in output.get("tasks_output", ())]
+    return [*tasks[:-1], output["raw"]] if tasks[1:] else output["raw"]
+
+
+class _Killer:
+    def __init__(self, tally: Tally, aim: Point | None) -> None:
+        self._tally, self._aim = tally, aim
+        self._passes = Passes()
+        self._gate = threading.Lock()
+        self._left = threading.Condition()
+        #: The thread of each effect whose body is running, by its key.
+        self._bodies: dict[str, int] = {}
+
+    def __call__(self, boundary: Boundary) -> None:
+        key = boundary.record.key if boundary.record else ""
+        # What lies behind a boundary has happened, and what lies ahead of it has not.
+        ahead = boundary.point in ("after-intent", "before-model")
+        if not ahead:
+            self._tally.note(boundary)
+        if boundary.point == "after-effect":
+            with self._left:
+                self._bodies.pop(key, None)
+                self._left.notify_all()
+        with self._gate:
+            point = self._passes.point(boundary)
+            self._tally.add(point)
+            if self._aim and self._aim.is_at(point):
+                self._kill({call.key for call in boundary.calls})
+            if ahead:
+                self._tally.note(boundary)
+            if boundary.point == "after-intent":
+                with self._left:
+                    self._bodies[key] = threading.get_ident()
+
+    def _kill(self, around: set[str]) -> None:
+        """Bodies on other threads get a moment to end, so that the tally knows whether they did their work."""
+
+        def alone() -> bool:
+            return all(key in around or thread == threading.get_ident() for key, thread in self._bodies.items())
+
+        with self._left:
+            self._left.wait_for(alone, _PATIENCE_SECONDS)
+            os.kill(os.getpid(), signal.SIGKILL)

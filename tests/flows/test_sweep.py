@@ -1,0 +1,192 @@
+"""The test kit itself: that it passes what is safe, and catches what is not."""
+
+import asyncio
+import os
+import threading
+import urllib.request
+import uuid
+from pathlib import Path
+
+import httpx
+import pytest
+from crewai import Agent, Crew, Task
+from crewai.flow.flow import Flow, listen, start
+from crewai.tools import BaseTool, tool
+from pydantic import BaseModel
+
+from crewledger.flows import effect, resumable
+from crewledger.flows.testing import ScriptedModel, SweepError, SweepFailed, call, happened, review, sweep
+
+
+@tool("pay")
+def pay(name: str) -> str:
+    """Pay someone."""
+    return f"paid {name}"
+
+
+def crew_of(*turns, tools=(pay,), **options):
+    agent = Agent(role="clerk", goal="pay", backstory="careful", llm=ScriptedModel(turns, **options), tools=[*tools])
+    return Crew(agents=[agent], tasks=[Task(name="settle", description="Pay.", expected_output="text", agent=agent)])
+
+
+def payroll():
+    return crew_of([call("pay", name="a"), call("pay", name="b")], "Done: {results}")
+
+
+def one_step(body):
+    @resumable
+    class OneStep(Flow):
+        @start()
+        def notify(self):
+            return body()
+
+    return OneStep
+
+
+def test_a_tool_cut_short_stops_for_review_and_every_other_point_recovers():
+    report = sweep(lambda: crew_of(call("pay", name="a"), "Done: {results}"))
+
+    assert [outcome.point for outcome in report.stopped] == [
+        "after-intent:settle/pay(name='a')",
+        "after-effect:settle/pay(name='a')",
+    ]
+    assert [outcome.effects for outcome in report.stopped] == [{}, {"pay(name='a')": 1}]
+    assert len(report.recovered) == len(report) - 2 >= 10
+    assert {outcome.job.output["raw"] for outcome in report.recovered} == {"Done: paid a"}
+    assert {outcome.job.attempt for outcome in report.recovered} == {2}
+
+
+def test_parallel_calls_are_named_by_their_arguments_and_a_review_goes_on():
+    report = sweep(payroll, points="after-effect:pay", on_stop=review)
+
+    assert {outcome.point for outcome in report.recovered} == {f"after-effect:settle/pay(name='{n}')" for n in "ab"}
+    assert all("may or may not have happened" in outcome.reviews[0] for outcome in report)
+
+
+def test_a_wrong_resolution_shows_as_a_repeated_effect():
+    def careless(runtime, job):
+        runtime.resolve(job.uncertain_effects[0].receipt_id, "not_applied")
+        runtime.resume(job.action_id)
+
+    with pytest.raises(SweepFailed, match=r"pay\(name='a'\).* happened twice in settle/pay, and once in a clean run"):
+        sweep(lambda: crew_of(call("pay", name="a"), "Done"), points="after-effect", on_stop=careless)
+
+
+def test_a_wrong_resolution_shows_as_a_lost_effect():
+    def hopeful(runtime, job):
+        runtime.resolve(job.uncertain_effects[0].receipt_id, "applied", "paid a")
+        runtime.resume(job.action_id)
+
+    with pytest.raises(SweepFailed, match="happened 0 times"):
+        sweep(lambda: crew_of(call("pay", name="a"), "Done"), points="after-intent", on_stop=hopeful)
+
+
+def test_unrecorded_effects_fail_the_sweep_and_name_the_step(world):
+    url = f"{world.url}/effect"
+
+    def unsafe():
+        happened("email")
+        happened("metric")
+        with open("outbox.txt", "a") as outbox:
+            outbox.write("hello\n")
+        httpx.post(f"{url}?by=httpx", json={"name": "swept"}, trust_env=False)
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, b'{"name": "swept"}').close()
+
+    with pytest.raises(SweepFailed) as failure:
+        sweep(one_step(unsafe), points=["before-step", "after-step"], ignore="metric")
+
+    report = failure.value.report
+    assert [outcome.verdict for outcome in report] == ["recovered", "wrong"]
+    assert report["after-step:notify"].effects == {"email": 2, "append to outbox.txt": 2, "POST /effect": 4}
+    assert "'email' happened twice in step 'notify', and once in a clean run" in str(failure.value)
+    assert "killed at after-step:notify" in str(failure.value)
+
+
+def test_an_output_that_a_crash_changes_is_wrong_though_part_of_it_is_random():
+    def remembers():
+        again = Path("seen").exists()
+        Path("seen").touch()
+        return f"{uuid.uuid4()} {'again' if again else 'first'}"
+
+    report = sweep(one_step(remembers), points=["before-step", "after-step"], check=False)
+
+    assert [outcome.verdict for outcome in report] == ["recovered", "wrong"]
+    assert "again" in report.wrong[0].reason
+    assert not report
+
+
+def test_classes_and_effects_defined_inside_a_test_are_swept():
+    class Order(BaseModel):
+        order: str = ""
+        paid: list[str] = []
+
+    class Ship(BaseTool):
+        name: str = "ship"
+        description: str = "Ship an order."
+
+        def _run(self, order: str) -> str:
+            return f"shipped {order}"
+
+    @effect(idempotent=True)
+    async def charge(order):
+        await asyncio.sleep(0)
+        return Order(order=order)
+
+    @resumable
+    class Checkout(Flow[Order]):
+        @start()
+        async def bill(self):
+            self.state.paid.append((await charge(self.state.id)).order)
+
+        @listen(bill)
+        def send(self):
+            crew = crew_of(call("ship", order=self.state.order), "{results}", tools=[Ship()], native=False)
+            return f"{crew.kickoff().raw}, paid {len(self.state.paid)}"
+
+    report = sweep(Checkout, {"order": "A-1"}, points=["after-effect", "after-step:send"], on_stop=review)
+
+    assert report.clean.job.output["raw"] == "shipped A-1, paid 1"
+    assert report.clean.effects == {"charge": 1, "ship(order='A-1')": 1}
+    assert [outcome.verdict for outcome in report] == ["recovered"] * len(report)
+
+
+def test_a_recovery_that_hangs_is_wrong_and_shows_where():
+    def hangs_the_second_time():
+        if Path("seen").exists():
+            import faulthandler
+
+            faulthandler.dump_traceback_later(0.01, exit=True)
+            threading.Event().wait()
+        Path("seen").touch()
+
+    report = sweep(one_step(hangs_the_second_time), points="after-step", check=False)
+
+    assert "hangs_the_second_time" in report.wrong[0].reason
+
+
+def test_a_clean_run_that_fails_is_an_error_with_its_traceback():
+    with pytest.raises(SweepError, match=r"(?s)the clean run ended failed.*ZeroDivisionError"):
+        sweep(one_step(lambda: 1 / 0))
+
+
+def test_a_pattern_that_matches_nothing_is_refused_with_the_points():
+    with pytest.raises(SweepError, match=r"(?s)no crash point matches after-reciept.*before-step:notify"):
+        sweep(one_step(os.getcwd), points=["before-step", "after-reciept"])
+
+
+def test_a_target_that_cannot_be_sent_is_refused():
+    lock = threading.Lock()
+    with pytest.raises(SweepError, match="cannot be sent to another process"):
+        sweep(one_step(lambda: lock.locked()))
+
+
+def test_a_script_is_chosen_by_the_earliest_cue_in_the_prompt():
+    class Score(BaseModel):
+        value: int
+
+    model = ScriptedModel({"Write": "an essay", "Grade": {"value": 7}, "Fail": OSError("down"), "": "pardon?"})
+
+    assert model.call("Grade this: Write more", response_model=Score) == Score(value=7)
+    assert [model.call(prompt) for prompt in ("Write", "Grade", "Sing")] == ["an essay", '{"value": 7}', "pardon?"]
+    with pytest.raises(OSError, match="down"):
+        model.call("Fail")
