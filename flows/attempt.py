@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from crewledger.flows import doubt, output, seams
+from crewledger.flows import doubt, output, seams, spans
 from crewledger.flows.errors import Refusal
 from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
@@ -44,6 +44,7 @@ class Attempt:
         self.jobs, self.registry, self.action_id = jobs, registry, action_id
         self.control = control or Control()
         self.claimed = False
+        self._log = logging.LoggerAdapter(log, {"action_id": action_id})
         self._on_events, self._observer = on_events, observer
         self._run: Run
         self._outcome: dict[str, Any] | BaseException
@@ -82,7 +83,7 @@ class Attempt:
         return job or self.jobs.states.get(self.action_id)
 
     def perform(self, operation: Operation) -> None:
-        self._context.run(self._perform, operation)
+        self._context.run(self._trace, operation)
 
     def settle(self) -> None:
         run, halt = self._run, self.control.halt
@@ -104,6 +105,9 @@ class Attempt:
             try:
                 self._run.recorder.save(step)
                 self._settled = True
+                job = self._run.job
+                facts = job.model_dump(include={"action_id", "crew_id", "attempt", "status", "phase"})
+                log.info("job %r is %s (%s)", job.action_id, job.status, job.phase, extra=facts)
             except (Fenced, StoreError):
                 return
 
@@ -117,6 +121,12 @@ class Attempt:
             recorder.emit("resumed", {"status": job.status, "attempt": job.attempt, "discard": cut_short})
         self._input = self.jobs.states.input(job)
         return Run(recorder, journal, self.jobs.ledger, self.control, self._observer)
+
+    def _trace(self, operation: Operation) -> None:
+        with spans.traced(self._run) as span:
+            self._perform(operation)
+            if isinstance(self._outcome, BaseException) and not self.control.halt:
+                spans.mark_failed(span, type(self._outcome).__name__)
 
     def _perform(self, operation: Operation) -> None:
         run, job = self._run, self._run.job
@@ -142,7 +152,7 @@ class Attempt:
         job = self._run.job
         if halt.error:
             job.stopped_by, job.under_review = [receipt.receipt_id for receipt in halt.receipts], halt.waiver
-            log.warning("job %r stopped: %s", self.action_id, halt.error.message)
+            self._log.warning("job %r stopped: %s", self.action_id, halt.error.message)
             return job.fail(halt.error, halt.phase)
         job.set_aside(halt.phase)
         job.waiting_for, job.barren_attempts = halt.waiting_for, 0
@@ -158,7 +168,7 @@ class Attempt:
         frames = "".join(
             f"\n  {f.filename}:{f.lineno} in {f.name}" for f in traceback.extract_tb(outcome.__traceback__)[-6:]
         )
-        log.error("job %r raised %s%s", self.action_id, name, frames)
+        self._log.error("job %r raised %s%s", self.action_id, name, frames)
         causes = {run.effect_errors[id(error)][1] for error in _chain(outcome) if id(error) in run.effect_errors}
         if blocking := [receipt for receipt in uncertain if receipt.operation_id in causes and not receipt.recoverable]:
             run.job.stopped_by = [receipt.receipt_id for receipt in blocking]

@@ -17,6 +17,7 @@ Status = Literal["running", "completed", "failed", "cancelled"]
 Phase = Literal[
     "queued", "executing", "awaiting_approval", "awaiting_feedback", "cancelling", "done", "rejected", "needs_review"
 ]
+Removal = Literal["pruned", "erased"]
 #: The phases in which an attempt owns the job.
 OWNED = ("executing", "cancelling")
 
@@ -78,6 +79,7 @@ class Job(BaseModel):
     waiting_for: list[dict[str, Any]]
     cancel_reason: str | None
     forked_from: str | None
+    content_removed: Removal | None
 
 
 class JobState(BaseModel):
@@ -127,6 +129,7 @@ class JobState(BaseModel):
     waiting_for: list[dict[str, Any]] = Field(default_factory=list)
     #: False once the input and the journal are gone.
     replayable: bool = True
+    content_removed: Removal | None = None
     output: dict[str, Any] | None = None
 
     def view(self) -> Job:

@@ -219,6 +219,8 @@ class Jobs:
         stored = self.states.insert(job, caller_input, [_queued(job)], also)
         if stored.request_hash != job.request_hash:
             raise Conflict(f"action {job.action_id!r} is bound to a different request; use a new action id")
+        if stored.content_removed:
+            raise Conflict(f"action {job.action_id!r} never runs again, and its outcome was {stored.content_removed}")
         return stored
 
     def _assess(self, job: JobState) -> doubt.Doubt:

@@ -6,6 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from crewledger.receipts.errors import IncompatibleStore
@@ -50,6 +51,15 @@ class Database(Protocol):
 
     def check(self) -> None:
         """Raise a StoreError if the database is not fit for work."""
+
+    def verify(self) -> None:
+        """Read all that is stored, and raise a StoreError if any of it is damaged."""
+
+    def scrub(self) -> None:
+        """Leave nothing of what has been deleted or overwritten in the database's files."""
+
+    def copy_to(self, path: Path) -> None:
+        """Write a new file that holds the database as it stood at one instant. Writers are not held up."""
 
     def close(self) -> None: ...
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -38,6 +38,13 @@ FORMAT_VERSION = 1
 MAX_OPERATION_ID = 512
 _LONGEST_PAUSE = 0.05
 _AFTER_ALL_RECEIPTS = "z"
+# Each is spelled as its index is.
+_STORED_AS = {
+    None: "1 = 1",
+    "applied": "status = 'applied'",
+    "not_applied": "status = 'not_applied'",
+    **dict.fromkeys(("pending", "uncertain"), "status IN ('pending', 'uncertain')"),
+}
 
 _held_owners: ContextVar[frozenset[str]] = ContextVar("crewledger_held_owners", default=frozenset())
 
@@ -151,7 +158,7 @@ class Ledger:
         """Receipts, newest first; `before` is the last receipt id of the previous page."""
         found: list[Receipt] = []
         # Only a look at its owner tells a pending receipt from an uncertain one.
-        stored = "1 = 1" if status is None else "status = 'applied'" if status == "applied" else "status <> 'applied'"
+        stored = _STORED_AS[status]
         while len(found) < limit:
             clause, values = where({"receipt_id < ?": before or _AFTER_ALL_RECEIPTS, "crew_id IN ?": crews})
             page = self._select(f"{clause} AND {stored} ORDER BY receipt_id DESC LIMIT ?", [*values, limit])
@@ -163,6 +170,16 @@ class Ledger:
 
     def of_job(self, state_id: str) -> list[Receipt]:
         return self._select("WHERE state_id = ? ORDER BY receipt_id", [state_id])
+
+    def forget(self, state_ids: Sequence[str], how: str, *, business_receipts: bool) -> None:
+        """Drop the content of these jobs' settled receipts. Ids, hashes and outcomes stay, and still stop a repeat."""
+        sql = (
+            "UPDATE receipts SET payload_json = 'null', result_json = NULL, writes_json = NULL, error = NULL, "
+            "note = NULL, unstorable = CASE status WHEN 'applied' THEN ? END "
+            "WHERE state_id = ? AND status IN ('applied', 'not_applied') AND operation_id LIKE ?"
+        )
+        rows = [(f"its result was {how}", job, "%" if business_receipts else f"{job}:%") for job in state_ids]
+        self.database.write(lambda transaction: transaction.executemany(sql, rows))
 
     def raise_fence(self, state_id: str, fence: int) -> None:
         """From now on, refuse the intents of the job's attempts with a lower number."""

@@ -22,7 +22,8 @@ CREATE TABLE receipts (
     result_json  TEXT,
     writes_json  TEXT            -- what the effect changed in its job's memory
 );
-CREATE INDEX receipts_unapplied ON receipts (receipt_id) WHERE status <> 'applied';
+CREATE INDEX receipts_open ON receipts (receipt_id) WHERE status IN ('pending', 'uncertain');
+CREATE INDEX receipts_not_applied ON receipts (receipt_id) WHERE status = 'not_applied';
 CREATE INDEX receipts_of_crew ON receipts (crew_id, receipt_id);
 CREATE INDEX receipts_of_job ON receipts (state_id) WHERE state_id IS NOT NULL;
 

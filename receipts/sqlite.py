@@ -7,7 +7,7 @@ import sqlite3
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -100,6 +100,25 @@ class SQLiteDatabase:
             probe = "INSERT INTO meta VALUES ('probe', random()) ON CONFLICT (name) DO UPDATE SET value = random()"
             self.write(lambda transaction: transaction.execute(probe).rowcount)
 
+    def verify(self) -> None:
+        if (finding := self.read("PRAGMA integrity_check(1)")[0][0]) != "ok":
+            raise StoreError(f"{self.name} is damaged ({' '.join(finding.split())}); restore it from a backup")
+
+    def scrub(self) -> None:
+        """`secure_delete` would miss the copies that moving rows between pages leaves, so the file is written anew."""
+        with self._connection() as connection, self._opening():
+            connection.execute("VACUUM")
+            [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        if busy:
+            raise StoreError(f"a reader keeps old pages of {self.name} in its log; close that program and try again")
+
+    def copy_to(self, path: Path) -> None:
+        with self._connection() as connection:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+            connection.execute("VACUUM INTO ?", [str(path.absolute())])
+            with closing(sqlite3.connect(path)) as copy:
+                copy.execute("PRAGMA journal_mode = WAL")
+
     def close(self) -> None:
         self.owners.close()
         self.disconnect()
@@ -117,7 +136,7 @@ class SQLiteDatabase:
     def _commit(self, batch: list[_Write]) -> None:
         try:
             with self._connection() as connection:
-                connection.execute("BEGIN IMMEDIATE")
+                self._begin(connection)
                 if len(batch) == 1:
                     batch[0].result = batch[0].work(connection)
                 else:
@@ -135,6 +154,17 @@ class SQLiteDatabase:
         finally:
             for write in batch:
                 write.done = True
+
+    def _begin(self, connection: sqlite3.Connection) -> None:
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            # Scrubbing a large file outlasts the busy timeout, and must fail no job.
+            with self._opening():
+                pass
+            connection.execute("BEGIN IMMEDIATE")
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -182,6 +212,14 @@ class SQLiteDatabase:
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
                 raise StoreFull(f"cannot write to {self.name} ({error}); check the disk for free space") from error
             raise StoreError(f"cannot use {self.name}: {error}") from error
+
+
+def sync_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _run_apart(write: _Write, connection: sqlite3.Connection) -> None:

@@ -16,7 +16,7 @@ from crewledger.server.access import authenticate
 from crewledger.server.changes import Closing
 from crewledger.server.context import CONTEXT, Context
 from crewledger.server.messages import MAX_BODY_BYTES, Refused, reply
-from crewledger.server.routes import events, health, identity, jobs, receipts, start
+from crewledger.server.routes import events, health, identity, jobs, operating, receipts, start
 from crewledger.server.routing import ROUTES
 
 log = logging.getLogger("crewledger")
@@ -30,6 +30,7 @@ _GROUPS = (
     jobs,
     events,
     receipts,
+    operating,
 )
 
 _STATUS: dict[type[Exception], int] = {

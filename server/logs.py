@@ -1,10 +1,39 @@
-"""The log of the server and its workers."""
+"""The log of the server and its workers: one line for each record, with the action id of the job that it is about."""
+
+from __future__ import annotations
 
 import logging
+import sys
+import traceback
+from contextvars import ContextVar
+from typing import Any
+
+from pythonjsonlogger.json import JsonFormatter
+
+#: The job that this thread or task works for. The user's own log records get its id too.
+current_action: ContextVar[str | None] = ContextVar("crewledger_action_id", default=None)
 
 
-def configure_logging() -> None:
+def configure_logging(log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setLevel(logging.INFO)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", handlers=[handler], force=True)
+    handler.addFilter(_prepare)
+    if log_format == "text" or (log_format == "auto" and sys.stderr.isatty()):
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    else:
+        names = {"levelname": "level", "name": "logger"}
+        handler.setFormatter(JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time"))
+    logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("crewledger").setLevel(logging.INFO)
+
+
+def _prepare(record: logging.LogRecord) -> bool:
+    fields: dict[str, Any] = vars(record)
+    if action_id := current_action.get():
+        fields.setdefault("action_id", action_id)
+    if record.name == "crewledger" and record.exc_info and (error := record.exc_info[1]):
+        # An exception's text can quote a prompt or an argument. Its type and its frames cannot.
+        frames = traceback.extract_tb(error.__traceback__)
+        record.exc_text = "\n".join([type(error).__name__, *(f"  {f.filename}:{f.lineno} in {f.name}" for f in frames)])
+        record.exc_info = None
+    return True

@@ -20,6 +20,7 @@ from crewledger.server.changes import Changes
 from crewledger.server.context import Context
 from crewledger.server.dispatcher import LocalDispatcher
 from crewledger.server.logs import configure_logging
+from crewledger.server.pruner import pruning
 from crewledger.server.settings import MAX_TOKEN_BYTES, BadSetting, Settings
 from crewledger.server.supervisor import Supervisor
 
@@ -27,8 +28,12 @@ log = logging.getLogger("crewledger")
 
 
 def serve_until_stopped(settings: Settings, on_ready: Callable[[str], None]) -> None:
-    configure_logging()
-    with _sole_server(settings.state_dir), closing(Jobs.open(settings.state_dir)) as jobs:
+    configure_logging(settings.log_format)
+    with (
+        _sole_server(settings.state_dir),
+        closing(Jobs.open(settings.state_dir)) as jobs,
+        pruning(jobs, settings.retention_days),
+    ):
         try:
             asyncio.run(_serve(settings, jobs, on_ready))
         except RegistryError as refusal:

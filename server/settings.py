@@ -42,6 +42,8 @@ class Settings:
     workers: int
     auto_resume: bool
     drain_seconds: float
+    retention_days: float
+    log_format: str
     state_file: Path | None = None
     token_file: Path | None = None
     #: Whether the state directory is a temporary one, which ends with the server.
@@ -68,6 +70,13 @@ def setting(name: str, description: str, **options: Any) -> Callable[[Command], 
 
 
 _PATH = click.Path(path_type=Path)
+_LOG_FORMATS = click.Choice(["auto", "json", "text"], case_sensitive=False)
+retention_option = setting(
+    "RETENTION_DAYS",
+    "How long a finished job keeps its content; 0 is for ever.",
+    default=30.0,
+    type=click.FloatRange(0, 36_500),
+)
 registry_option = setting("REGISTRY", "The crews and Flows to run, as module:attribute.")
 state_dir_option = setting(
     "STATE_DIR", f"Where the two databases are kept.  [default: {DEFAULT_STATE_DIR}]", type=_PATH
@@ -95,6 +104,8 @@ def server_options(*, host: str) -> Callable[[Command], Command]:
         ),
         setting("WORKERS", "Worker processes; further jobs share them.", default=8, type=click.IntRange(1, 1024)),
         setting("AUTO_RESUME", "Resume a crashed job when that is provably safe.", default=True),
+        retention_option,
+        setting("LOG_FORMAT", "With auto, text on a terminal and JSON elsewhere.", default="auto", type=_LOG_FORMATS),
         setting(
             "DRAIN_SECONDS", "How long SIGTERM waits for safe points.", default=8.0, type=click.FloatRange(0, 3600)
         ),
@@ -143,7 +154,10 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
     training_dir = options["training_dir"] and _folder("TRAINING_DIR", options["training_dir"], "training directory")
     return Settings(
         **{name: options[name] for name in ("registry", "host", "port", "max_concurrency", "workers")},
-        **{name: options[name] for name in ("auto_resume", "drain_seconds", "state_file")},
+        **{
+            name: options[name]
+            for name in ("auto_resume", "drain_seconds", "retention_days", "log_format", "state_file")
+        },
         state_dir=state_dir,
         token=_token(options["bearer_token"], token_file),
         token_file=token_file,

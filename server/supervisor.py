@@ -12,6 +12,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.flows.seams import keep_crewai_offline
 from crewledger.server.changes import Changes
+from crewledger.server.logs import current_action
 from crewledger.server.pool import Assignment, Ending, Pool
 from crewledger.server.settings import Settings
 
@@ -36,6 +37,7 @@ class Supervisor:
 
     async def supervise(self, action_id: str) -> tuple[Ending, JobState]:
         """Run a queued job's next attempt. When this returns, none of the job's work is going on here."""
+        current_action.set(action_id)
         assignment = self._pool.assign(action_id, partial(self._changes.notify, action_id, only_events=True))
         self.running[action_id] = assignment
         try:

@@ -24,7 +24,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.registry import Registry
 from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Control
 from crewledger.receipts import StoreError
-from crewledger.server.logs import configure_logging
+from crewledger.server.logs import configure_logging, current_action
 from crewledger.server.settings import PREFIX, Settings
 
 log = logging.getLogger("crewledger")
@@ -52,7 +52,7 @@ def work(channel: socket.socket, settings: Settings) -> None:
     os.environ.pop(f"{PREFIX}BEARER_TOKEN", None)
     os.environ[f"{PREFIX}STATE_DIR"] = str(settings.state_dir)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    configure_logging()
+    configure_logging(settings.log_format)
     _Worker(channel).serve(settings)
 
 
@@ -90,6 +90,7 @@ class _Worker:
                 threading.Thread(target=self._report_stop, args=(ticket, running), daemon=True).start()
 
     def _run(self, ticket: int, attempt: Attempt) -> None:
+        current_action.set(attempt.action_id)
         verdict = "broken"
         try:
             attempt.execute()

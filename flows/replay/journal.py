@@ -60,6 +60,10 @@ class Journal:
     def replays(self, record: Record) -> bool:
         return record.finished and record.key not in self.retries
 
+    def tokens_within(self, record: Record) -> int:
+        own: int = record.body.get("usage", {}).get("total_tokens", 0) if record.kind == "model" else 0
+        return own + sum(map(self.tokens_within, list(self.children.get(record.key, {}).values())))
+
     def retry_last_failures(self, scope: str) -> bool:
         """Mark the failures that nothing was built on, so that a job which died in an outage can go on."""
         inside = [record for key, record in self.records.items() if not scope or key.startswith(f"{scope}/")]

@@ -46,7 +46,7 @@ def replay(scope: Scope, record: Record, holders: tuple[Holder, ...] = ()) -> An
     try:
         if record.key not in run.seen:
             run.seen.add(record.key)
-            run.recorder.count_replay(record)
+            run.recorder.count_replay(record, run.journal.tokens_within(record))
             restore_writes((*scope.holders, *holders), record.body.get("writes"), record.ended or 0)
         if record.key in run.unstored:
             return run.unstored[record.key]

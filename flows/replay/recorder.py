@@ -35,6 +35,7 @@ class Recorder:
         self._on_lost = on_lost
         self._rows: dict[int, tuple[Any, ...]] = {}
         self._replayed: list[int] = []
+        self._tokens_counted, self._tokens_saved = job.usage.total_tokens, 0
         self._events: list[Event] = []
         self._open_chunks: dict[str, dict[str, Any]] = {}
         self._saving = threading.Lock()
@@ -50,9 +51,10 @@ class Recorder:
             self._rows[record.began] = record.row(self.job.id)
             self._save_soon()
 
-    def count_replay(self, record: Record) -> None:
+    def count_replay(self, record: Record, tokens_saved: int) -> None:
         with self.lock:
             self._replayed.append(record.began)
+            self._tokens_saved += tokens_saved
 
     def emit(self, name: str, data: dict[str, Any]) -> None:
         with self.lock:
@@ -80,13 +82,16 @@ class Recorder:
                 self._rows, self._replayed, self._events, self._open_chunks = {}, [], [], {}
                 self.job.event_count += len(events)
                 job = self.job.model_copy()
+                spent = job.usage.total_tokens - self._tokens_counted
+                counts = {("tokens_spent", ""): spent, ("tokens_saved", ""): self._tokens_saved}
+                self._tokens_counted, self._tokens_saved = job.usage.total_tokens, 0
 
             def write_journal(transaction: Transaction) -> None:
                 write_records(transaction, rows)
                 count_replays(transaction, job.id, replayed)
 
             try:
-                self._states.save_attempt(job, step, events, write_journal)
+                self._states.save_attempt(job, step, events, write_journal, counts)
             except (Fenced, StoreError) as error:
                 self.lose(error)
                 raise

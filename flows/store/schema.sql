@@ -26,12 +26,16 @@ CREATE TABLE jobs (
     phase     TEXT NOT NULL,
     deadline  DOUBLE PRECISION,
     fence     INTEGER NOT NULL,
-    revision  INTEGER NOT NULL
+    revision  INTEGER NOT NULL,
+    forked_from    TEXT,
+    prunable_since DOUBLE PRECISION  -- when it ended; NULL while it runs, and once it is pruned
 );
 CREATE INDEX jobs_by_crew ON jobs (crew_id, state_id);
 CREATE INDEX jobs_by_status ON jobs (status, state_id);
 CREATE INDEX jobs_by_phase ON jobs (phase, state_id);
 CREATE INDEX jobs_by_deadline ON jobs (deadline) WHERE deadline IS NOT NULL;
+CREATE INDEX jobs_by_source ON jobs (forked_from) WHERE forked_from IS NOT NULL;
+CREATE INDEX jobs_to_prune ON jobs (prunable_since, state_id) WHERE prunable_since IS NOT NULL;
 
 CREATE TABLE inputs (state_id TEXT PRIMARY KEY, input_json TEXT NOT NULL);
 
@@ -90,3 +94,12 @@ CREATE TABLE audit (
     subject   TEXT
 );
 CREATE INDEX audit_of_job ON audit (action_id, entry_id);
+
+CREATE TABLE counters (
+    crew_id TEXT NOT NULL,
+    name    TEXT NOT NULL,
+    label   TEXT NOT NULL,
+    shard   INTEGER NOT NULL,
+    total   DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (crew_id, name, label, shard)
+) WITHOUT ROWID;

@@ -14,6 +14,7 @@ from crewledger.flows import wire
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import SCHEMA_VERSION, Event, JobState
 from crewledger.flows.principal import current_actor
+from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
 from crewledger.receipts import IncompatibleStore, StoreError, audit
 from crewledger.receipts.database import Database, Row, Transaction, where
@@ -23,6 +24,7 @@ from crewledger.receipts.errors import Fenced
 Transition = Callable[[JobState, Transaction], Sequence[Event] | None]
 
 _SELECT = "SELECT jobs.revision, state_json FROM jobs JOIN flow_states ON flow_uuid = state_id"
+_HAS_CONTENT = "SELECT 1 FROM jobs JOIN inputs USING (state_id) WHERE action_id = ?"
 _TOMBSTONE = "SELECT 1 FROM jobs WHERE action_id = ? AND status = 'archived'"
 
 
@@ -47,8 +49,9 @@ class States:
         return self._one("state_id", state_id, "Flow state")
 
     def input(self, job: JobState) -> dict[str, Any]:
-        [row] = self.database.read("SELECT input_json FROM inputs WHERE state_id = ?", [job.id])
-        return dict(json.loads(row["input_json"]))
+        if not (rows := self.database.read("SELECT input_json FROM inputs WHERE state_id = ?", [job.id])):
+            raise _gone(job.action_id)
+        return dict(json.loads(rows[0]["input_json"]))
 
     def page(
         self,
@@ -98,13 +101,19 @@ class States:
 
         def write(transaction: Transaction) -> JobState:
             if not transaction.execute(
-                "INSERT INTO jobs (action_id, state_id, crew_id, status, phase, deadline, fence, revision) "
-                "VALUES (?, ?, ?, ?, ?, ?, 0, 0) ON CONFLICT (action_id) DO NOTHING",
-                (job.action_id, job.id, job.crew_id, job.status, job.phase, job.deadline),
+                "INSERT INTO jobs (action_id, state_id, crew_id, status, phase, deadline, forked_from, prunable_since, "
+                "fence, revision) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, 0) ON CONFLICT (action_id) DO NOTHING",
+                (
+                    *(job.action_id, job.id, job.crew_id, job.status, job.phase),
+                    *(job.deadline, job.forked_from, job.finished_at),
+                ),
             ).rowcount:
                 if row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [job.action_id]).fetchone():
                     return _parse(row)
                 raise _archived(job.action_id)
+            # The source of a fork may have been erased since its content was read.
+            if job.forked_from and not transaction.execute(_HAS_CONTENT, [job.forked_from]).fetchone():
+                raise _gone(job.forked_from)
             transaction.execute(
                 "INSERT INTO flow_states (flow_uuid, method_name, timestamp, state_json) VALUES (?, 'admit', ?, ?)",
                 (job.id, _now(), state_json),
@@ -129,6 +138,7 @@ class States:
                 if not _save(transaction, job, job.model_dump_json(), step, "revision", row["revision"]):
                     raise _Overtaken
                 append_events(transaction, job.id, job.event_count - len(events), events)
+                count_change(transaction, job, step, events)
             return job
 
         while True:
@@ -138,7 +148,12 @@ class States:
                 continue
 
     def save_attempt(
-        self, job: JobState, step: str, events: Sequence[Event], also: Callable[[Transaction], None]
+        self,
+        job: JobState,
+        step: str,
+        events: Sequence[Event],
+        also: Callable[[Transaction], None],
+        counts: Counts | None = None,
     ) -> None:
         """Write an attempt's progress, unless the job has been taken from it. `job` already counts the events."""
         state_json = job.model_dump_json()
@@ -147,6 +162,7 @@ class States:
             if not _save(transaction, job, state_json, step, "fence", job.fence):
                 raise Fenced(f"job {job.id} has been stopped or taken over")
             append_events(transaction, job.id, job.event_count - len(events), events)
+            count_change(transaction, job, step, events, counts)
             also(transaction)
 
         self.database.write(write, turn=job.action_id)
@@ -163,8 +179,7 @@ class States:
             ).rowcount:
                 raise Conflict(f"job {action_id!r} is running; cancel it or let it end before archiving it")
             transaction.execute("DELETE FROM flow_states WHERE flow_uuid = ?", [job.id])
-            for table in ("inputs", "events", "journal"):
-                transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [job.id])
+            delete_content(transaction, job.id)
             audit.record(transaction, actor, "archived", action_id=action_id, crew_id=job.crew_id)
 
         self.database.write(write)
@@ -175,11 +190,16 @@ class States:
         raise UnknownId(f"no {what} has the id {value[:300]!r}")
 
 
+def delete_content(transaction: Transaction, state_id: str) -> None:
+    for table in ("inputs", "events", "journal"):
+        transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [state_id])
+
+
 def _save(transaction: Transaction, job: JobState, state_json: str, step: str, guard: str, expected: int) -> bool:
     if not transaction.execute(
-        "UPDATE jobs SET status = ?, phase = ?, deadline = ?, fence = ?, revision = revision + 1 "
+        "UPDATE jobs SET status = ?, phase = ?, deadline = ?, prunable_since = ?, fence = ?, revision = revision + 1 "
         f"WHERE action_id = ? AND {guard} = ?",
-        (job.status, job.phase, job.deadline, job.fence, job.action_id, expected),
+        (job.status, job.phase, job.deadline, job.finished_at, job.fence, job.action_id, expected),
     ).rowcount:
         return False
     transaction.execute(
@@ -200,6 +220,10 @@ def _parse(row: Row) -> JobState:
         return JobState.model_validate(state)
     except (json.JSONDecodeError, AttributeError, ValidationError) as error:
         raise StoreError("a job's stored state is damaged; restore the state directory from a backup") from error
+
+
+def _gone(action_id: str) -> Conflict:
+    return Conflict(f"the content of job {action_id!r} is gone, so nothing can safely go on from it")
 
 
 def _archived(action_id: str) -> Conflict:

@@ -12,10 +12,11 @@ from __future__ import annotations
 import hashlib
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from crewledger.receipts.database import Cursor, Row, Transaction
-from crewledger.receipts.errors import IncompatibleStore
+from crewledger.receipts.errors import IncompatibleStore, StoreError
 from crewledger.receipts.owners import Liveness
 from crewledger.receipts.postgres import dialect
 from crewledger.receipts.postgres.connections import Connection, Connections
@@ -103,6 +104,18 @@ class PostgresDatabase:
 
     def check(self) -> None:
         self.connections.run(self.schema, lambda connection: connection.execute("SELECT 1 FROM meta"), patient=False)
+
+    def verify(self) -> None:
+        for table in self.tables():
+            self.read(f"SELECT COUNT(*) FROM {table}")
+
+    def scrub(self) -> None:
+        """PostgreSQL's log, replicas and backups are beyond a client's reach. This frees the dead rows for reuse."""
+        sql = f"VACUUM {', '.join(self.tables())}".encode()
+        self.connections.run(self.schema, lambda connection: connection.execute(sql))
+
+    def copy_to(self, path: Path) -> None:
+        raise StoreError(f"back up {self.connections.name} with pg_dump, which takes both schemas at one instant")
 
     def close(self) -> None:
         self.owners.close()

@@ -1,0 +1,37 @@
+"""For those who run the server: its metrics, its OpenAPI document, and erasing a job."""
+
+from __future__ import annotations
+
+import asyncio
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from crewledger.flows.retention import Erased, erase
+from crewledger.server.context import CONTEXT
+from crewledger.server.messages import Body, reply
+from crewledger.server.metrics import StoreCollector
+from crewledger.server.openapi import document
+from crewledger.server.routing import ANY_ROLE, OPERATORS, ROUTES, Routes
+
+routes = Routes()
+
+
+@routes.get("/metrics", roles=ANY_ROLE, all_crews=True, response=None, media_types=("text/plain",))
+async def get_metrics(request: web.Request) -> web.Response:
+    """Metrics in Prometheus's text format."""
+    context = request.app[CONTEXT]
+    body = await asyncio.to_thread(generate_latest, StoreCollector(context.jobs, context.crews))
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+@routes.get("/openapi.json", roles=ANY_ROLE, response=None)
+async def get_openapi(request: web.Request) -> web.Response:
+    """This document."""
+    return reply(await asyncio.to_thread(document, request.app[ROUTES]))
+
+
+@routes.post("/jobs/{action_id}/erase", "/runs/{action_id}/erase", roles=OPERATORS, body=Body, response=Erased)
+async def erase_job(request: web.Request, body: Body) -> Erased:
+    """Remove the content of a finished job and of its forks for good. Ids and hashes stay."""
+    return await asyncio.to_thread(erase, request.app[CONTEXT].jobs, request.match_info["action_id"])
