@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from crewledger.flows.job import JobError, UncertainEffect
+from crewledger.flows.replay.journal import Journal
 from crewledger.flows.store.records import SKIPPED, Record, enclosing
 from crewledger.receipts import Receipt
 
@@ -40,6 +41,10 @@ def assess(records: list[Record], receipts: list[Receipt]) -> Doubt:
         key = receipt.call_key or ""
         return replays(key) or (key in live and live[key].status == "raised")
 
+    def runs_again(record: Record) -> bool:
+        return record.status == "started" or (record.kind != "step" and record.key in retries)
+
+    retries = Journal(records, receipts).retries
     effects = uncertain(receipts)
     return Doubt(
         effects,
@@ -47,7 +52,7 @@ def assess(records: list[Record], receipts: list[Receipt]) -> Doubt:
         [
             record
             for record in live.values()
-            if not record.repeatable and record.status == "started" and not replays(record.key)
+            if not record.repeatable and runs_again(record) and not replays(record.key)
         ],
     )
 

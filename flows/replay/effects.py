@@ -131,6 +131,12 @@ class _Performance:
             self.writes()
             self.fail(error)
             raise
+        except BaseException as error:
+            self.writes()
+            if error is self.error:
+                # Cancelled, as by asyncio.wait_for, whose caller may well try again.
+                _hold_in_doubt(scope, call, self.operation_id, error)
+            raise
         run.boundary("after-receipt", self.record)
         run.raised_effects.pop((call.name, call.payload_hash), None)
         writes = earlier.body.get("writes") if earlier and not self.watch else self.writes()
@@ -229,7 +235,7 @@ def _replay(parent: Scope, call: Call, record: Record) -> Any:
         raise
 
 
-def _hold_in_doubt(scope: Scope, call: Call, operation_id: str, error: Exception) -> None:
+def _hold_in_doubt(scope: Scope, call: Call, operation_id: str, error: BaseException) -> None:
     """Raising is no proof that nothing happened, so an equal call goes to the same receipt."""
     run = scope.run
     receipt = run.ledger.get(operation_id)

@@ -71,7 +71,10 @@ class Journal:
         if not failures:
             return False
         latest: dict[str, int] = {}
+        last_asked: dict[str, int] = {}
         for record in inside:
+            if record.kind == "model":
+                last_asked[record.scope] = max(last_asked.get(record.scope, 0), record.began)
             if record.body.get("happened") or (_succeeded(record) and record.kind in _PROGRESS):
                 for key in (*enclosing(record.key), ""):
                     latest[key] = max(latest.get(key, 0), record.began)
@@ -79,6 +82,8 @@ class Journal:
             failure.key
             for failure in failures
             if all(latest.get(key, 0) < (failure.ended or 0) for key in self._could_build_on(failure))
+            # A tool's error has gone into a prompt, however that call then went.
+            and (failure.kind not in ("effect", "read") or last_asked.get(failure.scope, 0) < (failure.ended or 0))
         }
         self.retries |= last
         return bool(last)
@@ -91,10 +96,13 @@ class Journal:
             self.weights.pop(last.key, None)
 
     def _could_build_on(self, failure: Record) -> list[str]:
-        """The failure's own scope, and the user code around it that may have caught it and gone on."""
-        outer = (self.records[key] for key in enclosing(failure.scope) if key in self.records)
-        catchers = (record for record in outer if record.kind in (*PLAIN_CODE, "effect") and "error" not in record.body)
-        return [failure.scope, *(record.key for record in catchers)]
+        """The failure's own scope, user code that may have caught it, and all around a call that ended well on it."""
+        scopes, absorbed = [failure.scope], False
+        for outer in filter(None, map(self.records.get, enclosing(failure.key))):
+            if absorbed or (outer.kind in (*PLAIN_CODE, "effect") and "error" not in outer.body):
+                scopes.append(outer.key)
+            absorbed |= outer.status == "returned"
+        return scopes
 
     def _learn(self, receipt: Receipt) -> None:
         """The ledger is written first, so it may know of an effect that the journal does not."""

@@ -26,6 +26,8 @@ class ModelCall(Scope):
     def __init__(self, parent: Scope, record: Record, agent: dict[str, str]) -> None:
         super().__init__(parent.run, parent, record)
         self.usage: Counter[str] = Counter()
+        #: What the model object keeps of this call for its next one.
+        self.kept: dict[str, Any] = {}
         self._call_id = str(record.ref)
         self._fields = _CHUNK | _NO_TASK | self.task | agent
         self._streamed = False
@@ -47,7 +49,7 @@ class ModelCall(Scope):
             self.run.recorder.stream(self._call_id, text, self._fields)
         usage = {name: count for name, count in self.usage.items() if count}
         self.run.job.usage.add(usage)
-        return {"usage": usage}
+        return {"usage": usage, **({"kept": self.kept} if self.kept else {})}
 
 
 def model_call(
@@ -59,13 +61,13 @@ def model_call(
     agent: dict[str, str],
     runs_tools: bool,
     on_answer: Callable[[ModelCall], None],
-    on_replay: Callable[[dict[str, int]], None],
+    on_replay: Callable[[Record], None],
 ) -> Procedure[Any]:
     run = parent.run
     key, record = yield from parent.locate("model", prompt.loose, model, guard=Weight.MODEL, exact=prompt.exact)
     if record and run.journal.replays(record):
         if key not in run.seen:
-            on_replay(record.body.get("usage", {}))
+            on_replay(record)
         return outcomes.replay(parent, record)
     with run.lock:
         record = run.begin(key, "model", model, exact=prompt.exact)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import traceback
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
+
+from pydantic import ValidationError
+from pydantic_core import PydanticCustomError
 
 from crewledger.flows.replay.control import review
 from crewledger.flows.replay.run import Run
@@ -13,7 +17,7 @@ from crewledger.flows.replay.writes import Holder, restore_writes
 from crewledger.flows.store.records import Record
 from crewledger.receipts import UnstorableValue, codec
 
-_SIMPLE = (str, int, float, bool, type(None))
+_LOST = object()
 
 
 def returned(run: Run, record: Record, value: Any) -> dict[str, Any]:
@@ -25,19 +29,23 @@ def returned(run: Run, record: Record, value: Any) -> dict[str, Any]:
 
 
 def raised(run: Run, error: BaseException) -> dict[str, Any]:
-    def simple(value: Any) -> Any:
-        return run.scrub(value) if isinstance(value, str) else codec.encode(value)
-
-    return {
-        "error": {
-            "classes": [codec.class_name(kind) for kind in type(error).__mro__[:-2]],
-            "type": type(error).__name__,
-            "text": run.scrub(str(error)),
-            "args": [simple(arg) for arg in error.args] if all(type(arg) in _SIMPLE for arg in error.args) else None,
-            "attributes": {name: simple(value) for name, value in vars(error).items() if type(value) in _SIMPLE},
-            "traceback": run.scrub("".join(traceback.format_exception(error)))[-20_000:],
-        }
+    attributes = dict(vars(error))
+    if isinstance(error, OSError):
+        attributes |= {name: getattr(error, name) for name in ("errno", "strerror", "filename")}
+    kept = {name: tree for name, value in attributes.items() if (tree := _kept(run, value)) is not _LOST}
+    stored = {
+        "classes": [codec.class_name(kind) for kind in type(error).__mro__[:-2]],
+        "type": type(error).__name__,
+        "text": run.scrub(str(error)),
+        "args": None if (args := _kept(run, list(error.args))) is _LOST else args,
+        "attributes": kept,
+        "lost": [name for name in attributes if name not in kept],
+        "traceback": run.scrub("".join(traceback.format_exception(error)))[-20_000:],
     }
+    if isinstance(error, ValidationError):
+        findings = json.loads(run.scrub(error.json(include_url=False, include_context=False)))
+        stored["validation"] = {"title": error.title, "errors": findings}
+    return {"error": stored}
 
 
 def replay(scope: Scope, record: Record, holders: tuple[Holder, ...] = ()) -> Any:
@@ -45,9 +53,9 @@ def replay(scope: Scope, record: Record, holders: tuple[Holder, ...] = ()) -> An
     run = scope.run
     try:
         if record.key not in run.seen:
-            run.seen.add(record.key)
             run.recorder.count_replay(record, run.journal.tokens_within(record))
             restore_writes((*scope.holders, *holders), record.body.get("writes"), record.ended or 0)
+            run.seen.add(record.key)
         if record.key in run.unstored:
             return run.unstored[record.key]
         if "unstorable" in record.body:
@@ -56,7 +64,7 @@ def replay(scope: Scope, record: Record, holders: tuple[Holder, ...] = ()) -> An
             return codec.decode(record.body["result"])
     except UnstorableValue as refusal:
         stop_for_value(scope, record, refusal)
-    raise _rebuilt(record.body["error"])
+    raise _rebuilt(scope, record)
 
 
 def stop_for_value(scope: Scope, record: Record, refusal: UnstorableValue) -> None:
@@ -64,15 +72,42 @@ def stop_for_value(scope: Scope, record: Record, refusal: UnstorableValue) -> No
     scope.abort(review("UnstorableValue", message))
 
 
-def _rebuilt(stored: dict[str, Any]) -> BaseException:
+def _kept(run: Run, value: Any) -> Any:
+    try:
+        return json.loads(run.scrub(codec.dumps(codec.encode(value))))
+    except UnstorableValue:
+        return _LOST
+
+
+def _rebuilt(scope: Scope, record: Record) -> BaseException:
     """An exception that is caught by the same handlers and reads the same, without calling its constructor."""
+    stored = record.body["error"]
+
+    def missing(_: BaseException, name: str) -> Any:
+        # CrewAI probes the errors of models for whatever they may hold.
+        if name in stored["lost"] and record.kind != "model":
+            refusal = UnstorableValue(f"the attribute {name!r} of the {stored['type']} that it raised cannot be stored")
+            stop_for_value(scope, record, refusal)
+        raise AttributeError(f"{stored['type']!r} object has no attribute {name!r}")
+
+    module = stored["classes"][0].partition(":")[0]
+    members = {"__str__": lambda _: stored["text"], "__getattr__": missing, "__module__": module}
     for name in stored["classes"]:
         with suppress(UnstorableValue, TypeError):
-            base = codec.find_class(name, BaseException)
-            members = {"__str__": lambda _: stored["text"], "__module__": stored["classes"][0].partition(":")[0]}
-            kind: Any = type(stored["type"], (base,), members)
-            error: BaseException = kind.__new__(kind)
-            error.args = (stored["text"],) if stored["args"] is None else tuple(codec.decode(stored["args"]))
-            vars(error).update({name: codec.decode(value) for name, value in stored["attributes"].items()})
+            error = _blank(type(stored["type"], (codec.find_class(name, BaseException),), members), stored)
+            error.args = (stored["text"],)
+            for attribute, tree in {"args": stored["args"], **stored["attributes"]}.items():
+                with suppress(UnstorableValue, TypeError, AttributeError):
+                    BaseException.__setattr__(error, attribute, codec.decode(tree))
             return error
     return Exception(stored["text"])
+
+
+def _blank(kind: Any, stored: dict[str, Any]) -> BaseException:
+    if not issubclass(kind, ValidationError):
+        return cast("BaseException", kind.__new__(kind))
+    findings: Any = [
+        {"type": PydanticCustomError(each["type"], each["msg"]), "loc": tuple(each["loc"]), "input": each["input"]}
+        for each in stored["validation"]["errors"]
+    ]
+    return cast("BaseException", kind.from_exception_data(stored["validation"]["title"], findings))

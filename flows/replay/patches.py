@@ -47,7 +47,7 @@ def apply(patch: Patch, root: MutableMapping[str, Any], decode: Callable[[Tree],
         try:
             parent: Any = root
             for part in path[:-1]:
-                parent = _member(parent, part)
+                parent = member(parent, part)
             _apply_one(operation, parent, path[-1], [*operands[:-1], *map(decode, operands[-1:])])
         except (UnstorableValue, LookupError, AttributeError, TypeError) as error:
             cause = error if isinstance(error, UnstorableValue) else "it no longer has the recorded shape"
@@ -70,14 +70,14 @@ def _apply_one(operation: str, parent: Any, name: str | int, operands: list[Any]
     elif operation == "set":
         _assign(parent, name, operands[0])
     elif operation == "own":
-        _assign(parent, name, copy.deepcopy(_member(parent, name)))
-    elif isinstance(sequence := _member(parent, name), str):
+        _assign(parent, name, copy.deepcopy(member(parent, name)))
+    elif isinstance(sequence := member(parent, name), str):
         _assign(parent, name, sequence[: operands[0]] + operands[1])
     else:
         sequence[operands[0] :] = operands[1]
 
 
-def _member(parent: Any, name: Any) -> Any:
+def member(parent: Any, name: Any) -> Any:
     return parent[name] if isinstance(parent, MutableMapping | list) else getattr(parent, name)
 
 

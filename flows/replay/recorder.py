@@ -81,7 +81,7 @@ class Recorder:
                 rows, replayed, events = list(self._rows.values()), self._replayed, self._events
                 self._rows, self._replayed, self._events, self._open_chunks = {}, [], [], {}
                 self.job.event_count += len(events)
-                job = self.job.model_copy()
+                job = self.job.model_copy(update={"usage": self.job.usage.model_copy()})
                 spent = job.usage.total_tokens - self._tokens_counted
                 counts = {("tokens_spent", ""): spent, ("tokens_saved", ""): self._tokens_saved}
                 self._tokens_counted, self._tokens_saved = job.usage.total_tokens, 0

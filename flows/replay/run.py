@@ -13,6 +13,7 @@ from crewledger.flows.replay.control import TAKEN, Control
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.replay.write_order import WriteOrder
 from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Kind, Record, enclosing
 from crewledger.receipts import Ledger, StoreError
 from crewledger.receipts.errors import Fenced
@@ -36,6 +37,8 @@ class Run:
         #: Keys whose records this attempt has written or replayed, and the outcomes among them with no stored form.
         self.seen: set[str] = set()
         self.unstored: dict[str, Any] = {}
+        self.write_order = WriteOrder(journal, self.seen)
+        self._earlier_failures = frozenset(journal.retries)
         #: Operation ids of this job's effects that raised, by name and payload hash.
         self.raised_effects: dict[tuple[str, str], str] = {}
         #: What each such effect raised, to tell whether that is what failed the job.
@@ -83,7 +86,7 @@ class Run:
             self.journal.weigh(record)
             self.recorder.put(record)
             self.seen.add(record.key)
-            if record.kind in SKIPPED:
+            if record.kind in SKIPPED and not ("error" in outcome and record.key in self._earlier_failures):
                 self.job.barren_attempts = 0
 
     def note(self, name: str, **body: Any) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from crewledger.flows.replay.control import TAKEN, Halt, review
 from crewledger.flows.replay.journal import Weight
-from crewledger.flows.store.records import Kind, Record
+from crewledger.flows.store.records import SKIPPED, Kind, Record
 from crewledger.receipts.procedure import Procedure
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 #: How long a call waits for calls that ran beside it to be replayed, once nothing else is moving.
 PATIENCE = 3.0
 POLL = 0.005
+#: How long the calls that match a record exactly have to claim it, before one that is only like it may.
+HEAD_START = 0.5
 
 current_scope: ContextVar[Scope | None] = ContextVar("crewledger_scope", default=None)
 
@@ -59,6 +61,9 @@ class Scope:
     def rewind(self) -> None:
         """Make every record in this scope one that replay has yet to reach."""
         self._unreached: defaultdict[str, dict[str, Record]] = defaultdict(dict)
+        self._exactly: defaultdict[tuple[str, str | None], dict[str, Record]] = defaultdict(dict)
+        self._look_alikes: list[object] = []
+        self._head_start_ends: float | None = None
         self._weighty: dict[str, Weight] = {}
         self._next_ordinal: Counter[str] = Counter()
         self._last_progress = time.monotonic()
@@ -66,7 +71,8 @@ class Scope:
         with self.run.lock:
             children = () if self.unrecorded else journal.children.get(self.key, {}).values()
             for record in sorted(children, key=lambda record: int(record.key.rpartition("#")[2])):
-                self._unreached[record.key.rpartition("#")[0]][record.key] = record
+                stem = record.key.rpartition("#")[0]
+                self._unreached[stem][record.key] = self._exactly[stem, record.body.get("exact")][record.key] = record
                 if weight := journal.weights.get(record.key):
                     self._weighty[record.key] = weight
 
@@ -127,14 +133,18 @@ class Scope:
         """
         stem = f"{self.key}/{kind}:{stem}".removeprefix("/")
         self.check()
-        if record := self._reach(stem, exact):
-            return record.key, record
+        if exact and (self.kind in SKIPPED or kind == "delegation"):
+            yield from self._let_exact_matches_go_first(stem, exact)
+        record = self._reach(stem, exact)
         began = time.monotonic()
-        while missed := self._missed(guard):
+        while not record and (missed := self._missed(guard) or self._missed_around(guard)):
             if self.is_still(began):
                 self.abort(review("ReplayDrift", _drift(kind, name, missed, self.place())))
-            yield POLL
-            self.check()
+            yield from self._pause()
+        while self.run.write_order.holds_back(kind, record, PATIENCE):
+            yield from self._pause()
+        if record:
+            return record.key, record
         with self.run.lock:
             while True:
                 key = f"{stem}#{self._next_ordinal[stem]}"
@@ -159,15 +169,30 @@ class Scope:
             )
             self.abort(review("ReplayDrift", message, waiver=self.key))
 
+    def _pause(self) -> Procedure[None]:
+        yield POLL
+        self.check()
+
+    def _let_exact_matches_go_first(self, stem: str, exact: str) -> Procedure[None]:
+        """Among parallel calls that differ only in an id, one that had not begun must not take another's record."""
+        if not self._unreached.get(stem) or self._exactly.get((stem, exact)):
+            return
+        ends = self._head_start_ends = self._head_start_ends or time.monotonic() + HEAD_START
+        queue, ticket = self._look_alikes, object()
+        queue.append(ticket)
+        try:
+            while self._unreached.get(stem) and (queue[0] is not ticket or time.monotonic() < ends):
+                yield from self._pause()
+        finally:
+            queue.remove(ticket)
+
     def _reach(self, stem: str, exact: str | None) -> Record | None:
         with self.run.lock:
             if not (candidates := self._unreached.get(stem)):
                 return None
-            record = next(iter(candidates.values()))
-            if exact and record.body.get("exact") != exact:
-                # Calls that differ only in an id or a date may arrive in any order.
-                record = next((other for other in candidates.values() if other.body.get("exact") == exact), record)
-            del candidates[record.key]
+            # Calls that differ only in an id or a date may arrive in any order.
+            record = next(iter((self._exactly.get((stem, exact)) or candidates).values()))
+            del candidates[record.key], self._exactly[stem, record.body.get("exact")][record.key]
             self._weighty.pop(record.key, None)
             for scope in self.lineage():
                 scope._last_progress = time.monotonic()
@@ -177,6 +202,13 @@ class Scope:
         with self.run.lock:
             missed = (self.run.journal.records[key] for key, weight in self._weighty.items() if weight & guard)
             return min(missed, key=lambda record: record.began, default=None) if guard else None
+
+    def _missed_around(self, guard: Weight) -> Record | None:
+        """A read or a model call is let through unmatched, so an effect inside it answers to the scope around."""
+        if self.kind not in ("read", "model") or not self.parent or self._unreached:
+            return None
+        guard &= Weight.EFFECT
+        return self.parent._missed(guard) or self.parent._missed_around(guard)
 
 
 def _drift(kind: Kind, name: str, missed: Record, place: str) -> str:

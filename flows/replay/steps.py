@@ -33,6 +33,13 @@ class _Step:
     outcome: dict[str, Any] = field(default_factory=dict)
     #: Whether the Flow stopped waiting for it, as it does for the loser of a race.
     cancelled: bool = False
+    #: Whether the Flow goes on after its error, as it does in a race.
+    may_fail: bool = False
+    result: Any = None
+
+    @property
+    def settled(self) -> bool:
+        return not self.scope.aborted and (self.may_fail or "error" not in self.record.body)
 
 
 class Steps:
@@ -59,6 +66,7 @@ class Steps:
         *,
         repeatable: bool,
         save_at_once: bool,
+        may_fail: bool,
     ) -> Any:
         """Run or replay a step. `deliver` is CrewAI's own handling of a step, given the method to call."""
         taken: list[Record] = []
@@ -69,9 +77,9 @@ class Steps:
             taken.extend(filter(None, [record]))
             if record and record.finished:
                 return await self._replay(record)
-            result = await self._perform(
-                self._begin(key, name, record, repeatable), partial(method, *args, **kwargs), method, record
-            )
+            begun = self._begin(key, name, record, repeatable)
+            begun.may_fail = may_fail
+            result = await self._perform(begun, partial(method, *args, **kwargs), method, record)
             if save_at_once:
                 self._run.save(self._scope)
             return result
@@ -115,6 +123,9 @@ class Steps:
             await self._await_cancellation(record)
         await self._await_turn(record)
         self._restore_up_to(record.body["group"])
+        if path := record.body.get("held_at"):
+            # It returned a part of the state, which its listeners may go on to change.
+            self._run.unstored[record.key] = self._holder.at(path)
         outer = Scope(self._run, self._scope)
         outer.holders = self._outer_holders
         return outcomes.replay(outer, record)
@@ -156,7 +167,7 @@ class Steps:
         try:
             result = await drive_async(calls.inside(step.scope, call))
             self._run.boundary("after-step", step.record)
-            step.outcome = outcomes.returned(self._run, step.record, result)
+            step.result, step.outcome = result, outcomes.returned(self._run, step.record, result)
             self._run.control.leave(step.scope)
             await self._await_turn(earlier)
         except asyncio.CancelledError:
@@ -190,7 +201,7 @@ class Steps:
             run.recorder.put(record)
         self._unrecorded.append(step)
         if not self._holder.steps:
-            clean = [step for step in self._unrecorded if not step.scope.aborted and "error" not in step.record.body]
+            clean = [step for step in self._unrecorded if step.settled]
             self._commit(self._unrecorded if clean == self._unrecorded else [s for s in clean if not s.cancelled])
         run.control.leave(step.scope)
 
@@ -209,7 +220,9 @@ class Steps:
         with run.lock:
             tick = run.journal.tick()
             for step in group:
-                shared = {"group": tick, **({"patch": patch} if step is group[-1] and patch else {})}
+                shared: dict[str, Any] = {"group": tick, **({"patch": patch} if step is group[-1] and patch else {})}
+                if path := now.path_of(step.result):
+                    shared["held_at"] = path
                 failure = {"error": step.record.body["error"]} if "error" in step.record.body else {}
                 run.finish(step.record, step.outcome | shared | failure)
                 if not failure and not step.cancelled:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import MutableMapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
@@ -28,6 +29,11 @@ class Snapshot:
         inside = {tuple(op[1][:depth]) for op in patch for depth in (1, 2) if len(op[1]) > depth or op[0] == "tail"}
         replaced = (path for path in inside if self.objects.get(path) is not later.objects.get(path))
         return [["own", list(path)] for path in sorted(replaced, key=len)] + patch
+
+    def path_of(self, value: Any) -> list[str] | None:
+        """Where a changeable object is held, if it is one of those near the top."""
+        paths = (list(path) for path, held in self.objects.items() if held is value)
+        return next(paths, None) if isinstance(value, list | dict | set | BaseModel) else None
 
     def digest(self, path: list[Any]) -> str:
         tree: codec.Tree = self.tree
@@ -54,8 +60,11 @@ class Holder:
         for name, value in values.items():
             objects[name,] = value
             members = codec.members(value) if isinstance(value, BaseModel) else value if type(value) is dict else {}
-            objects |= {(name, key): member for key, member in list(members.items())}
+            objects |= {(name, key): member for key, member in list(members.items()) if type(key) is str}
         return Snapshot({name: codec.encode(value, stand_in=_by_identity) for name, value in values.items()}, objects)
+
+    def at(self, path: list[str]) -> Any:
+        return reduce(patches.member, path, self.values)
 
     def touch(self, scope: Scope) -> None:
         """Code in `scope` is about to use the values. Among overlapping steps, changes belong to the last to do so."""

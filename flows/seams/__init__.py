@@ -13,6 +13,7 @@ SEAMS = (
     "credentials",
     "model_calls",
     "structured_repair",
+    "mcp_calls",
     "tool_calls",
     "tool_results",
     "crews",

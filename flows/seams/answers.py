@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from crewai import Agent
+from crewai import Agent, Task
 from crewai.agents.cache.cache_handler import CacheHandler
 from crewai.utilities.agent_utils import is_inside_event_loop
 
@@ -54,7 +54,8 @@ def _answer(scope: Scope, original: Callable[..., Any], agent: Agent, /, *args: 
     if scope.kind in ("task", "agent"):
         scope.last_round = inner.round
     tools = kwargs.get("tools", args[2] if len(args) > 2 else None)
-    inner.subject = _ToolBookkeeping(agent, [*(tools if isinstance(tools, list) else []), *(agent.tools or [])])
+    task = kwargs.get("task", args[0] if args else None)
+    inner.subject = _ToolBookkeeping(agent, task, [*(tools if isinstance(tools, list) else []), *(agent.tools or [])])
     return (yield from calls.enter_container(inner, record, body))
 
 
@@ -79,14 +80,17 @@ def _rewind(scope: Scope) -> None:
 class _ToolBookkeeping:
     """CrewAI counts and caches tool calls before they reach us, and would otherwise not let replay make them again."""
 
-    def __init__(self, agent: Agent, tools: list[Any]) -> None:
-        self._counts = [(tool, tool.current_usage_count) for tool in tools if getattr(tool, "max_usage_count", None)]
+    def __init__(self, agent: Agent, task: Any, tools: list[Any]) -> None:
+        counters = [(tool, "current_usage_count") for tool in tools if getattr(tool, "max_usage_count", None)]
+        # In text mode every third result of a task's tools carries a reminder of the format.
+        counters += [(task, "used_tools")] if isinstance(task, Task) else []
+        self._counts = [(owner, name, getattr(owner, name)) for owner, name in counters]
         cache = agent.tools_handler.cache if agent.tools_handler else None
         self._cache = cache._cache if cache else {}
         self._cached = set(self._cache)
 
     def restore(self) -> None:
-        for tool, count in self._counts:
-            tool.current_usage_count = count
+        for owner, name, count in self._counts:
+            setattr(owner, name, count)
         for key in set(self._cache) - self._cached:
             self._cache.pop(key, None)

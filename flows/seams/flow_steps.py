@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, MutableMapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -19,11 +20,15 @@ from crewledger.receipts.procedure import Procedure
 
 _CREWAI_ATTRIBUTES = {*PublicFlow.model_fields, *PublicFlow.__private_attributes__, "_flow_post_init_done"}
 
+#: The Flow in whose race this code runs. CrewAI ignores the errors of all that a race sets off.
+_racing: ContextVar[Any] = ContextVar("crewledger_racing", default=None)
+
 
 def install() -> None:
     require_private(Flow, "_state", "_methods", "_definition")
     Flow._stamp_state_id  # noqa: B018
     around(Flow, "kickoff_async", _kickoff)
+    around(Flow, "_execute_racing_listeners", _race)
     instead(Flow, "_execute_method", _execute_method)
     read_state = vars(Flow)["state"].fget
 
@@ -85,6 +90,14 @@ def _kickoff(scope: Scope, original: Callable[..., Any], flow: Any, /, *args: An
     return (yield from calls.enter_container(inner, record, run))
 
 
+def _race(_: Scope, original: Callable[..., Any], flow: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    token = _racing.set(flow)
+    try:
+        return (yield partial(original, flow, *args, **kwargs))
+    finally:
+        _racing.reset(token)
+
+
 def _execute_method(
     scope: Scope,
     original: Callable[..., Any],
@@ -105,4 +118,5 @@ def _execute_method(
         repeatable=bool(conduct_of(flow._methods[name]) or conduct_of(type(flow))),
         # What follows the step at once shows the world that it has finished.
         save_at_once=bool(flow.persistence or definition.persist or definition.human_feedback),
+        may_fail=_racing.get() is flow,
     )

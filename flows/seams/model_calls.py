@@ -11,8 +11,9 @@ from typing import Any
 
 from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
 from crewai.events.types.llm_events import LLMStreamChunkEvent
-from crewai.llms.base_llm import BaseLLM, call_stream_override
+from crewai.llms.base_llm import BaseLLM, call_stream_override, llm_call_context
 from crewai.types.usage_metrics import UsageMetrics
+from crewai.utilities.rpm_controller import RPMController
 from pydantic import BaseModel
 
 from crewledger.flows.job import Usage
@@ -24,14 +25,19 @@ from crewledger.flows.replay.run import label
 from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.seams.patching import around_overrides, instead, require_private, wrapped
 from crewledger.flows.seams.tool_calls import belongs_to_tool
+from crewledger.flows.store.records import Record
+from crewledger.receipts import codec
 from crewledger.receipts.procedure import Procedure
 
 _PARAMETERS = tuple(inspect.signature(BaseLLM.call).parameters)[1:]
 _SHORTEST_KEY = 8
+#: What provider classes keep of one call to send with the next.
+_KEPT = ("_previous_thinking_blocks", "_last_response_id", "_last_reasoning_items")
 
 
 def install() -> None:
     require_private(BaseLLM, "_token_usage")
+    require_private(RPMController, "_current_rpm")
     around_overrides(BaseLLM, ("call", "acall"), _call)
     instead(BaseLLM, "_track_token_usage_internal", _count_tokens)
 
@@ -51,6 +57,7 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
         scope.run.secrets.add(key)
     shape, agent = given.get("response_model"), given.get("from_agent")
     before = _totals(llm)
+    wants_chunks = "stream" in vars(llm) and bool(llm._effective_stream())
 
     def ask() -> Any:
         return original(llm, *args, **kwargs)
@@ -59,6 +66,8 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
         # A custom model may keep its own totals and never report a single call.
         if not call.usage:
             call.usage.update({name: total - before[name] for name, total in _totals(llm).items()})
+        private = getattr(llm, "__pydantic_private__", None) or {}
+        call.kept = {name: codec.encode(private[name], stand_in=str) for name in _KEPT if private.get(name)}
 
     # Providers treat a streamed call with a schema or with functions to run differently, so those are left alone.
     streaming = scope.run.job.stream and not shape and not functions
@@ -68,12 +77,12 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
             answer = yield from model_call(
                 scope,
                 str(llm.model),
-                fingerprint([*_texts(given.get("messages")), getattr(shape, "__name__", "")]),
+                fingerprint([*_texts(given.get("messages")), getattr(shape, "__name__", "")], hint=str(llm.model)),
                 ask,
                 agent={"agent_role": label(agent.role), "agent_id": str(agent.id)} if agent else {},
                 runs_tools=bool(functions),
                 on_answer=count,
-                on_replay=partial(_add_to_totals, llm),
+                on_replay=partial(_as_if_asked, llm, given, wants_chunks),
             )
     finally:
         if sink:
@@ -101,7 +110,12 @@ def _stream(_: Any, event: Any) -> None:
 
 def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that the provider class calls by itself is a tool like any other."""
-    if conduct_of(function) or belongs_to_tool(function):
+    # CrewAI's own, such as the one that hands in an agent's plan, only pass their arguments back.
+    if (
+        conduct_of(function)
+        or belongs_to_tool(function)
+        or str(getattr(function, "__module__", "")).startswith("crewai.")
+    ):
         return function
 
     def seam(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
@@ -141,7 +155,15 @@ def _totals(llm: BaseLLM) -> dict[str, int]:
     return {name: getattr(summary, name, 0) for name in Usage.model_fields}
 
 
-def _add_to_totals(llm: BaseLLM, usage: dict[str, int]) -> None:
-    """Code that reads a crew's `token_usage` gets what an uninterrupted run would give it."""
-    for name, count in usage.items():
+def _as_if_asked(llm: Any, given: dict[str, Any], wants_chunks: bool, record: Record) -> None:
+    """Leave what the call left besides its answer, so that code around it sees an uninterrupted run."""
+    for name, count in record.body.get("usage", {}).items():
         llm._token_usage[name] = llm._token_usage.get(name, 0) + count
+    for name, tree in record.body.get("kept", {}).items():
+        setattr(llm, name, codec.decode(tree))
+    if wants_chunks and isinstance(text := record.body.get("result"), str):
+        with llm_call_context():
+            llm._emit_stream_chunk_event(text, from_task=given.get("from_task"), from_agent=given.get("from_agent"))
+    # The provider saw no request, so `max_rpm` need not slow the replay down.
+    if limiter := getattr(given.get("from_agent"), "_rpm_controller", None):
+        limiter._current_rpm = max(0, limiter._current_rpm - 1)

@@ -17,7 +17,8 @@ from crewledger.receipts.procedure import Procedure
 
 
 def install() -> None:
-    around(Memory, ("recall", "extract_memories", "remember", "remember_many", "forget"), _once)
+    around(Memory, ("recall", "list_records", "list_scopes", "list_categories", "info", "tree"), _once)
+    around(Memory, ("extract_memories", "remember", "remember_many", "update", "forget", "reset", "reset_all"), _once)
     around(Knowledge, ("query", "aquery"), _once)
 
 

@@ -11,9 +11,10 @@ from typing import Any
 from crewai import Task
 
 from crewledger.flows.replay import calls
+from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.run import label
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.seams.patching import around
+from crewledger.flows.seams.patching import around, require_private
 from crewledger.flows.store.records import Record
 from crewledger.receipts.procedure import Procedure
 
@@ -21,6 +22,7 @@ _opened: ContextVar[tuple[Scope, Record] | None] = ContextVar("crewledger_opened
 
 
 def install() -> None:
+    require_private(Task, "_original_description", "_original_expected_output")
     around(Task, "execute_async", _hand_to_thread)
     around(Task, ("_execute_core", "_aexecute_core"), _execute)
     around(Task, ("_save_file", "_save_artifact"), _save_once)
@@ -53,16 +55,21 @@ def _execute(scope: Scope, original: Callable[..., Any], task: Task, agent: Any,
 def _open(scope: Scope, task: Task, agent: Any) -> Procedure[tuple[Scope, Record]]:
     run = scope.run
     siblings = scope.subject.tasks if scope.kind == "crew" else [task]
-    index = next((index for index, sibling in enumerate(siblings) if sibling is task), 0)
+    index = next((index for index, sibling in enumerate(siblings) if sibling is task), None)
     # A task without a name goes by its position, as its description is part of a prompt.
-    inner, record, new = yield from calls.open_container(scope, "task", task.name or f"task {index + 1}", task.key[:16])
+    name = task.name or ("planning" if index is None else f"task {index + 1}")
+    # These are what CrewAI makes the task's key from. The key itself would change with a date in either.
+    asked = fingerprint(
+        [task._original_description or task.description, task._original_expected_output or task.expected_output]
+    )
+    inner, record, new = yield from calls.open_container(scope, "task", name, asked.loose, asked.exact)
     if new:
         with run.lock:
             record.ref = str(uuid.uuid5(uuid.UUID(run.job.id), record.key))
             run.recorder.put(record)
     role = getattr(agent or task.agent, "role", "")
     inner.subject = task
-    inner.task = {"task_id": record.ref, "task_index": index, "task_name": record.name, "agent_role": label(role)}
+    inner.task = {"task_id": record.ref, "task_index": index or 0, "task_name": record.name, "agent_role": label(role)}
     if new:
         run.recorder.emit("task_started", inner.task)
     return inner, record

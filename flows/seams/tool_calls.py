@@ -22,6 +22,7 @@ from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.run import note_stray_call
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.mcp_calls import McpToolError, as_failure
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.flows.seams.reading_tools import only_reads
 from crewledger.receipts.procedure import Procedure
@@ -78,6 +79,8 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
         inner, record, _ = yield from calls.open_container(scope, "delegation", tool.name, stem, asked.exact)
         inner.subject = tool
         return (yield from calls.enter_container(inner, record, partial(function, *args, **kwargs)))
+    except McpToolError as error:
+        return as_failure(tool, error)
     except Exception as error:
         errors[id(tool)] = error
         raise
@@ -89,7 +92,7 @@ def _conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> Co
     if isinstance(tool, _ALWAYS_ENTERED) and function.__module__.startswith("crewai."):
         return Conduct("resumable")
     named = scope and not scope.run.read_only_tools.isdisjoint(
-        (tool.name, sanitize_tool_name(tool.name), type(tool).__name__)
+        (tool.name, sanitize_tool_name(tool.name), type(tool).__name__, getattr(tool, "original_tool_name", None))
     )
     return Conduct("read" if named or only_reads(type(tool)) else "effect")
 

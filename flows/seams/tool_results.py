@@ -12,7 +12,7 @@ from crewai.utilities import tool_result_artifacts
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import around
-from crewledger.receipts import codec
+from crewledger.receipts import UnstorableValue, codec
 from crewledger.receipts.procedure import Procedure
 
 
@@ -23,15 +23,13 @@ def install() -> None:
 
 
 def _wording(scope: Scope, original: Callable[..., str], tool: Any, result: Any) -> Procedure[Any]:
-    """A set prints in an order that differs between processes."""
-    tree = None if isinstance(result, str) else codec.encode(result, stand_in=codec.opaque)
-    if tree is None or 'set","v":' not in codec.dumps(tree):
-        return (yield partial(original, tool, result))
-    return (
-        yield from calls.recorded(
-            scope, "memo", "wording", partial(original, tool, result), stem=codec.digest(tree)[:20]
-        )
-    )
+    """A value that is equal may print differently, as a set does under another hash seed."""
+    word = partial(original, tool, result)
+    try:
+        stem = None if isinstance(result, str) else codec.digest(codec.encode(result))[:20]
+    except UnstorableValue:
+        stem = None
+    return (yield from calls.recorded(scope, "memo", "wording", word, stem=stem)) if stem else (yield word)
 
 
 def _file_name(scope: Scope, original: Callable[..., str], *args: Any) -> Procedure[Any]:

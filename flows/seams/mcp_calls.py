@@ -1,0 +1,58 @@
+"""CrewAI sends an MCP call again after a timeout and turns its errors into results. An effect is sent once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from crewai.tools.mcp_native_tool import MCPNativeTool
+from crewai.tools.mcp_tool_wrapper import MCPToolWrapper
+from crewai.tools.tool_failure import ToolFailure, ToolFailureReason
+
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import instead
+from crewledger.receipts import NotApplied
+from crewledger.receipts.procedure import Procedure, drive
+
+
+class McpToolError(Exception):
+    """The server says that its tool raised, which is no proof that the tool did nothing."""
+
+
+def install() -> None:
+    """Comes before the seam for tool calls, so that this runs inside the effect."""
+    MCPNativeTool._extract_content  # noqa: B018
+    MCPToolWrapper._execute_tool_with_timeout  # noqa: B018
+    instead(MCPNativeTool, "_run", partial(_once, _send))
+    instead(MCPToolWrapper, "_run", partial(_once, lambda tool, given: tool._execute_tool_with_timeout(**given)))
+
+
+def as_failure(tool: Any, error: McpToolError) -> ToolFailure:
+    """What CrewAI gives for such an error."""
+    details = {"server": tool.server_name, "tool": tool.original_tool_name}
+    return ToolFailure(message=str(error), reason=ToolFailureReason.MCP_ERROR, details=details)
+
+
+def _once(send: Callable[..., Any], scope: Scope, original: Callable[..., Any], tool: Any, /, **arguments: Any) -> Any:
+    def sending() -> Procedure[Any]:
+        return (yield partial(send, tool, arguments))
+
+    return drive(sending()) if scope.kind == "effect" else original(tool, **arguments)
+
+
+async def _send(tool: Any, arguments: dict[str, Any]) -> Any:
+    client = tool._client_factory()
+    try:
+        await client.connect()
+    except Exception as error:
+        raise NotApplied(f"the MCP server of {tool.original_tool_name} cannot be reached: {error}") from error
+    client.max_retries = 1
+    try:
+        reply = await client.call_tool_result(tool.original_tool_name, arguments)
+    finally:
+        await client.disconnect()
+    text = tool._extract_content(reply.content)
+    if reply.is_error:
+        raise McpToolError(text)
+    return text
