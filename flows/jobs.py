@@ -13,7 +13,7 @@ from crewledger.flows import doubt, forks
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState
 from crewledger.flows.request import Request, checked_action_id
-from crewledger.flows.store.directory import open_directory
+from crewledger.flows.store.directory import open_directory, require_cluster_extra
 from crewledger.flows.store.events import StoredEvent, read_events, reopen_log
 from crewledger.flows.store.records import Record, read_records, write_records
 from crewledger.flows.store.states import States
@@ -32,6 +32,14 @@ class Jobs:
     @classmethod
     def open(cls, directory: Path) -> Self:
         return cls(*open_directory(directory))
+
+    @classmethod
+    def connect(cls, database_url: str, directory: Path | None = None, *, vouch: bool = True) -> Self:
+        """Both stores in PostgreSQL. A `directory` holds this node's locks."""
+        require_cluster_extra("psycopg")
+        from crewledger.flows.store.postgres import open_postgres
+
+        return cls(*open_postgres(database_url, directory, vouch=vouch))
 
     def close(self) -> None:
         self.database.close()

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from crewledger.receipts.errors import StoreUnavailable
+
+T = TypeVar("T")
 
 # A change that another process makes is found by looking again.
 _LOOK_AGAIN_SECONDS = 1.0
+_OUTAGE_SECONDS = 60.0
 
 
 class Closing(Exception):
@@ -35,6 +42,17 @@ class Watcher:
         if self.trouble:
             raise self.trouble
 
+    async def read(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Read from the store. The job goes on through a restart of the database, and so does the wait for it."""
+        patience = time.monotonic() + _OUTAGE_SECONDS
+        while True:
+            try:
+                return await asyncio.to_thread(call, *arguments)
+            except StoreUnavailable:
+                if time.monotonic() > patience:
+                    raise
+            await self.wait()
+
 
 class Changes:
     def __init__(self) -> None:
@@ -51,6 +69,9 @@ class Changes:
             self._watchers[action_id].discard(watcher)
             if not self._watchers[action_id]:
                 del self._watchers[action_id]
+
+    def watched(self) -> list[str]:
+        return list(self._watchers)
 
     def notify(self, action_id: str, *, only_events: bool = False) -> None:
         for watcher in self._watchers.get(action_id, ()):

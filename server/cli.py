@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from crewledger.server.commands import serve
+from crewledger.server.commands import migrate, serve
 
 REFUSED = 2
 
@@ -19,6 +19,8 @@ def crewledger() -> None:
 
 
 crewledger.add_command(serve.serve)
+crewledger.add_command(serve.worker)
+crewledger.add_command(migrate.migrate)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -30,6 +31,8 @@ class Context:
     changes: Changes
     crews: list[str]
     draining: bool = False
+    #: Says why a node cannot take work, if it cannot, without waiting for an outage to end.
+    node_trouble: Callable[[], Awaitable[str | None]] | None = None
 
 
 CONTEXT = web.AppKey("context", Context)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
 import portalocker
@@ -23,26 +23,27 @@ from crewledger.server.logs import configure_logging
 from crewledger.server.pruner import pruning
 from crewledger.server.settings import MAX_TOKEN_BYTES, BadSetting, Settings
 from crewledger.server.supervisor import Supervisor
+from crewledger.server.worker import open_jobs
 
 log = logging.getLogger("crewledger")
 
 
-def serve_until_stopped(settings: Settings, on_ready: Callable[[str], None]) -> None:
+def serve_until_stopped(settings: Settings, on_ready: Callable[[str], None], *, http: bool = True) -> None:
     configure_logging(settings.log_format)
     with (
-        _sole_server(settings.state_dir),
-        closing(Jobs.open(settings.state_dir)) as jobs,
+        sole_server(settings.state_dir),
+        closing(open_jobs(settings)) as jobs,
         pruning(jobs, settings.retention_days),
     ):
         try:
-            asyncio.run(_serve(settings, jobs, on_ready))
+            asyncio.run(_serve(settings, jobs, on_ready, http=http))
         except RegistryError as refusal:
             raise BadSetting("REGISTRY", f"is unusable: {refusal}") from None
         except asyncio.CancelledError:
             log.info("stopped while starting")
 
 
-async def _serve(settings: Settings, jobs: Jobs, on_ready: Callable[[str], None]) -> None:
+async def _serve(settings: Settings, jobs: Jobs, on_ready: Callable[[str], None], *, http: bool) -> None:
     stop = asyncio.Event()
     # A registry can take any time to import, and there is nothing to drain until it has.
     if starting := asyncio.current_task():
@@ -50,27 +51,44 @@ async def _serve(settings: Settings, jobs: Jobs, on_ready: Callable[[str], None]
     changes = Changes()
     async with Supervisor(settings, jobs, changes) as supervisor:
         _on_signal(stop.set)
-        dispatcher = LocalDispatcher(settings, jobs, supervisor, changes)
-        context = Context(settings, jobs, dispatcher, changes, supervisor.crews)
-        runner = web.AppRunner(
-            build_app(context),
-            access_log=None,
-            handler_cancellation=True,
-            shutdown_timeout=1,
-            max_field_size=MAX_TOKEN_BYTES + 64,
-            auto_decompress=False,
-        )
-        await runner.setup()
-        try:
-            url = await _listen(runner, settings)
+        async with AsyncExitStack() as stack:
+            dispatcher, trouble = await _join(stack, settings, jobs, supervisor, changes)
+            context = Context(settings, jobs, dispatcher, changes, supervisor.crews, node_trouble=trouble)
+            url = await stack.enter_async_context(_serving(context)) if http else ""
             async with dispatcher:
                 on_ready(url)
                 await stop.wait()
                 log.info("draining")
                 context.draining = True
-        finally:
-            changes.close()
-            await runner.cleanup()
+
+
+async def _join(
+    stack: AsyncExitStack, settings: Settings, jobs: Jobs, supervisor: Supervisor, changes: Changes
+) -> tuple[LocalDispatcher, Callable[[], Awaitable[str | None]] | None]:
+    if not settings.database_url:
+        return LocalDispatcher(settings, jobs, supervisor, changes), None
+    from crewledger.server.cluster.node import Node
+
+    node = Node(settings, jobs, supervisor, changes)
+    return await stack.enter_async_context(node.joined()), node.trouble
+
+
+@asynccontextmanager
+async def _serving(context: Context) -> AsyncIterator[str]:
+    runner = web.AppRunner(
+        build_app(context),
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=1,
+        max_field_size=MAX_TOKEN_BYTES + 64,
+        auto_decompress=False,
+    )
+    await runner.setup()
+    try:
+        yield await _listen(runner, context.settings)
+    finally:
+        context.changes.close()
+        await runner.cleanup()
 
 
 def _on_signal(act: Callable[[], object]) -> None:
@@ -90,7 +108,7 @@ async def _listen(runner: web.AppRunner, settings: Settings) -> str:
 
 
 @contextmanager
-def _sole_server(directory: Path) -> Iterator[None]:
+def sole_server(directory: Path) -> Iterator[None]:
     try:
         lock = open_private(directory / "server.lock")
     except OSError as error:

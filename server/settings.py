@@ -48,6 +48,8 @@ class Settings:
     token_file: Path | None = None
     #: Whether the state directory is a temporary one, which ends with the server.
     ephemeral: bool = False
+    database_url: str | None = field(default=None, repr=False)
+    temporal_address: str | None = None
 
 
 class _Setting(click.Option):
@@ -84,6 +86,7 @@ state_dir_option = setting(
 state_file_option = setting(
     "STATE_FILE", "The reference sidecar's journal. Its folder is the state directory.", type=_PATH
 )
+database_url_option = setting("DATABASE_URL", "A postgresql:// URL, to keep both stores there.", metavar="URL")
 
 
 def server_options(*, host: str) -> Callable[[Command], Command]:
@@ -93,6 +96,8 @@ def server_options(*, host: str) -> Callable[[Command], Command]:
         setting("PORT", "The port to listen on; 0 takes any free one.", default=8090, type=click.IntRange(0, 65_535)),
         state_dir_option,
         state_file_option,
+        database_url_option,
+        setting("TEMPORAL_ADDRESS", "Temporal's host:port, to share the work with other nodes."),
         setting("BEARER_TOKEN", "The token that requests must carry."),
         setting("BEARER_TOKEN_FILE", "An owner-only file that holds the token.", type=_PATH),
         setting("ALLOW_UNAUTHENTICATED", "Serve without a token, on loopback only.", default=False),
@@ -134,6 +139,9 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
     for name in ("ALLOW_UNAUTHENTICATED", "ALLOW_EPHEMERAL"):
         if options[name.lower()] and not _is_loopback(options["host"]):
             raise BadSetting(name, f"needs a loopback {PREFIX}HOST, not {options['host']!r}")
+    database_url, temporal_address = options["database_url"], options["temporal_address"]
+    if temporal_address and not database_url:
+        raise BadSetting("TEMPORAL_ADDRESS", f"needs {PREFIX}DATABASE_URL, since nodes cannot share SQLite files")
     operations = _operations(options["allowed_operations"])
     if "train" in operations and not options["training_dir"]:
         raise BadSetting("TRAINING_DIR", "is required when the train operation is allowed")
@@ -145,8 +153,10 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
         raise BadSetting("BEARER_TOKEN", f"or {PREFIX}BEARER_TOKEN_FILE is required")
 
     state_dir = state_directory(options["state_dir"], options["state_file"])
-    ephemeral = state_dir is None and options["allow_ephemeral"]
-    if not (state_dir := state_dir or (scratch() if ephemeral else fallback_dir)):
+    ephemeral = state_dir is None and options["allow_ephemeral"] and not database_url
+    # With a database, the folder holds only locks.
+    temporary = ephemeral or (database_url and not fallback_dir)
+    if not (state_dir := state_dir or (scratch() if temporary else fallback_dir)):
         raise BadSetting("STATE_FILE", "is required; its folder is where state is kept")
     state_dir = _folder("STATE_FILE" if options["state_file"] else "STATE_DIR", state_dir, "state directory")
     if needs_token:
@@ -164,6 +174,8 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
         allowed_operations=operations,
         training_dir=training_dir,
         ephemeral=ephemeral,
+        database_url=database_url,
+        temporal_address=temporal_address,
     )
 
 

@@ -41,6 +41,13 @@ def kill_tree(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
+def open_jobs(settings: Settings) -> Jobs:
+    if settings.database_url:
+        # The server's process vouches for its workers, where no tool can hold up the renewal.
+        return Jobs.connect(settings.database_url, settings.state_dir, vouch=False)
+    return Jobs.open(settings.state_dir)
+
+
 def work(channel: socket.socket, settings: Settings) -> None:
     os.setsid()
     channel.setblocking(True)
@@ -49,7 +56,8 @@ def work(channel: socket.socket, settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.environ.pop(f"{PREFIX}BEARER_TOKEN", None)
+    for secret in ("BEARER_TOKEN", "DATABASE_URL"):
+        os.environ.pop(PREFIX + secret, None)
     os.environ[f"{PREFIX}STATE_DIR"] = str(settings.state_dir)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     configure_logging(settings.log_format)
@@ -71,8 +79,8 @@ class _Worker:
             from crewledger.flows.seams.console import silence
 
             silence()
+            jobs = open_jobs(settings)
             registry = Registry.load(settings.registry)
-            jobs = Jobs.open(settings.state_dir)
         except (Refusal, StoreError) as refusal:
             self._send("refused", str(refusal))
             return

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import stat
 import sys
 from contextlib import suppress
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 
 from crewledger.receipts import IncompatibleStore, Ledger, StoreError
 from crewledger.receipts.database import Database, open_schema
-from crewledger.receipts.sqlite import SQLiteDatabase
+from crewledger.receipts.owners import open_private
+from crewledger.receipts.sqlite import SQLiteDatabase, sync_to_disk
 
 STATE_FILE = "flow-state.sqlite3"
 LEDGER_FILE = "effect-receipts.sqlite3"
+#: In a directory whose stores are in PostgreSQL, it holds their store id.
+MEMBER_FILE = "postgresql-store-id"
 FORMAT_VERSION = 1
 
 
@@ -31,8 +36,28 @@ def private_directory(path: Path, purpose: str) -> Path:
     return path
 
 
+def require_cluster_extra(module: str) -> None:
+    if not find_spec(module):
+        raise StoreError(f"this needs {module}, which is not installed; install crewledger with its `cluster` extra")
+
+
+def record_membership(path: Path, store_id: str) -> None:
+    if not (path / MEMBER_FILE).exists():
+        draft = path / f"{MEMBER_FILE}.{os.getpid()}"
+        with open_private(draft) as file:
+            file.write(f"{store_id}\n".encode())
+        sync_to_disk(draft)
+        draft.replace(path / MEMBER_FILE)
+        sync_to_disk(path)
+
+
 def open_directory(path: Path) -> tuple[Database, Ledger]:
     private_directory(path, "state directory")
+    if (path / MEMBER_FILE).exists():
+        raise IncompatibleStore(
+            f"the jobs and receipts of {path} are in PostgreSQL, and without them every effect could happen again; "
+            "set AIP_CREWAI_DATABASE_URL"
+        )
     # A restored backup has whatever mode it was copied with.
     for file in (*path.glob(f"{STATE_FILE}*"), *path.glob(f"{LEDGER_FILE}*")):
         with suppress(OSError):

@@ -55,7 +55,7 @@ class PostgresDatabase:
         unanswered: dict[str, T] = {}
 
         def attempt(connection: Connection) -> T:
-            connection.execute(f"BEGIN; {self._take(turn)}".encode(), prepare=False)
+            connection.execute(f"BEGIN; {take_turn(self.schema, turn)}".encode(), prepare=False)
             if unanswered:
                 found = "SELECT writer FROM last_commits WHERE write_id = %s"
                 if row := connection.execute(found, [write_id]).fetchone():
@@ -76,27 +76,22 @@ class PostgresDatabase:
         return {row["name"]: row["value"] for row in self.read("SELECT name, value FROM meta")} if tables else {}
 
     def tables(self) -> list[str]:
-        rows = self.read("SELECT tablename FROM pg_catalog.pg_tables WHERE schemaname = ?", [self.schema])
+        rows = self.read("SELECT tablename FROM pg_tables WHERE schemaname = ?", [self.schema])
         return [row["tablename"] for row in rows]
 
     def create(self, schema: str, meta: dict[str, str]) -> None:
         def install(connection: Connection) -> None:
             with connection.transaction():
-                if self.install(connection, schema):
-                    PostgresTransaction(connection).executemany("INSERT INTO meta VALUES (?, ?)", meta.items())
+                connection.execute(take_turn(self.schema, None).encode(), prepare=False)
+                if connection.execute("SELECT 1 FROM pg_tables WHERE schemaname = %s", [self.schema]).rowcount:
+                    return
+                # IF NOT EXISTS would ask for the right to create it even where an administrator has done so.
+                if not connection.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [self.schema]).rowcount:
+                    connection.execute(f"CREATE SCHEMA {self.schema}".encode())
+                connection.execute(dialect.schema(f"{_LAST_COMMITS}; {schema}").encode())
+                PostgresTransaction(connection).executemany("INSERT INTO meta VALUES (?, ?)", meta.items())
 
         self.connections.run(self.schema, install)
-
-    def install(self, connection: Connection, schema: str) -> bool:
-        """Make the empty tables in the caller's transaction, unless they are there. Nothing writes until it ends."""
-        connection.execute(f"{self._take(None)}; SET LOCAL search_path = {self.schema}".encode(), prepare=False)
-        if connection.execute("SELECT 1 FROM pg_catalog.pg_tables WHERE schemaname = %s", [self.schema]).rowcount:
-            return False
-        # IF NOT EXISTS would ask for the right to create it even where an administrator has done so.
-        if not connection.execute("SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = %s", [self.schema]).rowcount:
-            connection.execute(f"CREATE SCHEMA {self.schema}".encode())
-        connection.execute(dialect.schema(f"{_LAST_COMMITS}; {schema}").encode())
-        return True
 
     def forget_old_commits(self) -> None:
         sql = b"DELETE FROM last_commits WHERE at < now() - interval '1 day'"
@@ -121,12 +116,14 @@ class PostgresDatabase:
         self.owners.close()
         self.connections.close()
 
-    def _take(self, turn: str | None) -> str:
-        whole = _lock_number(self.schema)
-        if turn is None:
-            return f"SELECT pg_advisory_xact_lock({whole})"
-        own = _lock_number(f"{self.schema}/{turn}")
-        return f"SELECT pg_advisory_xact_lock_shared({whole}); SELECT pg_advisory_xact_lock({own})"
+
+def take_turn(schema: str, turn: str | None) -> str:
+    """The statements that wait for a turn, and hold it until the transaction ends."""
+    whole = _lock_number(schema)
+    if turn is None:
+        return f"SELECT pg_advisory_xact_lock({whole})"
+    own = _lock_number(f"{schema}/{turn}")
+    return f"SELECT pg_advisory_xact_lock_shared({whole}); SELECT pg_advisory_xact_lock({own})"
 
 
 def _lock_number(name: str) -> int:

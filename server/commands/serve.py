@@ -1,4 +1,4 @@
-"""`crewledger serve` and `aip-crewai-sidecar`."""
+"""`crewledger serve`, `crewledger worker` and `aip-crewai-sidecar`."""
 
 from __future__ import annotations
 
@@ -9,9 +9,17 @@ from typing import Any
 
 import click
 
-from crewledger.server.settings import DEFAULT_STATE_DIR, read_settings, server_options
+from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting, read_settings, server_options
 
 DEMO_REGISTRY = "crewledger.flows.demo:registry"
+_WITHOUT_HTTP = {
+    "host": "127.0.0.1",
+    "port": 0,
+    "bearer_token": None,
+    "bearer_token_file": None,
+    "allow_unauthenticated": True,
+    "allow_ephemeral": False,
+}
 
 
 @click.command()
@@ -32,7 +40,26 @@ def sidecar(**options: Any) -> None:
     _serve(options, None)
 
 
-def _serve(options: dict[str, Any], fallback_dir: Path | None) -> None:
+@click.command()
+@click.option("--demo", is_flag=True, help="Run the bundled demo's jobs.")
+@server_options(host="127.0.0.1")
+def worker(demo: bool, **options: Any) -> None:
+    """Run a cluster's jobs, without serving HTTP."""
+    for name in ("DATABASE_URL", "TEMPORAL_ADDRESS"):
+        if not options[name.lower()]:
+            raise BadSetting(name, "is required for a worker; on one machine, `crewledger serve` runs the jobs")
+    if demo:
+        options["registry"] = DEMO_REGISTRY
+    _serve(options | _WITHOUT_HTTP, None, http=False)
+
+
+# A worker takes the same settings as the other nodes, and ignores those of HTTP.
+for _option in worker.params:
+    if isinstance(_option, click.Option) and _option.name in _WITHOUT_HTTP:
+        _option.hidden = True
+
+
+def _serve(options: dict[str, Any], fallback_dir: Path | None, *, http: bool = True) -> None:
     with ExitStack() as cleanup:
         settings = read_settings(
             options,
@@ -41,14 +68,14 @@ def _serve(options: dict[str, Any], fallback_dir: Path | None) -> None:
         )
         from crewledger.server.service import serve_until_stopped
 
-        serve_until_stopped(settings, lambda url: _announce(url, settings.registry, settings.token_file))
+        serve_until_stopped(settings, lambda url: _announce(url, settings.registry, settings.token_file), http=http)
 
 
 def _announce(url: str, registry: str, token_file: Path | None) -> None:
     import shlex
 
-    click.echo(f"crewledger is ready at {url}")
-    if registry == DEMO_REGISTRY:
+    click.echo(f"crewledger is ready at {url}" if url else "crewledger is ready to run jobs")
+    if url and registry == DEMO_REGISTRY:
         token = f"$(cat {shlex.quote(str(token_file))})" if token_file else "$AIP_CREWAI_BEARER_TOKEN"
         body = '{"crew_id": "support", "action_id": "ticket-1", "input": {"order": "A-1001"}}'
         click.echo(

@@ -106,7 +106,7 @@ async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator
     last_write = time.monotonic()
     with context.changes.watch(job.action_id, every_event=True) as watcher:
         while job.status == "running" or cursor < job.event_count:
-            events = await asyncio.to_thread(context.jobs.events, job, cursor, _EVENTS_AT_A_TIME)
+            events = await watcher.read(context.jobs.events, job, cursor, _EVENTS_AT_A_TIME)
             if events:
                 cursor, last_write = cursor + len(events), time.monotonic()
                 yield "".join(map(_frame, events)).encode()
@@ -114,7 +114,7 @@ async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator
                     return
             if job.status != "running" or time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 # The job may have been resumed, or archived.
-                job = await asyncio.to_thread(context.jobs.states.get, job.action_id)
+                job = await watcher.read(context.jobs.states.get, job.action_id)
             if time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 last_write = time.monotonic()
                 yield b": keep-alive\n\n"

@@ -33,10 +33,11 @@ async def health(request: web.Request) -> web.Response:
     """Whether the server can take work, and for which crews."""
     context = request.app[CONTEXT]
     crews = sorted(filter(principal(request).reaches, context.crews))
-    active, trouble = [], None
+    active, trouble = [], await context.node_trouble() if context.node_trouble else None
     try:
-        active = await asyncio.to_thread(context.jobs.states.in_phase, "executing", crews) if crews else []
-        await asyncio.to_thread(context.jobs.check)
+        if not trouble:
+            active = await asyncio.to_thread(context.jobs.states.in_phase, "executing", crews) if crews else []
+            await asyncio.to_thread(context.jobs.check)
     except StoreError as error:
         trouble = str(error)
     body = Health(

@@ -135,7 +135,7 @@ async def _result(context: Context, job: JobState, watcher: Watcher) -> web.Resp
     patience = time.monotonic() + (job.timeout_ms or DEFAULT_TIMEOUT_MS) / 1000 + STOP_SECONDS
     while job.status == "running" and time.monotonic() < patience:
         await watcher.wait()
-        job = await asyncio.to_thread(context.jobs.states.get, job.action_id)
+        job = await watcher.read(context.jobs.states.get, job.action_id)
     if job.status == "completed":
         return reply(job.output)
     if job.status == "cancelled":

@@ -1,0 +1,42 @@
+"""What Temporal knows of an action: its id, and that some node should see to it. The store knows the rest."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+
+SUPERVISE = "supervise"
+HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+# These only find the job a node. Its attempts are counted and bounded in the store, and a job that outlasts the
+# retries gets a new run from the next sweep.
+_RETRIES = RetryPolicy(
+    initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=1), maximum_attempts=60
+)
+
+
+@workflow.defn(name="crewledger-action", sandboxed=False)
+class ActionWorkflow:
+    """Runs while its job is queued or executing. A job that ends, or waits for a person, holds nothing here."""
+
+    def __init__(self) -> None:
+        self._wanted = True
+
+    @workflow.run
+    async def run(self, action_id: str) -> None:
+        while self._wanted:
+            self._wanted = False
+            await workflow.execute_activity(
+                SUPERVISE,
+                action_id,
+                # The job's own timeout is kept in the store.
+                start_to_close_timeout=timedelta(days=365),
+                heartbeat_timeout=HEARTBEAT_TIMEOUT,
+                retry_policy=_RETRIES,
+            )
+
+    @workflow.signal
+    def queued(self) -> None:
+        """The job was queued again, perhaps just as its last activity was returning."""
+        self._wanted = True
