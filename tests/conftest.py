@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from crewledger.flows.seams import keep_crewai_offline
+from support.lab import Lab
 from support.sidecar import Sidecar
 from support.world import World
 
@@ -46,6 +47,11 @@ def launch(world, tmp_path):
     yield start
     for running in started:
         running.kill()
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return Lab(tmp_path)
 
 
 @pytest.fixture
