@@ -3,6 +3,7 @@
 from crewledger.flows.declarations import effect, idempotency_key, read_only, resumable
 from crewledger.flows.errors import Conflict, InvalidRequest, NoRunInScope, RegistryError, UnknownId
 from crewledger.flows.job import Job
+from crewledger.flows.policy import Policy
 from crewledger.flows.registry import Entry
 from crewledger.flows.runtime import Runtime
 
@@ -12,6 +13,7 @@ __all__ = [
     "InvalidRequest",
     "Job",
     "NoRunInScope",
+    "Policy",
     "RegistryError",
     "Runtime",
     "UnknownId",

@@ -6,11 +6,13 @@ import contextvars
 import logging
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from crewledger.flows import doubt, output, seams, spans
 from crewledger.flows.errors import Refusal
+from crewledger.flows.failures import chain, classify
 from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.registry import Registry
@@ -96,6 +98,8 @@ class Attempt:
             run.job.uncertain_effects = doubt.listed([*receipts, *(halt.receipts if halt else ())])
             if event := self._stopped(halt) if halt else self._ended(receipts):
                 run.recorder.emit(event.name, event.data)
+        if not halt:
+            self._cool_off_if_failing()
         self._unsaved = True
 
     def save(self, step: str) -> None:
@@ -134,6 +138,7 @@ class Attempt:
             with run.root() as scope:
                 scope.check()
                 run.read_only_tools = frozenset(self.registry.entry(job.crew_id).read_only)
+                run.limits.policy = self.registry.entry(job.crew_id).policy
                 target = self.registry.build(job.crew_id)
                 scope.check()
                 if job.started_at is None:
@@ -169,14 +174,26 @@ class Attempt:
             f"\n  {f.filename}:{f.lineno} in {f.name}" for f in traceback.extract_tb(outcome.__traceback__)[-6:]
         )
         self._log.error("job %r raised %s%s", self.action_id, name, frames)
-        causes = {run.effect_errors[id(error)][1] for error in _chain(outcome) if id(error) in run.effect_errors}
+        causes = {run.effect_errors[id(error)][1] for error in chain(outcome) if id(error) in run.effect_errors}
         if blocking := [receipt for receipt in uncertain if receipt.operation_id in causes and not receipt.recoverable]:
             run.job.stopped_by = [receipt.receipt_id for receipt in blocking]
-            return run.job.fail(JobError(type=name, message=doubt.unresolved(blocking).message), "needs_review")
+            return run.job.fail(doubt.unresolved(blocking).model_copy(update={"type": name}), "needs_review")
         message = (
             str(outcome) if isinstance(outcome, Refusal) else f"the job raised {name}; its timeline has the details"
         )
-        return run.job.fail(JobError(type=name, message=message))
+        return run.job.fail(JobError(type=name, message=message, failure_class=classify(outcome)))
+
+    def _cool_off_if_failing(self) -> None:
+        """Before the ending is saved, so that the pause is in force when the next job is claimed."""
+        job, policy = self._run.job, self._run.limits.policy
+        if policy.pause_after is None:
+            return
+        # The job's own ending matters more, and its write will meet the same trouble.
+        with suppress(StoreError):
+            if job.error is None:
+                self.jobs.pauses.count_success(job.crew_id)
+            elif job.error.failure_class == "transient":
+                self.jobs.pauses.count_failure(job.crew_id, limit=policy.pause_after, seconds=policy.pause_seconds)
 
     def _hand_over(self) -> None:
         """The job was taken from this attempt. If that was a cancel or a timeout, say that the work has stopped."""
@@ -186,11 +203,3 @@ class Attempt:
         if job.owner == self._owner.token and self.jobs.request_stop(self.action_id, "timeout").phase == "cancelling":
             self.jobs.finish_stop(self.action_id, cut_off=False)
             self._on_events()
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen: set[int] = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar, cast, overload
 
 from pydantic import BaseModel
 
 from crewledger.flows.errors import NoRunInScope
-from crewledger.flows.replay.conduct import MARK, Conduct
+from crewledger.flows.replay.conduct import DEFAULT_APPROVAL_TTL, MARK, Conduct
 from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.scope import current_scope
 from crewledger.receipts.procedure import Procedure, drive, drive_async
+
+_LONGEST_APPROVAL_TTL = 365 * 24 * 3600
 
 Target = TypeVar("Target")
 
@@ -26,6 +29,8 @@ def effect(
     operation_id: Callable[..., str] | str | None = None,
     reconcile: Callable[..., Any] | None = None,
     idempotent: bool = False,
+    approval: Callable[..., Any] | bool = False,
+    approval_ttl: float | timedelta = DEFAULT_APPROVAL_TTL,
 ) -> Target: ...
 @overload
 def effect(
@@ -33,6 +38,8 @@ def effect(
     operation_id: Callable[..., str] | str | None = None,
     reconcile: Callable[..., Any] | None = None,
     idempotent: bool = False,
+    approval: Callable[..., Any] | bool = False,
+    approval_ttl: float | timedelta = DEFAULT_APPROVAL_TTL,
 ) -> Callable[[Target], Target]: ...
 def effect(
     target: Any = None,
@@ -41,14 +48,31 @@ def effect(
     operation_id: Callable[..., str] | str | None = None,
     reconcile: Callable[..., Any] | None = None,
     idempotent: bool = False,
+    approval: Callable[..., Any] | bool = False,
+    approval_ttl: float | timedelta = DEFAULT_APPROVAL_TTL,
 ) -> Any:
     """Declare a function, a tool's `_run` or a tool object to be a side effect that happens at most once.
 
     `operation_id` makes a business key from the arguments; the effect then happens once across all jobs. After an
     interruption, `reconcile` takes the same arguments and returns the result or raises `NotApplied`, while
     `idempotent` says that calling again with the same `idempotency_key()` is safe.
+
+    `approval` is True, or a test of the arguments: the job then waits until a person approves that very call, for
+    `approval_ttl` seconds at most.
     """
-    conduct = Conduct("effect", operation_id=operation_id, reconcile=reconcile, idempotent=idempotent)
+    if not (isinstance(approval, bool) or callable(approval)):
+        raise TypeError(f"approval is True, False or a test of the arguments, not a {type(approval).__name__}")
+    ttl = approval_ttl.total_seconds() if isinstance(approval_ttl, timedelta) else approval_ttl
+    if not 0 < ttl <= _LONGEST_APPROVAL_TTL:
+        raise ValueError(f"approval_ttl must be more than 0 seconds and at most a year, not {approval_ttl!r}")
+    conduct = Conduct(
+        "effect",
+        operation_id=operation_id,
+        reconcile=reconcile,
+        idempotent=idempotent,
+        approval=approval,
+        approval_ttl=ttl,
+    )
     return functools.partial(_declare, conduct) if target is None else _declare(conduct, target)
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
+from crewledger.flows.failures import RESUMABLE, FailureClass, class_of_type
 from crewledger.flows.output import within_frame
 
 SCHEMA_VERSION = 1
@@ -49,6 +50,17 @@ class JobError(BaseModel):
 
     type: str
     message: str
+    failure_class: FailureClass = "permanent"
+    #: Whether resuming the job can help.
+    resumable: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _classified(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        failure_class = fields.get("failure_class") or class_of_type(fields.get("type", ""))
+        return {"failure_class": failure_class, "resumable": failure_class in RESUMABLE, **fields}
 
 
 class UncertainEffect(BaseModel):
@@ -73,6 +85,7 @@ class Job(BaseModel):
     finished_at: datetime | None
     output: dict[str, Any] | None
     usage: Usage
+    cost: float
     error: JobError | None
     uncertain_outcome: bool
     uncertain_effects: list[UncertainEffect]
@@ -92,6 +105,8 @@ class JobState(BaseModel):
     operation: str = "run"
     request_hash: str = ""
     forked_from: str | None = None
+    #: Who started it, and the jobs that it is forked from. None of them may approve its effects.
+    started_by: list[str] = Field(default_factory=list)
     #: Whether model calls are asked to stream their tokens.
     stream: bool = False
 
@@ -118,6 +133,8 @@ class JobState(BaseModel):
     cancel_reason: str | None = None
 
     usage: Usage = Field(default_factory=Usage)
+    #: What its model calls have cost, at the prices of its policy.
+    cost: float = 0.0
     error: JobError | None = None
     uncertain_outcome: bool = False
     uncertain_effects: list[UncertainEffect] = Field(default_factory=list)
@@ -171,7 +188,7 @@ class JobState(BaseModel):
     def fail(self, error: JobError, phase: Phase = "done", *, in_doubt: bool = False) -> Event:
         self._end("failed", phase, in_doubt=in_doubt)
         self.error = error
-        return Event("failed", self._ending() | {"error_type": error.type, "message": error.message})
+        return Event("failed", self._ending() | {"error_type": error.type} | error.model_dump(exclude={"type"}))
 
     def cancel(self, *, in_doubt: bool = False) -> Event:
         self._end("cancelled", "done", in_doubt=in_doubt)

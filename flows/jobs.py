@@ -10,14 +10,19 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from crewledger.flows import doubt, forks
+from crewledger.flows.decisions import Decisions
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState
+from crewledger.flows.pauses import Pauses, is_paused
+from crewledger.flows.principal import current_actor
 from crewledger.flows.request import Request, checked_action_id
 from crewledger.flows.store.directory import open_directory, require_cluster_extra
 from crewledger.flows.store.events import StoredEvent, read_events, reopen_log
 from crewledger.flows.store.records import Record, read_records, write_records
 from crewledger.flows.store.states import States
-from crewledger.receipts import Ledger, Receipt
+from crewledger.flows.tokens import Tokens
+from crewledger.flows.waits import WAITING
+from crewledger.receipts import Ledger, Receipt, audit
 from crewledger.receipts.database import Database, Transaction, ordered_id
 
 MAX_BARREN_ATTEMPTS = 3
@@ -28,6 +33,9 @@ class Jobs:
         self.database = database
         self.ledger = ledger
         self.states = States(database)
+        self.decisions = Decisions(self.states, ledger.approvals)
+        self.pauses = Pauses(database)
+        self.tokens = Tokens(database)
 
     @classmethod
     def open(cls, directory: Path) -> Self:
@@ -78,12 +86,15 @@ class Jobs:
         return self._insert(job, request.input)
 
     def claim(self, action_id: str, owner: str) -> JobState | None:
-        """Begin the next attempt at a queued job."""
+        """Begin the next attempt at a queued job, unless its crew is paused."""
         claimed = False
 
-        def begin(job: JobState, _: Transaction) -> Sequence[Event] | None:
+        def begin(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
             nonlocal claimed
             claimed = job.phase == "queued" and not job.overdue()
+            if claimed and is_paused(transaction, job.crew_id):
+                claimed = False
+                return None
             if claimed:
                 job.begin_attempt(owner)
                 return []
@@ -108,7 +119,9 @@ class Jobs:
         # On this clock, time stood still when the attempt died. `recover` works out how much is left.
         if why == "timeout" and job.clock == "executing" and job.owner and not self.database.owners.alive(job.owner):
             return job
-        return self._take_over(job, "stop", stop, retry=True)
+        return self._take_over(
+            job, "stop", stop, retry=True, also=_audit("cancelled", job) if why == "cancel" else None
+        )
 
     def finish_stop(self, action_id: str, *, cut_off: bool) -> JobState:
         """End a job whose work has stopped. `cut_off` says that user code was killed, at no known place."""
@@ -126,6 +139,8 @@ class Jobs:
     def recover(self, action_id: str, *, auto_resume: bool) -> JobState:
         """If the job's attempt has died, queue it again where that is provably safe, and otherwise fail it."""
         job = self.states.get(action_id)
+        if job.phase in WAITING and self.decisions.catch_up():
+            return self.states.get(action_id)
         if job.phase not in OWNED or self.database.owners.alive(job.owner):
             return job
         if job.phase == "cancelling":
@@ -161,11 +176,16 @@ class Jobs:
             raise Conflict(doubt.unresolved(open_receipts).message)
         effects = doubt.listed(doubt.uncertain(self.ledger.of_job(seen.id)))
 
+        # Requests from before the failure may have lapsed since; the next attempt asks anew.
+        self.decisions.withdraw_all(seen)
+        record = _audit("resumed", seen)
+
         def reopen(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
             if (job.status, job.fence) != ("failed", seen.fence):
                 return None
             _require_journal(job)
             reopen_log(transaction, job.id, job.event_count)
+            record(transaction)
             job.status, job.phase, job.finished_at, job.error = "running", "queued", None, None
             job.uncertain_outcome, job.uncertain_effects, job.stopped_by = False, effects, []
             job.waived += filter(None, [job.under_review])
@@ -187,7 +207,7 @@ class Jobs:
         state_id = ordered_id()
         action_id = f"act_{state_id.replace('-', '')}" if action_id is None else checked_action_id(action_id)
         job = JobState(
-            **source.model_dump(include={"crew_id", "operation", "stream", "timeout_ms", "clock"}),
+            **source.model_dump(include={"crew_id", "operation", "stream", "timeout_ms", "clock", "started_by"}),
             id=state_id,
             action_id=action_id,
             request_hash=Request(source.crew_id, action_id, {source.id: from_step}, "fork").digest(),
@@ -201,7 +221,7 @@ class Jobs:
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None
     ) -> Receipt:
         """Settle an uncertain effect, and take it off the jobs that list it."""
-        receipt = self.ledger.resolve(receipt_id, outcome, result, note)
+        receipt = self.ledger.resolve(receipt_id, outcome, result, note, actor=current_actor())
 
         def strike(job: JobState, _: Transaction) -> Sequence[Event] | None:
             rest = [effect for effect in job.uncertain_effects if effect.receipt_id != receipt.receipt_id]
@@ -224,7 +244,15 @@ class Jobs:
     ) -> JobState:
         job.created_at = time.time()
         job.start_clock()
-        stored = self.states.insert(job, caller_input, [_queued(job)], also)
+        job.started_by = list(dict.fromkeys([*job.started_by, current_actor()]))
+        record = _audit("started", job, subject=job.forked_from)
+
+        def with_it(transaction: Transaction) -> None:
+            record(transaction)
+            if also:
+                also(transaction)
+
+        stored = self.states.insert(job, caller_input, [_queued(job)], with_it)
         if stored.request_hash != job.request_hash:
             raise Conflict(f"action {job.action_id!r} is bound to a different request; use a new action id")
         if stored.content_removed:
@@ -241,7 +269,13 @@ class Jobs:
         return max([began, *(record.finished_at or record.started_at for record in self.records(job))])
 
     def _take_over(
-        self, seen: JobState, step: str, decide: Callable[[JobState], Sequence[Event] | None], *, retry: bool = False
+        self,
+        seen: JobState,
+        step: str,
+        decide: Callable[[JobState], Sequence[Event] | None],
+        *,
+        retry: bool = False,
+        also: Callable[[Transaction], None] | None = None,
     ) -> JobState:
         """Change a job that is still as it was seen, raising its fence: in the ledger first, then in the store."""
         if decide(seen.model_copy()) is None:
@@ -250,14 +284,28 @@ class Jobs:
             self.ledger.raise_fence(seen.id, seen.fence + 1)
         moved_on = False
 
-        def transition(job: JobState, _: Transaction) -> Sequence[Event] | None:
+        def transition(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
             nonlocal moved_on
             moved_on = (job.fence, job.phase) != (seen.fence, seen.phase)
             job.fence += not moved_on
-            return None if moved_on else decide(job)
+            events = None if moved_on else decide(job)
+            if also and events is not None:
+                also(transaction)
+            return events
 
         job = self.states.change(seen.action_id, step, transition)
-        return self._take_over(job, step, decide, retry=True) if moved_on and retry else job
+        return self._take_over(job, step, decide, retry=True, also=also) if moved_on and retry else job
+
+
+def _audit(action: str, job: JobState, subject: str | None = None) -> Callable[[Transaction], None]:
+    return partial(
+        audit.record,
+        actor=current_actor(),
+        action=action,
+        action_id=job.action_id,
+        crew_id=job.crew_id,
+        subject=subject,
+    )
 
 
 def _queued(job: JobState) -> Event:

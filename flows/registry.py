@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 from crewledger.flows.copies import fresh_copy, unshared
 from crewledger.flows.errors import InvalidRequest, RegistryError, UnknownId
+from crewledger.flows.policy import DEFAULT_POLICY, Policy
 from crewledger.flows.request import checked_id
 
 _lock = threading.Lock()
@@ -26,8 +27,11 @@ class Entry:
     _: KW_ONLY
     #: Names of tools, or of tool classes, that change nothing.
     read_only: Collection[str] = ()
+    policy: Policy = DEFAULT_POLICY
 
     def __post_init__(self) -> None:
+        if not isinstance(self.policy, Policy):
+            raise RegistryError(f"policy must be a Policy, not a {type(self.policy).__name__}")
         if isinstance(self.read_only, str):
             raise RegistryError(f"read_only is a list of names; write [{self.read_only!r}]")
 

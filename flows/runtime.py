@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from crewledger.flows.attempt import Attempt
+from crewledger.flows.decisions import ApprovalView, approval_view
 from crewledger.flows.errors import InvalidRequest
 from crewledger.flows.feedback import give_feedback
 from crewledger.flows.inspection import Inspection, inspect_job
@@ -24,6 +25,7 @@ from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Halt
 from crewledger.flows.request import Request, checked_id, checked_input
 from crewledger.flows.twins import in_thread, raise_if_cancelled, twin
 from crewledger.receipts import Receipt
+from crewledger.receipts.approvals import ApprovalStatus, Verdict
 
 MAX_TIMEOUT_MS = 365 * 24 * 3600 * 1000
 _POLL_SECONDS = 0.05
@@ -123,6 +125,37 @@ class Runtime:
         """Record what a person found out about an uncertain effect."""
         return self._jobs.resolve(receipt_id.strip(), outcome, result, note)
 
+    def approvals(
+        self, job_id: str | None = None, *, status: ApprovalStatus | None = "pending", limit: int = 1000
+    ) -> builtins.list[ApprovalView]:
+        """The approvals of one job or of all, newest first, each with the payload that it is for."""
+        action_id = None if job_id is None else self._find(job_id).action_id
+        return [
+            approval_view(found) for found in self._jobs.decisions.page(status=status, action_id=action_id, limit=limit)
+        ]
+
+    def approve(
+        self, approval_id: str, payload_hash: str, *, approver: str | None = None, note: str | None = None
+    ) -> Job:
+        """Let an effect happen once with the payload that has this hash, and run its job on."""
+        return self._decide(approval_id, "approved", payload_hash, note, approver)
+
+    def reject(
+        self, approval_id: str, payload_hash: str, *, approver: str | None = None, note: str | None = None
+    ) -> Job:
+        """Refuse an effect, and so end its job for good."""
+        return self._decide(approval_id, "rejected", payload_hash, note, approver)
+
+    def pause(self, crew_id: str | None = None) -> None:
+        """Hold the queue of one crew or of all, in every process. `start` then returns its job still queued."""
+        if crew_id is not None:
+            self._registry.entry(crew_id := _trimmed(crew_id, "crew_id"))
+        self._jobs.pauses.pause(crew_id)
+
+    def unpause(self, crew_id: str | None = None) -> None:
+        """Lift one crew's own pause, or every pause. `resume` runs a job that was held."""
+        self._jobs.pauses.unpause(crew_id)
+
     def close(self) -> None:
         self._jobs.close()
 
@@ -135,6 +168,11 @@ class Runtime:
     inspect_async = twin(inspect)
     list_async = twin(list)
     resolve_async = twin(resolve)
+    approvals_async = twin(approvals)
+    approve_async = twin(approve)
+    reject_async = twin(reject)
+    pause_async = twin(pause)
+    unpause_async = twin(unpause)
 
     def __enter__(self) -> Self:
         return self
@@ -158,6 +196,14 @@ class Runtime:
         self._registry.entry(job.crew_id)
         return job
 
+    def _decide(
+        self, approval_id: str, verdict: Verdict, payload_hash: str, note: str | None, approver: str | None
+    ) -> Job:
+        approval_id = _trimmed(approval_id, "approval_id")
+        approval = self._jobs.decisions.decide(approval_id, verdict, payload_hash, note, approver)
+        job = self._jobs.states.get(approval.action_id)
+        return self._see_through(job) if job.crew_id in self._registry.entries else job.view()
+
     def _at_rest(self, job_id: str) -> JobState:
         """The job, failed if the attempt that had it is over."""
         action_id = self._runnable(job_id).action_id
@@ -166,12 +212,12 @@ class Runtime:
         return self._jobs.recover(action_id, auto_resume=False)
 
     def _see_through(self, job: JobState) -> Job:
-        """Run the job, or watch whichever thread or process does, until it ends or waits."""
+        """Run the job, or watch whichever thread or process does, until it ends, waits or is held by a pause."""
         while True:
             if job.overdue():
                 self._jobs.request_stop(job.action_id, "timeout")
             job = self._jobs.recover(job.action_id, auto_resume=True)
-            if job.phase == "queued":
+            if job.phase == "queued" and not self._jobs.pauses.holds(job.crew_id):
                 self._attempt(job.action_id)
             elif job.phase in OWNED:
                 raise_if_cancelled()

@@ -2,11 +2,14 @@
 
 from crewledger.receipts.errors import (
     AlreadySettled,
+    ApprovalConflict,
     IncompatibleStore,
     NotApplied,
     OutcomeUncertain,
     PayloadConflict,
+    SelfApproval,
     StoreError,
+    UnknownApproval,
     UnknownReceipt,
     UnstorableValue,
 )
@@ -15,13 +18,16 @@ from crewledger.receipts.receipt import Receipt
 
 __all__ = [
     "AlreadySettled",
+    "ApprovalConflict",
     "IncompatibleStore",
     "Ledger",
     "NotApplied",
     "OutcomeUncertain",
     "PayloadConflict",
     "Receipt",
+    "SelfApproval",
     "StoreError",
+    "UnknownApproval",
     "UnknownReceipt",
     "UnstorableValue",
 ]

@@ -10,12 +10,15 @@ import json
 import secrets
 import time
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from crewledger.receipts import audit, codec
 from crewledger.receipts.database import Database, Row, Transaction, ordered_id, storable, where
 from crewledger.receipts.errors import ApprovalConflict, ApprovalRequired, SelfApproval, UnknownApproval
-from crewledger.receipts.receipt import Origin, Receipt
+from crewledger.receipts.receipt import Receipt
+
+if TYPE_CHECKING:
+    from crewledger.receipts.ledger import Intent
 
 #: "withdrawn": the job ended before anyone decided.
 ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
@@ -51,10 +54,11 @@ class Approvals:
     def __init__(self, database: Database) -> None:
         self.database = database
 
-    def request(
-        self, origin: Origin, operation_id: str, name: str, payload: codec.Tree, *, started_by: list[str], ttl: float
-    ) -> Approval:
+    def request(self, intent: Intent, *, started_by: list[str], ttl: float) -> Approval:
         """The unspent approval of this very call, whatever has become of it, or else a new one."""
+        origin, operation_id, name, payload = intent.origin, intent.operation_id, intent.name, intent.payload
+        if origin is None:
+            raise ValueError("an approval is bound to a job, and this intent has no origin")
         now = time.time()
         bound = (origin.state_id, operation_id, storable(name), codec.digest(payload))
         new = Approval(

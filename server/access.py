@@ -5,17 +5,30 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import hmac
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from aiohttp import web
 
 from crewledger.flows.errors import UnknownId
+from crewledger.flows.job import JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.principal import ANONYMOUS, BEARER, Principal, Role
+from crewledger.flows.tokens import PREFIX
+from crewledger.receipts import Receipt
+from crewledger.receipts.approvals import Approval
 from crewledger.server.context import CONTEXT
 from crewledger.server.messages import Refused
 
 _PRINCIPAL = web.RequestKey("principal", Principal)
+
+#: Every path parameter of a route that needs a token, and how to find the crew of what it names.
+OWNED_BY_A_CREW: dict[str, tuple[str, Callable[[Jobs, str], JobState | Receipt | Approval]]] = {
+    "action_id": ("job", lambda jobs, action_id: jobs.states.get(action_id)),
+    "state_id": ("Flow state", lambda jobs, state_id: jobs.states.by_state_id(state_id)),
+    "receipt_id": ("receipt", lambda jobs, receipt_id: jobs.ledger.get(receipt_id)),
+    "approval_id": ("approval", lambda jobs, approval_id: jobs.ledger.approvals.get(approval_id)),
+}
 
 
 def principal(request: web.Request) -> Principal:
@@ -23,31 +36,37 @@ def principal(request: web.Request) -> Principal:
 
 
 async def authenticate(request: web.Request) -> Principal:
-    expected = request.app[CONTEXT].settings.token
-    if expected is None:
-        return ANONYMOUS
+    context = request.app[CONTEXT]
+    expected = context.settings.token
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     given = value.strip().encode(errors="surrogateescape") if scheme.lower() == "bearer" else b""
     # Comparing hashes hides the token's length as well.
-    if hmac.compare_digest(hashlib.sha256(given).digest(), hashlib.sha256(expected).digest()):
+    if expected and hmac.compare_digest(hashlib.sha256(given).digest(), hashlib.sha256(expected).digest()):
         return BEARER
+    if given.startswith(PREFIX.encode()):
+        if holder := await asyncio.to_thread(context.jobs.tokens.holder, given):
+            return holder
+    elif expected is None:
+        return ANONYMOUS
     raise Refused(401, "a valid bearer token is required", {"WWW-Authenticate": "Bearer"})
 
 
-async def authorize(request: web.Request, roles: Sequence[Role], *, all_crews: bool) -> None:
+async def authorize(request: web.Request, roles: Sequence[Role], *, all_crews: bool) -> Principal:
     who = request[_PRINCIPAL] = await authenticate(request)
     if set(roles).isdisjoint(who.roles):
         raise Refused(403, f"this needs the {' or '.join(roles)} role, which {who.name!r} does not hold")
-    if who.crews is None:
-        return
-    if all_crews:
-        raise Refused(403, f"this concerns every crew, and {who.name!r} is limited to some")
-    await asyncio.to_thread(_require_own_crew, request.app[CONTEXT].jobs, who, request.match_info)
+    if who.crews is not None:
+        if all_crews:
+            raise Refused(403, f"this concerns every crew, and {who.name!r} is limited to some")
+        await asyncio.to_thread(_require_own_crew, request.app[CONTEXT].jobs, who, request.match_info)
+    return who
 
 
 def _require_own_crew(jobs: Jobs, who: Principal, path: Mapping[str, str]) -> None:
     """What belongs to another crew is answered exactly as what does not exist."""
-    if "action_id" in path and not who.reaches(jobs.states.get(path["action_id"]).crew_id):
-        raise UnknownId(f"no job has the id {path['action_id'][:300]!r}")
-    if "state_id" in path and not who.reaches(jobs.states.by_state_id(path["state_id"]).crew_id):
-        raise UnknownId(f"no Flow state has the id {path['state_id'][:300]!r}")
+    for parameter, value in path.items():
+        what, look_up = OWNED_BY_A_CREW[parameter]
+        with suppress(LookupError):
+            if who.reaches(look_up(jobs, value).crew_id):
+                continue
+        raise UnknownId(f"no {what} has the id {value[:300]!r}")

@@ -10,13 +10,33 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
-from crewledger.receipts import AlreadySettled, IncompatibleStore, StoreError, UnknownReceipt, UnstorableValue
+from crewledger.receipts import (
+    AlreadySettled,
+    ApprovalConflict,
+    IncompatibleStore,
+    SelfApproval,
+    StoreError,
+    UnknownApproval,
+    UnknownReceipt,
+    UnstorableValue,
+)
 from crewledger.receipts.errors import StoreFull
 from crewledger.server.access import authenticate
 from crewledger.server.changes import Closing
 from crewledger.server.context import CONTEXT, Context
 from crewledger.server.messages import MAX_BODY_BYTES, Refused, reply
-from crewledger.server.routes import events, health, identity, jobs, operating, receipts, start
+from crewledger.server.routes import (
+    approvals,
+    audit,
+    events,
+    health,
+    identity,
+    jobs,
+    operating,
+    pauses,
+    receipts,
+    start,
+)
 from crewledger.server.routing import ROUTES
 
 log = logging.getLogger("crewledger")
@@ -30,13 +50,19 @@ _GROUPS = (
     jobs,
     events,
     receipts,
+    approvals,
+    pauses,
+    audit,
     operating,
 )
 
 _STATUS: dict[type[Exception], int] = {
+    SelfApproval: 403,
     UnknownId: 404,
+    UnknownApproval: 404,
     UnknownReceipt: 404,
     Conflict: 409,
+    ApprovalConflict: 409,
     AlreadySettled: 409,
     IncompatibleStore: 409,
     TooLarge: 413,

@@ -72,7 +72,8 @@ class LocalDispatcher:
                 await asyncio.to_thread(self._jobs.check)
             if ending in ("broken", "unborn") and self._open:
                 await asyncio.sleep(_BACK_OFF_SECONDS)
-            if job.phase == "queued":
+            # The sweep finds a paused job again once its pause is over.
+            if job.phase == "queued" and not await asyncio.to_thread(self._jobs.pauses.holds, job.crew_id):
                 self._queue = {action_id: None} | self._queue
         except UnknownId:
             pass
@@ -126,6 +127,7 @@ class LocalDispatcher:
         changed = jobs.states.overdue(crews)
         for action_id in changed:
             self._try(partial(jobs.request_stop, action_id, "timeout"))
+        changed += [job.action_id for job in jobs.decisions.catch_up()]
         owned = {phase: jobs.states.in_phase(phase, crews) for phase in OWNED}
         requeued = []
         for action_id in (action_id for ids in owned.values() for action_id in ids if action_id not in ours):
@@ -133,7 +135,8 @@ class LocalDispatcher:
             if job and job.phase not in OWNED:
                 changed.append(action_id)
                 requeued += [action_id] if job.phase == "queued" else []
-        return changed, owned["cancelling"], requeued + (jobs.states.in_phase("queued", crews) if want_work else [])
+        free = jobs.pauses.free(crews) if want_work else []
+        return changed, owned["cancelling"], requeued + (jobs.states.in_phase("queued", free) if free else [])
 
     def _try(self, change: Callable[[], JobState]) -> JobState | None:
         """One job that cannot be read or written must not hold up the others."""

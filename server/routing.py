@@ -5,7 +5,7 @@
     @routes.post("/jobs/{action_id}/fork", roles=STEERERS, body=ForkBody, response=Job)
     async def fork_job(request: web.Request, body: ForkBody) -> Job: ...
 
-Before the handler runs, the token and its role are checked, a job or receipt named in the path is checked against the
+Before the handler runs, the token and its role are checked, whatever the path names is checked against the
 token's crews, and `body` and `query` are validated. The handler returns its response model, or an aiohttp response.
 """
 
@@ -18,7 +18,7 @@ from typing import Any, Literal, NotRequired, Required, TypedDict, TypeVar, Unpa
 from aiohttp import web
 from pydantic import BaseModel
 
-from crewledger.flows.principal import ROLES, Role
+from crewledger.flows.principal import ROLES, Role, acting_as
 from crewledger.server.access import authorize
 from crewledger.server.messages import read_body, read_query, reply
 
@@ -65,8 +65,12 @@ class Route:
     all_crews: bool = False
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
-        if self.roles != "public":
-            await authorize(request, self.roles, all_crews=self.all_crews)
+        if self.roles == "public":
+            return await self._answer(request)
+        with acting_as((await authorize(request, self.roles, all_crews=self.all_crews)).name):
+            return await self._answer(request)
+
+    async def _answer(self, request: web.Request) -> web.StreamResponse:
         given: dict[str, Any] = {}
         if self.query:
             given["query"] = read_query(request, self.query)

@@ -23,6 +23,7 @@ from crewledger.server.logs import configure_logging
 from crewledger.server.pruner import pruning
 from crewledger.server.settings import MAX_TOKEN_BYTES, BadSetting, Settings
 from crewledger.server.supervisor import Supervisor
+from crewledger.server.tls import tls_context
 from crewledger.server.worker import open_jobs
 
 log = logging.getLogger("crewledger")
@@ -97,14 +98,15 @@ def _on_signal(act: Callable[[], object]) -> None:
 
 
 async def _listen(runner: web.AppRunner, settings: Settings) -> str:
+    tls = tls_context(settings)
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=2048).start()
+        await web.TCPSite(runner, settings.host, settings.port, backlog=2048, ssl_context=tls).start()
     except (OSError, UnicodeError) as error:
         raise BadSetting(
             "PORT", f"or HOST is unusable: cannot listen on {settings.host}:{settings.port}: {error}"
         ) from None
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    return f"http://{host}:{runner.addresses[0][1]}"
+    return f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
 
 
 @contextmanager

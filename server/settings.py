@@ -46,6 +46,8 @@ class Settings:
     log_format: str
     state_file: Path | None = None
     token_file: Path | None = None
+    tls_cert_file: Path | None = None
+    tls_key_file: Path | None = None
     #: Whether the state directory is a temporary one, which ends with the server.
     ephemeral: bool = False
     database_url: str | None = field(default=None, repr=False)
@@ -100,6 +102,8 @@ def server_options(*, host: str) -> Callable[[Command], Command]:
         setting("TEMPORAL_ADDRESS", "Temporal's host:port, to share the work with other nodes."),
         setting("BEARER_TOKEN", "The token that requests must carry."),
         setting("BEARER_TOKEN_FILE", "An owner-only file that holds the token.", type=_PATH),
+        setting("TLS_CERT_FILE", "Serve HTTPS with this PEM certificate chain.", type=_PATH),
+        setting("TLS_KEY_FILE", "Its private key, unless the certificate's file holds that too.", type=_PATH),
         setting("ALLOW_UNAUTHENTICATED", "Serve without a token, on loopback only.", default=False),
         setting("ALLOW_EPHEMERAL", "Without a state directory, keep state until exit; loopback only.", default=False),
         setting("ALLOWED_OPERATIONS", "The operations that may be started, with commas between.", default="run"),
@@ -171,6 +175,8 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
         state_dir=state_dir,
         token=_token(options["bearer_token"], token_file),
         token_file=token_file,
+        tls_cert_file=options["tls_cert_file"],
+        tls_key_file=options["tls_key_file"],
         allowed_operations=operations,
         training_dir=training_dir,
         ephemeral=ephemeral,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 MARK = "__crewledger__"
+DEFAULT_APPROVAL_TTL = 24 * 3600.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +17,8 @@ class Conduct:
     operation_id: Callable[..., str] | str | None = None
     reconcile: Callable[..., Any] | None = None
     idempotent: bool = False
+    approval: Callable[..., Any] | bool = False
+    approval_ttl: float = DEFAULT_APPROVAL_TTL
 
     def __deepcopy__(self, _: object) -> Conduct:
         return self

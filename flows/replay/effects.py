@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from crewledger.flows import doubt
-from crewledger.flows.replay import calls, outcomes
+from crewledger.flows.replay import calls, gate, outcomes
 from crewledger.flows.replay.conduct import Arguments, Conduct
 from crewledger.flows.replay.control import TAKEN, Halt, review
 from crewledger.flows.replay.journal import Weight
@@ -18,7 +19,7 @@ from crewledger.flows.replay.scope import Scope
 from crewledger.flows.replay.writes import Watch, restore_writes
 from crewledger.flows.store.records import Record
 from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue, codec
-from crewledger.receipts.errors import Fenced
+from crewledger.receipts.errors import ApprovalRequired, Fenced
 from crewledger.receipts.ledger import Intent
 from crewledger.receipts.procedure import Procedure
 from crewledger.receipts.receipt import Origin
@@ -82,12 +83,13 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
     key, earlier = yield from parent.locate("effect", call.stem, call.name, guard=Weight.EFFECT)
     if earlier and _journal_answers(parent, earlier):
         return _replay(parent, call, earlier)
+    gated = bool(call.conduct.approval) and (yield from gate.is_gated(parent, call, earlier))
     # The next attempt can only match this effect if it knows the calls around it.
     if run.recorder.holds_records:
         run.save(parent)
     with run.lock:
         operation_id = (earlier and earlier.ref) or business_key or _derived_id(parent, call, key)
-        record = run.begin(key, "effect", call.name, ref=operation_id, arguments=call.payload)
+        record = run.begin(key, "effect", call.name, ref=operation_id, arguments=call.payload, gated=gated)
         _count_in_rounds(parent, call, key, operation_id)
     _announce(parent, record, new=earlier is None)
     scope = call.scope(parent, record)
@@ -119,17 +121,18 @@ class _Performance:
             reconcile=partial(self.ask, call.conduct.reconcile) if call.conduct.reconcile else None,
             idempotent=call.conduct.idempotent,
             name=call.name,
-            origin=Origin(run.job.id, self.record.key, run.job.fence),
+            origin=Origin(run.job.id, self.record.key, run.job.fence, run.job.action_id, run.job.crew_id),
+            gated=self.record.body["gated"],
             writes=self.writes,
             while_waiting=scope.check,
             scrub=run.scrub,
         )
         run.boundary("before-intent", self.record)
         try:
-            receipt = yield from run.ledger.apply(intent)
+            receipt = yield from self.apply(intent)
         except Exception as error:
             self.writes()
-            self.fail(error)
+            self.fail(error, earlier)
             raise
         except BaseException as error:
             self.writes()
@@ -152,12 +155,22 @@ class _Performance:
         self.finish(outcome, happened=True, writes=writes, receipt_id=receipt.receipt_id, recovered=receipt.recovered)
         return self.result
 
+    def apply(self, intent: Intent) -> Procedure[Receipt]:
+        while True:
+            with suppress(ApprovalRequired):
+                return (yield from self.run.ledger.apply(intent))
+            yield from gate.ask(self.scope, self.call, intent)
+
     def body(self) -> Procedure[Any]:
         self.run.boundary("after-intent", self.record, conduct=self.call.conduct)
         try:
-            self.scope.check()
+            # Parking lets calls in flight finish, and this one's approval is spent.
+            if not (self.record.body["gated"] and (halt := self.run.control.halt) and halt.kind == "parked"):
+                self.scope.check()
         except Exception as stop:
             raise NotApplied("the job was stopped before the effect began") from stop
+        if self.record.body["gated"] and gate.payload_changed(self.call):
+            raise NotApplied("the arguments were changed after they were approved")
         self.watch = Watch(self.scope, self.scope.holders)
         try:
             self.result = yield from calls.inside(self.scope, self.call.body)
@@ -182,7 +195,7 @@ class _Performance:
             return self.run.unstored[self.operation_id]
         return receipt.result
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: Exception, earlier: Record | None) -> None:
         """Record an error that the caller is to be told of, or stop the job where it must not go on."""
         run, call, scope = self.run, self.call, self.scope
         if scope.aborted:
@@ -192,7 +205,9 @@ class _Performance:
             run.recorder.lose(error)
             scope.abort(TAKEN)
         if not own and isinstance(error, OutcomeUncertain) and self.operation_id not in run.raised_effects.values():
-            scope.abort(Halt("failed", "needs_review", doubt.unresolved([error.receipt]), (error.receipt,)))
+            left = earlier and earlier.body.get("left_for_approval")
+            why = gate.left_halfway(error.receipt) if left else doubt.unresolved([error.receipt])
+            scope.abort(Halt("failed", "needs_review", why, (error.receipt,)))
         happened = not isinstance(error, NotApplied) if own else isinstance(error, OutcomeUncertain)
         if happened:
             _hold_in_doubt(scope, call, self.operation_id, error)

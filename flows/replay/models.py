@@ -28,7 +28,7 @@ class ModelCall(Scope):
         self.usage: Counter[str] = Counter()
         #: What the model object keeps of this call for its next one.
         self.kept: dict[str, Any] = {}
-        self._call_id = str(record.ref)
+        self._call_id, self._model = str(record.ref), record.name
         self._fields = _CHUNK | _NO_TASK | self.task | agent
         self._streamed = False
 
@@ -49,6 +49,7 @@ class ModelCall(Scope):
             self.run.recorder.stream(self._call_id, text, self._fields)
         usage = {name: count for name, count in self.usage.items() if count}
         self.run.job.usage.add(usage)
+        self.run.limits.charge(self._model, usage)
         return {"usage": usage, **({"kept": self.kept} if self.kept else {})}
 
 

@@ -11,6 +11,7 @@ from crewledger.flows import wire
 from crewledger.flows.replay.boundary import Boundary, Observer
 from crewledger.flows.replay.control import TAKEN, Control
 from crewledger.flows.replay.journal import Journal
+from crewledger.flows.replay.limits import Limits
 from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.replay.write_order import WriteOrder
@@ -31,6 +32,9 @@ class Run:
         self.journal = journal
         self.ledger = ledger
         self.control = control
+        self.limits = Limits(self)
+        #: The calls that are about to park the job for an approval, and the code around them.
+        self.at_gate: set[Scope] = set()
         self._observer = observer
         #: Tool names that the registry entry declares read-only.
         self.read_only_tools: frozenset[str] = frozenset()

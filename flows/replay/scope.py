@@ -145,6 +145,7 @@ class Scope:
             yield from self._pause()
         if record:
             return record.key, record
+        self.run.limits.admit(self, kind, name)
         with self.run.lock:
             while True:
                 key = f"{stem}#{self._next_ordinal[stem]}"

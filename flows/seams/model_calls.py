@@ -46,6 +46,8 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
     if scope is None or scope.unrecorded or isinstance(scope, ModelCall):
         if scope:
             scope.check()
+            if scope.unrecorded:
+                scope.run.limits.check_spending(scope, str(llm.model))
         return (yield partial(original, llm, *args, **kwargs))
 
     given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
@@ -111,16 +113,15 @@ def _stream(_: Any, event: Any) -> None:
 def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that the provider class calls by itself is a tool like any other."""
     # CrewAI's own, such as the one that hands in an agent's plan, only pass their arguments back.
-    if (
-        conduct_of(function)
-        or belongs_to_tool(function)
-        or str(getattr(function, "__module__", "")).startswith("crewai.")
-    ):
+    if belongs_to_tool(function) or str(getattr(function, "__module__", "")).startswith("crewai."):
         return function
 
     def seam(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
-        kind = "read" if name in scope.run.read_only_tools else "effect"
-        return tool_call(scope, name, Conduct(kind), original, args, kwargs)  # type: ignore[arg-type]
+        scope.run.limits.require_allowed(scope, name)
+        if conduct_of(function):
+            return (yield partial(original, *args, **kwargs))
+        conduct = Conduct("read" if name in scope.run.read_only_tools else "effect")
+        return (yield from tool_call(scope, name, conduct, original, args, kwargs))
 
     return wrapped(function, seam)
 
@@ -147,6 +148,7 @@ def _count_tokens(scope: Scope, original: Callable[..., None], llm: BaseLLM, usa
                 scope.usage.update(counts)
             else:
                 scope.run.job.usage.add(counts)
+                scope.run.limits.charge(str(llm.model), counts)
 
 
 def _totals(llm: BaseLLM) -> dict[str, int]:

@@ -10,12 +10,14 @@ from typing import Any
 
 from crewai.skills.tool import LoadSkillTool
 from crewai.tools.agent_tools.base_agent_tools import BaseAgentTool
+from crewai.tools.agent_tools.deferred_tool_result_reader import DeferredToolResultReader
 from crewai.tools.base_tool import BaseTool, Tool
 from crewai.tools.memory_tools import RememberTool
 from crewai.tools.structured_tool import CrewStructuredTool
 from crewai.tools.tool_usage import ToolUsage
 from crewai.utilities.string_utils import sanitize_tool_name
 
+from crewledger.flows.errors import NoRunInScope
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.conduct import Conduct, conduct_of
 from crewledger.flows.replay.effects import tool_call
@@ -51,18 +53,35 @@ def belongs_to_tool(function: Callable[..., Any]) -> bool:
 def _note_if_stray(
     scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any
 ) -> Procedure[Any]:
-    if scope is None and _conduct(None, tool, tool.func).kind != "read":
-        note_stray_call(tool.name)
+    if scope is None:
+        _off_the_record(None, tool, tool.func)
     return (yield partial(original, tool, *args, **kwargs))
 
 
 def _body(scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     plain = original.__qualname__ in ("Tool._run", "Tool._arun") and isinstance(tool, Tool)
     if scope is None or scope.unrecorded or scope.subject is tool:
-        if scope is None and _conduct(None, tool, original).kind != "read":
-            note_stray_call(tool.name)
+        if scope is None or scope.subject is not tool:
+            _off_the_record(scope, tool, original)
         return (yield partial(original, tool, *args, **kwargs))
     return (yield from _call(scope, tool, tool.func if plain else types.MethodType(original, tool), *args, **kwargs))
+
+
+def _off_the_record(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> None:
+    """A tool is about to run where it gets no receipt, and so could spend no approval."""
+    conduct = _conduct(None, tool, function)
+    if conduct.approval:
+        raise NoRunInScope(f"the tool {tool.name!r} needs approval, and was called where no job can ask for one")
+    if scope:
+        _require_allowed(scope, tool)
+    elif conduct.kind != "read":
+        note_stray_call(tool.name)
+
+
+def _require_allowed(scope: Scope, tool: Any) -> None:
+    # CrewAI's reader of long results only gives back what an allowed tool returned.
+    if scope.run.limits.policy.allowed_tools is not None and not isinstance(tool, DeferredToolResultReader):
+        scope.run.limits.require_allowed(scope, *_names(tool))
 
 
 def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
@@ -70,6 +89,7 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
     errors = request[1] if request and request[0] is scope else {}
     if id(tool) in errors:
         raise errors[id(tool)]
+    _require_allowed(scope, tool)
     conduct = _conduct(scope, tool, function)
     try:
         if conduct.kind != "resumable":
@@ -91,10 +111,13 @@ def _conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> Co
         return declared
     if isinstance(tool, _ALWAYS_ENTERED) and function.__module__.startswith("crewai."):
         return Conduct("resumable")
-    named = scope and not scope.run.read_only_tools.isdisjoint(
-        (tool.name, sanitize_tool_name(tool.name), type(tool).__name__, getattr(tool, "original_tool_name", None))
-    )
+    named = scope and not scope.run.read_only_tools.isdisjoint(_names(tool))
     return Conduct("read" if named or only_reads(type(tool)) else "effect")
+
+
+def _names(tool: Any) -> tuple[str, ...]:
+    """All that a registry entry may call a tool. One from an MCP server also has the name that the server gave it."""
+    return tool.name, sanitize_tool_name(tool.name), type(tool).__name__, getattr(tool, "original_tool_name", tool.name)
 
 
 def _structured(scope: Scope, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:

@@ -13,6 +13,7 @@ from crewledger.flows.errors import UnknownId
 from crewledger.flows.feedback import give_feedback
 from crewledger.flows.job import Job, JobState, Phase, Status
 from crewledger.flows.timeline import TimelineEntry, flow_state, timeline
+from crewledger.server.access import principal
 from crewledger.server.context import CONTEXT, Context
 from crewledger.server.messages import Body, Query, Refused, reply
 from crewledger.server.routes.start import STOP_SECONDS, Id
@@ -76,7 +77,11 @@ async def list_jobs(request: web.Request, query: JobsQuery) -> JobsPage:
     """Jobs, newest first, without their outputs."""
     filters = query.model_dump(include={"status", "phase", "crew_id"})
     page = await asyncio.to_thread(
-        request.app[CONTEXT].jobs.states.page, **filters, before=query.cursor, limit=query.limit + 1
+        request.app[CONTEXT].jobs.states.page,
+        **filters,
+        crews=principal(request).crews,
+        before=query.cursor,
+        limit=query.limit + 1,
     )
     shown = page[: query.limit]
     return JobsPage(jobs=[job.view() for job in shown], next_cursor=shown[-1].id if page != shown else None)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from crewledger.flows.timeline import ReceiptView, receipt_view
 from crewledger.receipts.receipt import Status
+from crewledger.server.access import principal
 from crewledger.server.context import CONTEXT
 from crewledger.server.messages import Body, Query
 from crewledger.server.routing import OPERATORS, Routes
@@ -38,7 +39,9 @@ class ReceiptsPage(BaseModel):
 async def list_receipts(request: web.Request, query: ReceiptsQuery) -> ReceiptsPage:
     """Receipts, newest first."""
     ledger = request.app[CONTEXT].jobs.ledger
-    page = await asyncio.to_thread(ledger.receipts, status=query.status, before=query.cursor, limit=query.limit + 1)
+    page = await asyncio.to_thread(
+        ledger.receipts, status=query.status, crews=principal(request).crews, before=query.cursor, limit=query.limit + 1
+    )
     shown = page[: query.limit]
     next_cursor = shown[-1].receipt_id if page != shown else None
     return ReceiptsPage(receipts=[receipt_view(receipt) for receipt in shown], next_cursor=next_cursor)

@@ -1,0 +1,175 @@
+"""Approvals as people meet them, and the carrying of each outcome to its job.
+
+An outcome is written in the ledger first, marked unheard, and the job is changed after. `catch_up` finishes that
+after a crash between the two, or when the job was still executing, and it notices expiry.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from crewledger.flows import waits, wire
+from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
+from crewledger.flows.job import OWNED, Event, JobError, JobState, moment
+from crewledger.flows.principal import SYSTEM, checked_name, current_actor
+from crewledger.flows.store.states import States
+from crewledger.receipts import StoreError, codec
+from crewledger.receipts.approvals import Approval, Approvals, ApprovalStatus, Verdict
+from crewledger.receipts.database import Transaction
+
+MAX_NOTE_LENGTH = 2048
+_ALL = 1_000_000
+
+
+class ApprovalView(BaseModel):
+    approval_id: str
+    status: ApprovalStatus
+    action_id: str
+    state_id: str
+    crew_id: str
+    name: str
+    operation_id: str
+    #: The arguments that the effect will be called with.
+    payload: Any
+    payload_hash: str
+    started_by: list[str]
+    created_at: datetime
+    expires_at: datetime
+    approver: str | None
+    note: str | None
+    decided_at: datetime | None
+    receipt_id: str | None
+
+
+def approval_view(approval: Approval) -> ApprovalView:
+    times = {name: moment(getattr(approval, name)) for name in ("created_at", "expires_at", "decided_at")}
+    payload = wire.coerce(codec.plain(json.loads(approval.payload_json)))
+    return ApprovalView.model_validate(vars(approval) | times | {"payload": payload})
+
+
+def refusal(approval: Approval) -> JobError:
+    """Why a job ends over an approval that it did not get."""
+    kind, ending = ("ApprovalExpired", "expired") if approval.status == "expired" else ("Rejected", "was rejected")
+    message = (
+        f"the approval {approval.approval_id} of {approval.name!r} {ending}, so the call was not made; "
+        "fork the job or start a new action to ask again"
+    )
+    return JobError(type=kind, message=message)
+
+
+class Decisions:
+    def __init__(self, states: States, approvals: Approvals) -> None:
+        self._states, self._approvals = states, approvals
+
+    def page(
+        self,
+        *,
+        status: ApprovalStatus | None = "pending",
+        action_id: str | None = None,
+        crews: tuple[str, ...] | None = None,
+        before: str | None = None,
+        limit: int = 50,
+    ) -> list[Approval]:
+        """Newest first. A pending one is listed only while deciding it could still do something."""
+        self.catch_up()
+        try:
+            state_id = None if action_id is None else self._states.get(action_id).id
+        except UnknownId:
+            return []
+        while True:
+            page = self._approvals.page(status=status, state_id=state_id, crews=crews, before=before, limit=limit)
+            if not [approval for approval in page if self._withdraw_if_moot(approval)]:
+                return page
+
+    def get(self, approval_id: str) -> Approval:
+        approval = self._approvals.get(approval_id)
+        return self._approvals.get(approval_id) if self._withdraw_if_moot(approval) else approval
+
+    def decide(
+        self, approval_id: str, verdict: Verdict, payload_hash: str, note: str | None = None, by: str | None = None
+    ) -> Approval:
+        """Approve or reject as `by`, or as the current actor."""
+        from crewledger.flows.replay.scope import current_scope
+
+        if current_scope.get() is not None:
+            raise Conflict("an approval cannot be decided from inside a job")
+        if not isinstance(payload_hash, str):
+            raise InvalidRequest("payload_hash must be the text that the approval shows")
+        if note is not None and (not isinstance(note, str) or len(note) > MAX_NOTE_LENGTH):
+            raise InvalidRequest(f"a note is text of at most {MAX_NOTE_LENGTH} characters")
+        approver = current_actor() if by is None else checked_name(by)
+        approval = self._approvals.decide(
+            self.get(approval_id).approval_id, verdict, approver=approver, payload_hash=payload_hash, note=note
+        )
+        # The decision stands even if the job cannot be written just now.
+        with suppress(StoreError):
+            self._deliver(approval)
+        return approval
+
+    def catch_up(self) -> list[JobState]:
+        """Tell jobs of the outcomes that they have not heard. Returns the jobs that changed."""
+        changed = []
+        for approval in self._approvals.overdue():
+            with suppress(StoreError):
+                self._approvals.lapse(approval, "withdrawn" if self._is_moot(approval) else "expired", SYSTEM)
+        for approval in self._approvals.unheard():
+            # One job that cannot be read must not hold up the others.
+            with suppress(StoreError):
+                changed.append(self._deliver(approval))
+        return [job for job in changed if job]
+
+    def withdraw_all(self, job: JobState) -> None:
+        """Take an ended job's requests out of the inbox."""
+        for approval in self._approvals.page(status="pending", state_id=job.id, limit=_ALL):
+            self._approvals.lapse(approval, "withdrawn", SYSTEM)
+
+    def _deliver(self, approval: Approval) -> JobState | None:
+        changed = False
+
+        def hear(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+            nonlocal changed
+            events = _hear(job, transaction, approval)
+            changed = events is not None
+            return events
+
+        job = self._job(approval)
+        if job and job.status == "running" and job.phase not in OWNED:
+            job = self._states.change(job.action_id, "decide", hear)
+        # An attempt may have looked at the approval before it was decided, and be about to wait for it.
+        if job and job.phase in OWNED:
+            return None
+        if job and job.phase == "rejected":
+            self.withdraw_all(job)
+        self._approvals.mark_heard(approval)
+        return job if changed else None
+
+    def _withdraw_if_moot(self, approval: Approval) -> bool:
+        if moot := approval.status == "pending" and self._is_moot(approval):
+            self._approvals.lapse(approval, "withdrawn", SYSTEM)
+        return moot
+
+    def _is_moot(self, approval: Approval) -> bool:
+        job = self._job(approval)
+        return job is None or job.status != "running"
+
+    def _job(self, approval: Approval) -> JobState | None:
+        try:
+            return self._states.by_state_id(approval.state_id)
+        except UnknownId:
+            return None
+
+
+def _hear(job: JobState, transaction: Transaction, approval: Approval) -> Sequence[Event] | None:
+    if job.status != "running" or job.phase in OWNED:
+        return None
+    if approval.status == "approved":
+        return waits.release(job, transaction, approval.approval_id, at_once=True)
+    if approval.status == "rejected" or waits.entry_for(job, approval.approval_id):
+        return [job.fail(refusal(approval), "rejected")]
+    return None

@@ -1,0 +1,87 @@
+"""What kind of failure ended a job, and whether resuming it can help. Nothing here retries anything."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+FailureClass = Literal[
+    "invalid_input",
+    "permission_denied",
+    "rejected",
+    "transient",
+    "permanent",
+    "unacceptable_content",
+    "incompatible_state",
+]
+
+#: A resume can help with these: after a while, after a grant or a larger budget, or once what is named is put right.
+RESUMABLE: frozenset[FailureClass] = frozenset({"transient", "permission_denied", "incompatible_state"})
+
+# Our own error types, and exception classes by name, so that no provider's package has to be imported.
+_NAMES: dict[FailureClass, str] = {
+    "invalid_input": "InvalidRequest PayloadConflict LLMContextLengthExceededError ContextWindowExceededError",
+    "permission_denied": """
+        ToolNotAllowed BudgetExceeded UnpricedModel PermissionError MissingAPIKeyError MCPAuthenticationError
+        SMTPAuthenticationError LLMCallBlockedError HookAborted
+        """,
+    "rejected": "Rejected ApprovalExpired",
+    "transient": """
+        Interrupted TimeoutError ConnectionError APIConnectionError TimeoutException NetworkError RemoteProtocolError
+        ClientConnectionError Timeout EndpointConnectionError ThrottlingException SMTPServerDisconnected gaierror
+        EmptyLLMResponseError StoreError
+        """,
+    "unacceptable_content": """
+        ContentFilterFinishReasonError ContentPolicyViolationError ConverterError OutputParserError
+        """,
+    "incompatible_state": """
+        ReplayDrift RepeatedEffect OutcomeUncertain UnstorableValue IncompatibleStore UnsupportedCrewAI
+        """,
+}
+_BY_NAME = {name: failure_class for failure_class, names in _NAMES.items() for name in names.split()}
+_BY_STATUS: dict[int, FailureClass] = {
+    **dict.fromkeys((400, 413, 422), "invalid_input"),
+    **dict.fromkeys((401, 402, 403), "permission_denied"),
+    **dict.fromkeys((408, 409, 425, 429, 500, *range(502, 600)), "transient"),
+}
+_BY_CODE: dict[str, FailureClass] = {
+    "content_filter": "unacceptable_content",
+    "content_policy_violation": "unacceptable_content",
+    "insufficient_quota": "permission_denied",
+}
+# CrewAI raises these as a plain Exception or ValueError.
+_BY_TEXT: dict[str, FailureClass] = {
+    r"Task failed guardrail.* validation after|Agent's guardrail failed validation": "unacceptable_content",
+    r"Missing required template variable|Error interpolating": "invalid_input",
+}
+
+
+def class_of_type(error_type: str) -> FailureClass:
+    return _BY_NAME.get(error_type, "permanent")
+
+
+def classify(error: BaseException) -> FailureClass:
+    """The class of the outermost error in the chain that has one. What is not recognised is permanent."""
+    return next(filter(None, map(_own_class, chain(error))), "permanent")
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _own_class(error: BaseException) -> FailureClass | None:
+    code = getattr(error, "code", None)
+    if isinstance(code, str) and code in _BY_CODE:
+        return _BY_CODE[code]
+    for status in (code, *(getattr(holder, "status_code", None) for holder in (error, getattr(error, "response", 0)))):
+        if isinstance(status, int) and 400 <= status < 600:
+            return _BY_STATUS.get(status, "permanent")
+    if known := [_BY_NAME[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in _BY_NAME]:
+        return known[0]
+    text = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+    return next((failure_class for start, failure_class in _BY_TEXT.items() if re.match(start, text)), None)
