@@ -1,0 +1,110 @@
+"""The peers' server: aiohttp, with each kickoff on a thread. "bare" stores nothing; "DBOS" makes it one step."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from aiohttp import web
+
+from benchmarks.workloads import REGISTRY
+
+_THREADS = int(os.environ["AIP_CREWAI_MAX_CONCURRENCY"])
+_pool = ThreadPoolExecutor(_THREADS)
+
+
+def kick_off(crew_id: str, inputs: dict[str, Any]) -> dict[str, Any]:
+    output = REGISTRY[crew_id]().kickoff(inputs)
+    return output.model_dump(mode="json", exclude={"tasks_output": {"__all__": {"messages"}}})
+
+
+class Bare:
+    def __init__(self) -> None:
+        self._statuses: dict[str, str] = {}
+
+    def run(self, body: dict[str, Any]) -> dict[str, Any]:
+        output = kick_off(body["crew_id"], body["input"])
+        self._statuses[body["action_id"]] = "completed"
+        return output
+
+    async def status(self, action_id: str) -> str:
+        return self._statuses.get(action_id, "running")
+
+
+class Durable:
+    def __init__(self) -> None:
+        from dbos import DBOS, SetWorkflowID
+
+        DBOS(config={"name": "peer", "system_database_url": "sqlite:///dbos.sqlite", "log_level": "ERROR"})
+        step = DBOS.step()(kick_off)
+
+        @DBOS.workflow()
+        def job(crew_id: str, inputs: dict[str, Any]) -> dict[str, Any]:
+            return step(crew_id, inputs)
+
+        DBOS.launch()
+        self._job, self._with_id, self._find = job, SetWorkflowID, DBOS.get_workflow_status
+
+    def run(self, body: dict[str, Any]) -> dict[str, Any]:
+        with self._with_id(body["action_id"]):
+            return self._job(body["crew_id"], body["input"])
+
+    async def status(self, action_id: str) -> str:
+        found = await asyncio.to_thread(self._find, action_id)
+        return "completed" if found and found.status == "SUCCESS" else "running"
+
+
+def stream(body: dict[str, Any], send: Callable[[str, dict[str, Any]], object]) -> None:
+    crew = REGISTRY[body["crew_id"]]()
+    crew.stream = True
+    chunks = crew.kickoff(body["input"])
+    for chunk in chunks:
+        send("chunk", {"content": chunk.content})
+    send("completed", {"raw": chunks.result.raw})
+
+
+def build_app(peer: Bare | Durable) -> web.Application:
+    routes = web.RouteTableDef()
+
+    @routes.get("/health")
+    async def health(_: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    @routes.post("/jobs")
+    async def start(request: web.Request) -> web.Response:
+        return web.json_response(await asyncio.wrap_future(_pool.submit(peer.run, await request.json())))
+
+    @routes.get("/jobs/{action_id}")
+    async def status(request: web.Request) -> web.Response:
+        return web.json_response({"status": await peer.status(request.match_info["action_id"])})
+
+    @routes.post("/jobs/stream")
+    async def start_stream(request: web.Request) -> web.StreamResponse:
+        loop = asyncio.get_running_loop()
+        frames: asyncio.Queue[str] = asyncio.Queue()
+
+        def send(event: str, data: dict[str, Any]) -> None:
+            loop.call_soon_threadsafe(frames.put_nowait, f"data: {json.dumps({'event': event, 'data': data})}\n\n")
+
+        work = loop.run_in_executor(_pool, stream, await request.json(), send)
+        work.add_done_callback(lambda _: frames.put_nowait(""))
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        while frame := await frames.get():
+            await response.write(frame.encode())
+        await work
+        return response
+
+    app = web.Application(client_max_size=2 << 20)
+    app.add_routes(routes)
+    return app
+
+
+if __name__ == "__main__":
+    application = build_app({"bare": Bare, "DBOS": Durable}[sys.argv[1]]())
+    web.run_app(application, host="127.0.0.1", port=int(os.environ["AIP_CREWAI_PORT"]), backlog=2048, access_log=None)

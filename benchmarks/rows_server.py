@@ -1,0 +1,161 @@
+"""Rows that load a server, beside "bare" and "DBOS"."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+from collections.abc import Iterator
+from statistics import median
+
+from benchmarks import load
+from benchmarks.bench import Bench, expect, megabytes, total
+from benchmarks.load import Load, Request
+from benchmarks.report import SERVER, Figure
+from support.sidecar import Sidecar
+
+CLIENTS = 16
+SLOW_SYNC_MS = 2
+
+
+def instant(bench: Bench) -> Iterator[Figure]:
+    """Blocking jobs on an instant model."""
+    count = bench.scaled(1000)
+    loads = _each(bench, load.instant(), count, CLIENTS)
+    yield from _throughput(f"{count:,} blocking jobs, {CLIENTS} clients, instant model", loads)
+
+
+def wired(bench: Bench) -> Iterator[Figure]:
+    """The OpenAI provider over loopback."""
+    loads = _each(bench, load.wired(bench.world), bench.scaled(200), CLIENTS)
+    yield from _throughput(f"OpenAI provider, two model calls and a tool, 200 tokens, {CLIENTS} clients", loads)
+
+
+def slow_model(bench: Bench) -> Iterator[Figure]:
+    """200 of the same at once, 2 s a model call."""
+    count = bench.scaled(200)
+    work = f"The same, {count} jobs at once, 2 s a model call"
+    yield from _all_at_once(bench, work, count, load.wired(bench.world), load.wired(bench.world, wait=2), (2, 1))
+
+
+def latency(bench: Bench) -> Iterator[Figure]:
+    """One job at a time, with small and large inputs and outputs."""
+    cases = {
+        "One job at a time, instant model, median": (load.instant(), 200, {"bare": 1.0}),
+        "The same with a 1 MiB input": (load.instant(size=2**20 - 100), 10, {}),
+        "The same with a 4 MiB output": (load.instant(words=2**22 // 32), 5, {}),
+    }
+    times: dict[str, dict[str, float]] = {work: {} for work in cases}
+    for name in bench.contestants("bare", "DBOS"):
+        with bench.server(name, CLIENTS) as server:
+            load.drive(server, load.instant(), 5, 1)
+            for work, (request, count, _) in cases.items():
+                times[work][name] = median(load.drive(server, request, bench.scaled(count), 1).times) * 1000
+    for work, (_, _, targets) in cases.items():
+        yield Figure(SERVER, work, "ms", times[work], targets)
+
+
+def streams(bench: Bench) -> Iterator[Figure]:
+    """First token latency, and tokens a second over 100 streams."""
+    count, words = bench.scaled(100), 500
+    first, rates = {}, {}
+    for name in bench.contestants("bare"):
+        with bench.server(name, count) as server:
+            alone = load.warm_and_drive(server, load.streamed(bench.world, 20), bench.scaled(30), 1)
+            first[name] = median(alone.times) * 1000
+            load.drive(server, load.streamed(bench.world, 2), CLIENTS, CLIENTS)
+            rates[name] = load.drive(server, load.streamed(bench.world, words), count, count).rate * words
+    yield Figure(SERVER, "From request to first token, median", "ms", first)
+    yield Figure(SERVER, f"{count} streams of {words} tokens at once", "tokens/s", rates)
+
+
+def status_reads(bench: Bench) -> Iterator[Figure]:
+    """Reading a job's status while 16 clients keep the server busy."""
+
+    async def read_under_load(server: Sidecar, action: str) -> list[float]:
+        busy = asyncio.create_task(load.drive_async(server, load.instant(), bench.scaled(200), CLIENTS))
+        times = []
+        async with load.connect(server) as session:
+            while not busy.done():
+                times.append(await load.status(action)(session))
+                await asyncio.sleep(0.005)
+        await busy
+        return sorted(times)
+
+    times = {}
+    for name in bench.contestants("bare", "DBOS"):
+        with bench.server(name, CLIENTS) as server:
+            load.drive(server, load.instant(), 2 * CLIENTS, CLIENTS)
+            expect(server.run("read-me", {"text": "<<word 1 0>>"}, "instant").json()["raw"], "word")
+            times[name] = asyncio.run(read_under_load(server, "read-me"))
+    for work, share in (("A status read under load, median", 0.5), ("The same, 99th percentile", 0.99)):
+        yield Figure(SERVER, work, "ms", {name: each[int(len(each) * share)] * 1000 for name, each in times.items()})
+
+
+def thousand(bench: Bench) -> Iterator[Figure]:
+    """1,000 jobs at once."""
+    count = bench.scaled(1000)
+    work = f"{count:,} jobs at once, one model call of 2 s"
+    yield from _all_at_once(bench, work, count, load.instant(), load.instant(wait=2))
+
+
+def syncs(bench: Bench) -> Iterator[Figure]:
+    """Synced writes for each job, on a disk made slow. Needs strace."""
+    if not shutil.which("strace"):
+        raise FileNotFoundError("this row needs strace")
+    cases = {
+        "instant model, one at a time": (load.instant(), 20, 1),
+        "two model calls and a tool, one at a time": (load.wired(bench.world), 10, 1),
+        f"instant model, {CLIENTS} clients": (load.instant(), 100, CLIENTS),
+    }
+    counts: dict[str, dict[str, float]] = {work: {} for work in cases}
+    rates = {}
+    for name in bench.contestants("DBOS"):
+        trace = bench.folder() / "syncs"
+        calls, delay = "fsync,fdatasync", f"delay_exit={SLOW_SYNC_MS * 1000}"
+        strace = ["strace", "-f", "--seccomp-bpf", f"-etrace={calls}", f"-einject={calls}:{delay}", f"-o{trace}"]
+        with bench.server(name, CLIENTS, under=strace) as server:
+            load.drive(server, load.instant(), CLIENTS, CLIENTS)
+            for work, (request, count, clients) in cases.items():
+                before = trace.read_text().count("sync(")
+                done = load.drive(server, request, bench.scaled(count), clients)
+                counts[work][name] = (trace.read_text().count("sync(") - before) / len(done.times)
+                rates[name] = done.rate
+    for work in cases:
+        yield Figure(SERVER, f"Synced writes, {work}", "a job", counts[work])
+    yield Figure(SERVER, f"The last of those, with {SLOW_SYNC_MS} ms added to each sync", "jobs/s", rates)
+
+
+def _each(bench: Bench, request: Request, count: int, clients: int) -> dict[str, Load]:
+    loads = {}
+    for name in bench.contestants("bare", "DBOS"):
+        with bench.server(name, clients) as server:
+            loads[name] = load.warm_and_drive(server, request, count, clients)
+    return loads
+
+
+def _throughput(work: str, loads: dict[str, Load]) -> Iterator[Figure]:
+    yield Figure(SERVER, work, "jobs/s", {name: done.rate for name, done in loads.items()}, {"DBOS": 2})
+    yield Figure(SERVER, "CPU time of all processes", "ms a job", {name: done.cpu_ms for name, done in loads.items()})
+
+
+def _all_at_once(
+    bench: Bench, work: str, count: int, warm_up: Request, request: Request, targets: tuple[float, float] | None = None
+) -> Iterator[Figure]:
+    async def drive_and_weigh(server: Sidecar) -> tuple[float, float]:
+        driving = asyncio.create_task(load.drive_async(server, request, count, count))
+        peak = 0.0
+        while not driving.done():
+            await asyncio.wait([driving], timeout=1)
+            peak = max(peak, await asyncio.to_thread(total, server, megabytes))
+        return driving.result().rate, peak
+
+    rates, peaks = {}, {}
+    for name in bench.contestants("DBOS"):
+        with bench.server(name, count) as server:
+            load.drive(server, warm_up, CLIENTS, CLIENTS)
+            rates[name], peaks[name] = asyncio.run(drive_and_weigh(server))
+    yield Figure(SERVER, work, "jobs/s", rates, {"DBOS": targets[0]} if targets else {})
+    yield Figure(SERVER, "Peak memory of all processes", "MB", peaks, {"DBOS": targets[1]} if targets else {})
+
+
+ROWS = (instant, wired, slow_model, latency, streams, status_reads, thousand, syncs)
