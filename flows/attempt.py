@@ -10,11 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from crewledger.flows import doubt, output, seams, spans
+from crewledger.flows import doubt, output, seams, spans, waits
 from crewledger.flows.errors import Refusal
 from crewledger.flows.failures import chain, classify
 from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.operations.slots import Slots
+from crewledger.flows.operations.work import Operation, Work
 from crewledger.flows.registry import Registry
 from crewledger.flows.replay import outcomes
 from crewledger.flows.replay.boundary import Observer
@@ -22,14 +24,13 @@ from crewledger.flows.replay.control import TAKEN, Control, Halt
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.run import Run, label
-from crewledger.flows.replay.scope import Scope
 from crewledger.receipts import Receipt, StoreError
 from crewledger.receipts.errors import Fenced
 
 log = logging.getLogger("crewledger")
 
-#: Takes the root scope, a fresh crew or Flow, and the caller's input.
-Operation = Callable[[Scope, Any, dict[str, Any]], dict[str, Any]]
+#: Items of a batch that execute at once where no server shares out the slots.
+_OWN_SLOTS = 4
 
 
 class Attempt:
@@ -42,9 +43,11 @@ class Attempt:
         control: Control | None = None,
         on_events: Callable[[], None] = lambda: None,
         observer: Observer | None = None,
+        slots: Slots | None = None,
     ) -> None:
         self.jobs, self.registry, self.action_id = jobs, registry, action_id
         self.control = control or Control()
+        self.slots = slots or Slots(_OWN_SLOTS)
         self.claimed = False
         self._log = logging.LoggerAdapter(log, {"action_id": action_id})
         self._on_events, self._observer = on_events, observer
@@ -145,7 +148,8 @@ class Attempt:
                     with run.lock:
                         job.started_at = time.time()
                         run.recorder.emit("started", {"status": job.status, "operation": job.operation})
-                self._outcome = output.checked(operation(scope, target, self._input))
+                work = Work(scope, target, self._input, self.jobs, self.registry, self.slots)
+                self._outcome = output.checked(work.perform(operation))
                 if job.overdue():
                     self.control.stop(TAKEN)
         except BaseException as error:
@@ -161,7 +165,7 @@ class Attempt:
             return job.fail(halt.error, halt.phase)
         job.set_aside(halt.phase)
         job.waiting_for, job.barren_attempts = halt.waiting_for, 0
-        return Event(halt.phase, {"status": job.status, "waiting_for": job.waiting_for})
+        return waits.announcement(job)
 
     def _ended(self, uncertain: list[Receipt]) -> Event:
         run, outcome = self._run, self._outcome

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from crewledger.flows import doubt, forks
+from crewledger.flows import doubt, forks, origins
 from crewledger.flows.decisions import Decisions
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState
@@ -83,7 +83,7 @@ class Jobs:
             timeout_ms=request.timeout_ms or request.default_timeout_ms,
             clock=request.clock,
         )
-        return self._insert(job, request.input)
+        return self._insert(job, request.input, self._origin(job, request) if job.operation == "replay" else None)
 
     def claim(self, action_id: str, owner: str) -> JobState | None:
         """Begin the next attempt at a queued job, unless its crew is paused."""
@@ -198,12 +198,7 @@ class Jobs:
     def fork(self, source_id: str, action_id: str | None = None, from_step: str | None = None) -> JobState:
         """Queue a new lineage that keeps the source's work before `from_step`, or all of it."""
         source = self.states.get(source_id)
-        if source.status == "running":
-            raise Conflict(f"job {source_id!r} is running; fork it once it has ended")
-        _require_journal(source)
-        receipts = self.ledger.of_job(source.id)
-        if open_receipts := doubt.uncertain(receipts + [self.ledger.get(r) for r in source.stopped_by]):
-            raise Conflict(doubt.unresolved(open_receipts).message)
+        receipts = self._settled_receipts(source)
         state_id = ordered_id()
         action_id = f"act_{state_id.replace('-', '')}" if action_id is None else checked_action_id(action_id)
         job = JobState(
@@ -238,6 +233,28 @@ class Jobs:
             if any(effect.receipt_id == receipt.receipt_id for effect in job.uncertain_effects):
                 self.states.change(job.action_id, "resolve", strike)
         return receipt
+
+    def _origin(self, job: JobState, request: Request) -> Callable[[Transaction], None] | None:
+        """The write that gives a new `replay` the outputs that it keeps."""
+        # A repeated request gets its job, whatever has become of the task since.
+        with suppress(UnknownId):
+            self.states.get(job.action_id, to_continue=True)
+            return None
+        task_id = request.input["task_id"].strip()
+        source = self.states.get(origins.job_of_task(self.database, job.crew_id, task_id))
+        self._settled_receipts(source)
+        row = origins.origin_in(source, self.states.input(source), self.records(source), task_id).record().row(job.id)
+        return lambda transaction: write_records(transaction, [row])
+
+    def _settled_receipts(self, source: JobState) -> list[Receipt]:
+        """The receipts of a job that another can go on from: it has ended, has its journal, and nothing is in doubt."""
+        if source.status == "running":
+            raise Conflict(f"job {source.action_id!r} is running; go on from it once it has ended")
+        _require_journal(source)
+        receipts = self.ledger.of_job(source.id)
+        if open_receipts := doubt.uncertain(receipts + [self.ledger.get(r) for r in source.stopped_by]):
+            raise Conflict(doubt.unresolved(open_receipts).message)
+        return receipts
 
     def _insert(
         self, job: JobState, caller_input: dict[str, Any], also: Callable[[Transaction], None] | None = None

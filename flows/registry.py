@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import inspect
+import os
 import pkgutil
+import re
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+from crewledger.flows.artifacts import NAME_PATTERN
 from crewledger.flows.copies import fresh_copy, unshared
 from crewledger.flows.errors import InvalidRequest, RegistryError, UnknownId
 from crewledger.flows.policy import DEFAULT_POLICY, Policy
 from crewledger.flows.request import checked_id
+from crewledger.flows.store.directory import private_directory
 
 _lock = threading.Lock()
 _flows_given: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -27,6 +32,10 @@ class Entry:
     _: KW_ONLY
     #: Names of tools, or of tool classes, that change nothing.
     read_only: Collection[str] = ()
+    #: The training artifact whose guidance its agents follow.
+    artifact: str | None = None
+    #: Gives training its feedback in place of a person. It takes a task and the agent's answer.
+    feedback: Callable[[Any, str], str] | None = None
     policy: Policy = DEFAULT_POLICY
 
     def __post_init__(self) -> None:
@@ -34,10 +43,15 @@ class Entry:
             raise RegistryError(f"policy must be a Policy, not a {type(self.policy).__name__}")
         if isinstance(self.read_only, str):
             raise RegistryError(f"read_only is a list of names; write [{self.read_only!r}]")
+        if self.artifact is not None and not re.fullmatch(NAME_PATTERN, str(self.artifact)):
+            raise RegistryError(f"artifact is the name of a file in the training directory, not {self.artifact!r}")
+        if self.feedback is not None and not callable(self.feedback):
+            raise RegistryError("feedback is a function that takes a task and its answer, and returns text")
 
 
 class Registry:
-    def __init__(self, targets: Mapping[str, Any]) -> None:
+    def __init__(self, targets: Mapping[str, Any], training_dir: str | os.PathLike[str] | None = None) -> None:
+        self._training_dir = training_dir or os.environ.get("AIP_CREWAI_TRAINING_DIR")
         if not isinstance(targets, Mapping) or not targets:
             raise RegistryError("a registry is a non-empty mapping from crew ids to crews, Flows or their factories")
         self.entries = {name: value if isinstance(value, Entry) else Entry(value) for name, value in targets.items()}
@@ -46,6 +60,8 @@ class Registry:
                 checked_id(name, f"the registry id {name!r}")
             except InvalidRequest as refusal:
                 raise RegistryError(str(refusal)) from None
+            if entry.artifact:
+                self.artifact_path(entry.artifact)
             if not callable(entry.target) and not _is_a(entry.target, "Crew"):
                 raise RegistryError(
                     f"the registry entry {name!r} is a {type(entry.target).__name__}; give a Crew, a @CrewBase class, "
@@ -69,6 +85,11 @@ class Registry:
         if crew_id not in self.entries:
             raise UnknownId(f"no crew has the id {crew_id!r}; the registry has {', '.join(self.entries)}")
         return self.entries[crew_id]
+
+    def artifact_path(self, name: str) -> Path:
+        if not self._training_dir:
+            raise RegistryError(f"the artifact {name!r} needs a training directory; set AIP_CREWAI_TRAINING_DIR")
+        return private_directory(Path(self._training_dir).expanduser().absolute(), "training directory") / name
 
     def build(self, crew_id: str) -> Any:
         """A crew or a Flow that no other job has run."""

@@ -19,6 +19,7 @@ from crewledger.flows.feedback import give_feedback
 from crewledger.flows.inspection import Inspection, inspect_job
 from crewledger.flows.job import OWNED, Job, JobError, JobState, Phase, Status
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.operations.inputs import require_valid
 from crewledger.flows.registry import Registry
 from crewledger.flows.replay.boundary import Observer
 from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Halt
@@ -46,9 +47,10 @@ class Runtime:
         registry: Mapping[str, Any] | Registry,
         state_dir: str | os.PathLike[str] | Jobs = ".crewledger",
         *,
+        training_dir: str | os.PathLike[str] | None = None,
         observer: Observer | None = None,
     ) -> None:
-        self._registry = registry if isinstance(registry, Registry) else Registry(registry)
+        self._registry = registry if isinstance(registry, Registry) else Registry(registry, training_dir)
         self._jobs = state_dir if isinstance(state_dir, Jobs) else Jobs.open(Path(state_dir).expanduser())
         self._observer = observer
         #: Interrupted attempts whose last call has yet to return.
@@ -61,8 +63,9 @@ class Runtime:
         *,
         action_id: str | None = None,
         timeout_ms: int | None = None,
+        operation: str = "run",
     ) -> Job:
-        """Run a job until it ends or waits for a person.
+        """Run a job until it ends or waits for a person. `inputs` is the operation's input, as over HTTP.
 
         The same action id and inputs give the same job again. If that was cut short by a crash, it is recovered.
         """
@@ -70,7 +73,9 @@ class Runtime:
         if timeout_ms is not None and (type(timeout_ms) is not int or not 0 < timeout_ms <= MAX_TIMEOUT_MS):
             raise InvalidRequest(f"timeout_ms must be a whole number from 1 to {MAX_TIMEOUT_MS}, not {timeout_ms!r}")
         action_id = f"act_{uuid.uuid4().hex}" if action_id is None else _trimmed(action_id, "action_id")
-        request = Request(crew_id, action_id, checked_input({} if inputs is None else inputs), timeout_ms=timeout_ms)
+        inputs = checked_input({} if inputs is None else inputs)
+        require_valid(operation, inputs)
+        request = Request(crew_id, action_id, inputs, operation, timeout_ms=timeout_ms)
         return self._see_through(self._jobs.admit(request))
 
     def resume(self, job_id: str) -> Job:

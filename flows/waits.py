@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from crewledger.flows import wire
 from crewledger.flows.job import Event, JobState, Phase
+from crewledger.flows.output import MAX_EVENT_BYTES
 from crewledger.receipts.database import Transaction
 
 WAITING = ("awaiting_approval", "awaiting_feedback")
@@ -17,6 +19,14 @@ WAITING = ("awaiting_approval", "awaiting_feedback")
 
 def phase_of(waiting_for: Sequence[dict[str, Any]]) -> Phase:
     return "awaiting_approval" if any(entry["kind"] == "approval" for entry in waiting_for) else "awaiting_feedback"
+
+
+def announcement(job: JobState) -> Event:
+    """The event of a job that has been set aside. What would not fit its frame is left to the job view."""
+    entries = job.waiting_for
+    if wire.size(entries) > MAX_EVENT_BYTES:
+        entries = [{name: entry[name] for name in ("kind", "request_id")} for entry in entries]
+    return Event(job.phase, {"status": job.status, "waiting_for": entries})
 
 
 def entry_for(job: JobState, request_id: str) -> dict[str, Any] | None:

@@ -2,9 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, RootModel
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, RootModel, ValidationError
+
+from crewledger.flows.artifacts import NAME_PATTERN
+from crewledger.flows.errors import InvalidRequest
+
+_ADDRESS_OR_CREDENTIAL = re.compile(
+    r"""
+    // | [\s?=&\#\\{"%\[]                                     # a URL, a query or a configuration
+    | @(?!(?:\d+|v\d+|latest|default)$|cf/|hf/)                # user information, and not a model's version
+    | \blocalhost\b | \b\d{1,3}(?:\.\d{1,3}){3}\b
+    | (?:^|/)[\w.-]+:\d{2,5}(?:/|$) | (?:^|/)[\w.-]+\.[a-z]{2,}/v\d | ^[\w.-]+\.[a-z]{2,}/
+    | (?:^|[/:])(?:sk-|gsk_|hf_|xai-|AIza|AKIA)[\w-]{6,}       # the keys of well-known providers
+    """,
+    re.VERBOSE,
+)
+
+
+def _model_name(value: str) -> str:
+    if _ADDRESS_OR_CREDENTIAL.search(value):
+        raise ValueError("must name a model, such as openai/gpt-4o; its address and key come from the environment")
+    return value
 
 
 def _text(limit: int) -> AfterValidator:
@@ -35,13 +56,13 @@ class ReplayInput(_Closed):
 
 class TrainInput(_Closed):
     n_iterations: int = Field(ge=1, le=100)
-    artifact_name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")
+    artifact_name: str = Field(pattern=NAME_PATTERN)
     inputs: dict[str, Any] | None = None
 
 
 class EvaluationInput(_Closed):
     n_iterations: int = Field(ge=1, le=100)
-    eval_llm: Annotated[str, _text(256)]
+    eval_llm: Annotated[str, _text(256), AfterValidator(_model_name)]
     inputs: dict[str, Any] | None = None
 
 
@@ -66,3 +87,13 @@ INPUTS: dict[str, type[BaseModel]] = {
 }
 #: These have routes of their own, and start no job.
 CONTROL_OPERATIONS = ("status", "events", "cancel")
+
+
+def require_valid(operation: str, value: dict[str, Any]) -> None:
+    if operation not in INPUTS:
+        raise InvalidRequest(f"operation is one of {', '.join(INPUTS)}, not {operation!r}")
+    try:
+        INPUTS[operation].model_validate(value)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()[:20])
+        raise InvalidRequest(f"the input of {operation} is not valid: {'; '.join(problems)}") from None

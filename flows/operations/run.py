@@ -11,15 +11,15 @@ from pydantic import BaseModel
 
 from crewledger.flows import wire
 from crewledger.flows.errors import Conflict, InvalidRequest
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.operations.work import Work
 from crewledger.flows.seams.flow_steps import give_state_id
 
 # A task's messages are its prompts, and its tool failures quote arguments and exceptions.
 _TASK_FIELDS = ("description", "name", "expected_output", "summary", "raw", "agent", "output_format", "artifact")
 
 
-def run(scope: Scope, target: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    return describe(kick_off(target, inputs, scope.run.job.id)) | {"token_usage": scope.run.job.usage.model_dump()}
+def run(work: Work) -> dict[str, Any]:
+    return describe(kick_off(work.target, work.input, work.scope.run.job.id)) | work.usage()
 
 
 def kick_off(target: Any, inputs: dict[str, Any], state_id: str) -> Any:
@@ -40,7 +40,7 @@ def kick_off(target: Any, inputs: dict[str, Any], state_id: str) -> Any:
 
 def describe(result: Any) -> dict[str, Any]:
     if isinstance(result, CrewOutput | TaskOutput | LiteAgentOutput):
-        tasks = [_describe_task(task) for task in getattr(result, "tasks_output", ())]
+        tasks = [describe_task(task) for task in getattr(result, "tasks_output", ())]
         return {"raw": wire.text(result.raw), **_structured(result), "tasks_output": tasks}
     value = wire.coerce(_without_prompts(result))
     return {
@@ -51,7 +51,7 @@ def describe(result: Any) -> dict[str, Any]:
     }
 
 
-def _describe_task(task: TaskOutput) -> dict[str, Any]:
+def describe_task(task: TaskOutput) -> dict[str, Any]:
     return {name: wire.coerce(getattr(task, name)) for name in _TASK_FIELDS} | _structured(task)
 
 

@@ -1,34 +1,70 @@
-"""Every Flow opens a LanceDB memory, at a cost of a second and 100 MB. In a run it is opened when first used."""
+"""CrewAI's default memory is one LanceDB table for all crews. In a run it is the crew's own.
+
+It is opened when first used, since every Flow has one and that costs a second and 100 MB. Each run opens it anew,
+since an open table does not see what other workers have written.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from crewai import Crew
 from crewai.memory.storage import factory
+from crewai.memory.unified_memory import Memory
 
-from crewledger.flows.replay.scope import Scope
-from crewledger.flows.seams.patching import instead
+from crewledger.flows.crew_storage import folder_of
+from crewledger.flows.replay.run import Run
+from crewledger.flows.replay.scope import Scope, current_scope
+from crewledger.flows.seams.patching import instead, require_private
+
+_opened: WeakKeyDictionary[Run, Any] = WeakKeyDictionary()
 
 
 def install() -> None:
+    require_private(Crew, "_memory")
+    require_private(Memory, "_storage")
     instead(factory, "resolve_memory_storage", _resolve)
 
 
-class _LazyStorage:
-    @cached_property
-    def _opened(self) -> Any:
-        from crewai.memory.storage.lancedb_storage import LanceDBStorage
+def memories_of(target: Any) -> list[Any]:
+    """The memory, or the view of one, of a Flow or of a crew and its agents."""
+    held = [target._memory, *(agent.memory for agent in target.agents)] if isinstance(target, Crew) else [target.memory]
+    return [memory for memory in held if memory and not isinstance(memory, bool)]
 
-        return LanceDBStorage()
+
+def adopt_memories(target: Any) -> None:
+    """A memory that was made at import, outside any run, has opened the table of all crews."""
+    for held in memories_of(target):
+        memory = getattr(held, "_memory", held)
+        stock = isinstance(memory, Memory) and type(memory._storage).__module__.endswith(".lancedb_storage")
+        if stock and memory.storage == "lancedb" and factory.resolve_memory_storage("lancedb").__class__ is _OwnStorage:
+            memory._storage = _OwnStorage(memory._storage)  # type: ignore[assignment]
+
+
+class _OwnStorage:
+    def __init__(self, outside: Any = None, crew_id: str | None = None) -> None:
+        #: What is used where no run is in scope.
+        self._outside, self._crew_id = outside, crew_id
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_opened":
+        if name.startswith("__") or name in ("_outside", "_crew_id"):
             raise AttributeError(name)
-        return getattr(self._opened, name)
+        if not (scope := current_scope.get()):
+            self._outside = self._outside or _open(str(self._crew_id))
+            return getattr(self._outside, name)
+        if (storage := _opened.get(scope.run)) is None:
+            storage = _opened.setdefault(scope.run, _open(scope.run.job.crew_id))
+        return getattr(storage, name)
 
 
-def _resolve(_: Scope, original: Callable[[str], Any], spec: str) -> Any:
+def _open(crew_id: str) -> Any:
+    from crewai.memory.storage.lancedb_storage import LanceDBStorage
+
+    return LanceDBStorage(path=folder_of(crew_id) / "memory")
+
+
+def _resolve(scope: Scope, original: Callable[[str], Any], spec: str) -> Any:
     storage = original(spec)
-    return _LazyStorage() if storage is None and spec == "lancedb" else storage
+    return _OwnStorage(crew_id=scope.run.job.crew_id) if storage is None and spec == "lancedb" else storage

@@ -10,12 +10,14 @@ from typing import Any
 
 from crewai import Task
 
+from crewledger.flows.operations.run import describe_task
 from crewledger.flows.replay import calls
-from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.replay.prompts import Fingerprint, fingerprint
 from crewledger.flows.replay.run import label
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import around, require_private
 from crewledger.flows.store.records import Record
+from crewledger.receipts import codec
 from crewledger.receipts.procedure import Procedure
 
 _opened: ContextVar[tuple[Scope, Record] | None] = ContextVar("crewledger_opened_task", default=None)
@@ -26,6 +28,13 @@ def install() -> None:
     around(Task, "execute_async", _hand_to_thread)
     around(Task, ("_execute_core", "_aexecute_core"), _execute)
     around(Task, ("_save_file", "_save_artifact"), _save_once)
+
+
+def identity(task: Task) -> Fingerprint:
+    """Of what CrewAI makes the task's key from. The key itself would change with a date in either."""
+    return fingerprint(
+        [task._original_description or task.description, task._original_expected_output or task.expected_output]
+    )
 
 
 def _hand_to_thread(
@@ -47,7 +56,10 @@ def _execute(scope: Scope, original: Callable[..., Any], task: Task, agent: Any,
 
     def report(outcome: Any) -> dict[str, Any]:
         scope.run.recorder.emit("task_failed" if isinstance(outcome, Exception) else "task_completed", inner.task)
-        return {}
+        if isinstance(outcome, Exception):
+            return {}
+        # What `replay` keeps and `test` reports.
+        return {"result": codec.encode(describe_task(outcome)), "seconds": task.execution_duration or 0.0}
 
     return (yield from calls.enter_container(inner, record, partial(original, task, agent, *args), report))
 
@@ -58,18 +70,17 @@ def _open(scope: Scope, task: Task, agent: Any) -> Procedure[tuple[Scope, Record
     index = next((index for index, sibling in enumerate(siblings) if sibling is task), None)
     # A task without a name goes by its position, as its description is part of a prompt.
     name = task.name or ("planning" if index is None else f"task {index + 1}")
-    # These are what CrewAI makes the task's key from. The key itself would change with a date in either.
-    asked = fingerprint(
-        [task._original_description or task.description, task._original_expected_output or task.expected_output]
-    )
+    asked = identity(task)
     inner, record, new = yield from calls.open_container(scope, "task", name, asked.loose, asked.exact)
     if new:
         with run.lock:
             record.ref = str(uuid.uuid5(uuid.UUID(run.job.id), record.key))
+            record.body["index"] = index
             run.recorder.put(record)
     role = getattr(agent or task.agent, "role", "")
     inner.subject = task
-    inner.task = {"task_id": record.ref, "task_index": index or 0, "task_name": record.name, "agent_role": label(role)}
+    about = {"task_id": record.ref, "task_index": index or 0, "task_name": record.name, "agent_role": label(role)}
+    inner.task = scope.task | about
     if new:
         run.recorder.emit("task_started", inner.task)
     return inner, record

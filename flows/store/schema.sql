@@ -65,6 +65,10 @@ CREATE TABLE journal (
     body_json   TEXT NOT NULL,
     PRIMARY KEY (state_id, began)
 );
+CREATE INDEX journal_by_task ON journal (ref) WHERE kind = 'task';
+
+-- When a crew's kickoff outputs were last reset. Its earlier tasks can no longer be replayed.
+CREATE TABLE output_resets (crew_id TEXT PRIMARY KEY, time DOUBLE PRECISION NOT NULL);
 
 CREATE TABLE tokens (
     name       TEXT PRIMARY KEY,

@@ -1,0 +1,81 @@
+"""Training artifacts: each agent role's guidance, in one file of the training directory."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import os
+import pickle
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from crewledger.flows.errors import InvalidRequest
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+#: No artifact's name starts with a dot.
+VERSIONS = ".versions"
+
+Guidance = dict[str, dict[str, Any]]
+
+
+def publish(path: Path, guidance: Guidance) -> dict[str, Any]:
+    """Put the artifact in place at one stroke, after keeping the one that it replaces."""
+    from crewai_core.lock_store import lock
+
+    # A name that ends so promises the form which CrewAI itself reads.
+    content = pickle.dumps(guidance) if path.suffix == ".pkl" else json.dumps(guidance, indent=2).encode() + b"\n"
+    scratch = path.with_name(f".{path.name}.partial")
+    with lock(f"artifact:{path.parent.resolve() / path.name}"):
+        if path.is_file() and not path.is_symlink():
+            versions = path.parent / VERSIONS / path.name
+            for folder in (versions.parent, versions):
+                folder.mkdir(mode=0o700, exist_ok=True)
+                _sync_folder(folder.parent)
+            earlier, written = path.read_bytes(), datetime.fromtimestamp(path.stat().st_mtime, UTC)
+            _replace(versions / f"{written:%Y%m%dT%H%M%S.%fZ}-{_sha256(earlier)[:12]}{path.suffix}", earlier, scratch)
+        _replace(path, content, scratch)
+    return {"sha256": _sha256(content), "size": len(content)}
+
+
+def read(path: Path) -> Guidance:
+    """An artifact that has not been trained yet gives no guidance."""
+    try:
+        content = path.read_bytes()
+        return dict(_PlainData(io.BytesIO(content)).load() if path.suffix == ".pkl" else json.loads(content))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError, EOFError, pickle.UnpicklingError) as error:
+        raise InvalidRequest(f"the artifact {path.name!r} cannot be read ({type(error).__name__})") from error
+
+
+class _PlainData(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError("an artifact holds only text, numbers, lists and dicts")
+
+
+def _replace(path: Path, content: bytes, scratch: Path) -> None:
+    scratch.unlink(missing_ok=True)
+    try:
+        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

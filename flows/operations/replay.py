@@ -1,0 +1,45 @@
+"""`replay`: run a crew from one task of an earlier job. The tasks before it keep the outputs that they had there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from crewai import Crew, Task, TaskOutput
+from crewai.tasks.conditional_task import ConditionalTask
+
+from crewledger.flows.errors import Conflict
+from crewledger.flows.operations.run import describe, kick_off
+from crewledger.flows.operations.work import Work
+from crewledger.flows.origins import Origin, stored_origin
+from crewledger.flows.replay.run import label
+from crewledger.flows.seams.first_task import starting_at
+from crewledger.flows.seams.tasks import identity
+
+
+def replay(work: Work) -> dict[str, Any]:
+    crew, job = work.crew(), work.scope.run.job
+    origin = stored_origin(work.jobs.records(job))
+    _require_same_start(crew, origin)
+    for position, task in enumerate(crew.tasks[: origin.position]):
+        task.output = _kept_output(task, origin.kept.get(position))
+    with starting_at(crew, origin.position):
+        return describe(kick_off(crew, origin.inputs | (work.input.get("inputs") or {}), job.id)) | work.usage()
+
+
+def _require_same_start(crew: Crew, origin: Origin) -> None:
+    """The task to start from may have been reworded, which is a common reason to replay it."""
+    for task in crew.tasks[origin.position : origin.position + 1]:
+        if identity(task).loose == origin.key or label(task.name or f"task {origin.position + 1}") == origin.name:
+            return
+    raise Conflict(f"the crew no longer has the task {origin.name!r} in the place where it ran")
+
+
+def _kept_output(task: Task, kept: dict[str, Any] | None) -> TaskOutput:
+    if kept is None and isinstance(task, ConditionalTask):
+        return task.get_skipped_task_output()
+    if kept is None or identity(task).loose != kept["key"]:
+        raise Conflict("a task before the one to replay has changed since it ran, so its output cannot be kept")
+    fields, shape = dict(kept["output"]), task.output_pydantic or task.response_model
+    values = fields.pop("pydantic")
+    model = shape.model_validate(values, strict=False, by_name=True) if shape and values is not None else None
+    return TaskOutput(**fields, pydantic=model)

@@ -1,0 +1,58 @@
+"""`knowledge_query` and `memory_reset`: a crew's stores, without running it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from crewai import Agent, Crew
+
+from crewledger.flows import wire
+from crewledger.flows.errors import Conflict
+from crewledger.flows.operations.work import Work
+from crewledger.flows.origins import forget_tasks
+from crewledger.flows.replay import calls
+from crewledger.flows.seams.knowledge import erase_knowledge
+from crewledger.flows.seams.lazy_memory import memories_of
+from crewledger.receipts.procedure import drive
+
+
+def knowledge_query(work: Work) -> dict[str, Any]:
+    found = work.target.query_knowledge(**work.input) if isinstance(work.target, Crew) else None
+    return {"results": wire.coerce(found or [])}
+
+
+def memory_reset(work: Work) -> dict[str, Any]:
+    command = work.input["command_type"]
+    # This fails if the job has been cancelled or taken over, before the word of it has reached this process.
+    work.scope.run.save(work.scope)
+    drive(calls.recorded(work.scope, "callback", "reset", partial(_reset, work, command)))
+    return {"status": "completed", "command_type": command}
+
+
+def _reset(work: Work, command: str) -> None:
+    target, crew_id = work.target, work.scope.run.job.crew_id
+    resets = []
+    if command in ("kickoff_outputs", "all"):
+        resets.append(partial(forget_tasks, work.jobs.database, crew_id))
+    if command in ("memory", "all"):
+        # As in CrewAI, a whole memory is emptied, and a view of one only in its own scope.
+        resets += [getattr(memory, "reset_all", None) or memory.reset for memory in memories_of(target)]
+    if command in ("knowledge", "agent_knowledge", "all") and isinstance(target, Crew):
+        resets += [knowledge.reset for knowledge in _knowledge_of(target, agents_only=command == "agent_knowledge")]
+    elif command in ("knowledge", "all"):
+        # What the crews inside a Flow know is not to be found without running it.
+        resets.append(partial(erase_knowledge, crew_id))
+    if not resets:
+        raise Conflict(f"{crew_id!r} has no {command.replace('_', ' ')} to reset")
+    for reset in resets:
+        reset()
+
+
+def _knowledge_of(crew: Crew, *, agents_only: bool) -> list[Any]:
+    for agent in crew.agents:
+        # CrewAI gives an agent its knowledge only at kickoff.
+        if isinstance(agent, Agent):
+            agent.set_knowledge(crew_embedder=crew.embedder)
+    holders: list[Any] = [*crew.agents] if agents_only else [crew, *crew.agents]
+    return [holder.knowledge for holder in holders if holder.knowledge]

@@ -1,0 +1,63 @@
+"""What an operation is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from crewledger.flows import artifacts
+from crewledger.flows.errors import InvalidRequest
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.operations.slots import Slots
+from crewledger.flows.registry import Entry, Registry
+from crewledger.flows.replay import calls
+from crewledger.flows.replay.scope import Scope
+from crewledger.receipts.procedure import drive
+
+
+@dataclass(frozen=True)
+class Work:
+    #: The root scope of the run.
+    scope: Scope
+    #: A crew or a Flow that nothing has run yet.
+    target: Any
+    input: dict[str, Any]
+    jobs: Jobs
+    registry: Registry
+    slots: Slots
+
+    @property
+    def entry(self) -> Entry:
+        return self.registry.entry(self.scope.run.job.crew_id)
+
+    def perform(self, operation: Operation) -> dict[str, Any]:
+        from crewledger.flows.seams.lazy_memory import adopt_memories
+        from crewledger.flows.seams.training_files import guidance
+
+        adopt_memories(self.target)
+        if name := self.entry.artifact:
+            # Journaled, so that training the crew again does not change the prompts of a job under way.
+            read = partial(artifacts.read, self.registry.artifact_path(name))
+            guidance.set(drive(calls.recorded(self.scope, "memo", "artifact", read)))
+        return operation(self)
+
+    def target_for(self, index: int) -> Any:
+        """A run changes its crew or Flow, so each item of a job has its own."""
+        return self.registry.build(self.scope.run.job.crew_id) if index else self.target
+
+    def crew(self) -> Any:
+        """The target of an operation that Flows do not have."""
+        from crewai import Crew
+
+        if not isinstance(self.target, Crew):
+            job = self.scope.run.job
+            raise InvalidRequest(f"the {job.operation} operation needs a crew, and {job.crew_id!r} is a Flow")
+        return self.target
+
+    def usage(self) -> dict[str, Any]:
+        return {"token_usage": self.scope.run.job.usage.model_dump()}
+
+
+Operation = Callable[[Work], dict[str, Any]]

@@ -1,0 +1,80 @@
+"""CrewAI's default knowledge store belongs to one process, and mixes all its crews. A run has its own crew's."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from crewai.knowledge.knowledge import Knowledge
+from crewai.knowledge.storage import factory
+from crewai.rag.config.utils import default_embedding_function, get_active_rag_config
+from crewai.rag.embeddings.factory import build_embedder
+from crewai_core.paths import db_storage_path
+from pydantic import BaseModel
+
+from crewledger.flows.crew_storage import folder_of
+from crewledger.flows.knowledge_store import Embed, SharedKnowledge, erase, reading_sources
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import around, instead
+from crewledger.receipts.procedure import Procedure
+
+_SECRET = re.compile("key|token|secret|credential|password|session")
+
+
+def install() -> None:
+    instead(factory, "resolve_knowledge_storage", _resolve)
+    around(Knowledge, ("add_sources", "aadd_sources"), _read_sources)
+
+
+def erase_knowledge(crew_id: str) -> None:
+    erase(_file_of(crew_id))
+
+
+def _resolve(scope: Scope, original: Callable[..., Any], embedder: Any, collection_name: str | None) -> Any:
+    config: Any = get_active_rag_config()
+    if (own := original(embedder, collection_name)) is not None or not _is_default(config):
+        return own
+    make: Callable[[], Embed] = partial(build_embedder, embedder) if embedder else default_embedding_function
+    if config and not embedder:
+        embedder = config.embedding_function
+        make = lambda: lambda texts: [embedder(text) for text in texts]  # noqa: E731
+    return SharedKnowledge(
+        path=_file_of(scope.run.job.crew_id),
+        collection_name=collection_name or "",
+        embedder_id=hashlib.sha256(json.dumps(_identity(embedder), sort_keys=True).encode()).hexdigest(),
+        make_embedder=make,
+    )
+
+
+def _is_default(config: Any) -> bool:
+    default = {"path": os.path.join(db_storage_path(), "qdrant")}
+    return config is None or (config.provider == "qdrant" and config.options == default)
+
+
+def _identity(spec: Any) -> Any:
+    """What names an embedding model, the same in every process and whichever key pays for it."""
+    if isinstance(spec, BaseModel):
+        return [_identity(type(spec)), _identity(dict(spec))]
+    if isinstance(spec, dict):
+        return {str(name): _identity(value) for name, value in spec.items() if not _SECRET.search(str(name))}
+    if spec is None or isinstance(spec, str | int | float):
+        return spec
+    return getattr(spec, "__qualname__", type(spec).__qualname__)
+
+
+def _read_sources(_: Scope, original: Callable[..., Any], knowledge: Knowledge) -> Procedure[Any]:
+    token = reading_sources.set(knowledge.storage if isinstance(knowledge.storage, SharedKnowledge) else None)
+    try:
+        return (yield partial(original, knowledge))
+    finally:
+        reading_sources.reset(token)
+
+
+def _file_of(crew_id: str) -> Path:
+    return folder_of(crew_id) / "knowledge.sqlite3"

@@ -1,0 +1,113 @@
+"""Taking over from the reference sidecar: its journal becomes finished jobs that answer as they did."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import portalocker
+
+from crewledger.flows import wire
+from crewledger.flows.errors import Conflict
+from crewledger.flows.job import Event, JobError, JobState
+from crewledger.flows.jobs import Jobs
+from crewledger.receipts import StoreError
+from crewledger.receipts.database import ordered_id
+from crewledger.receipts.owners import open_private
+
+log = logging.getLogger("crewledger")
+
+_ENDINGS = ("completed", "failed", "cancelled")
+_INTERRUPTED = JobError(
+    type="Interrupted",
+    message="the reference sidecar stopped while this job ran; check what it did before starting a new action",
+)
+
+
+def import_journal(jobs: Jobs, path: Path) -> None:
+    """Add the ids that the store has never had. The file is left as it is, and the same content is read only once."""
+    try:
+        if not path.exists():
+            return
+        with open_private(path.with_name(f"{path.name}.lock")) as lock:
+            portalocker.lock(lock, portalocker.LOCK_EX | portalocker.LOCK_NB)
+            _import(jobs, path, path.read_bytes())
+    except portalocker.LockException:
+        raise Conflict(f"the reference sidecar is still using {path}; stop it first") from None
+    except OSError as error:
+        raise StoreError(f"cannot import the journal {path}: {error.strerror}") from error
+
+
+def _import(jobs: Jobs, path: Path, content: bytes) -> None:
+    mark = f"imported {hashlib.sha256(content).hexdigest()}"
+    if mark in jobs.database.meta():
+        return
+    added = 0
+    for position, record in enumerate(_records(path, content)):
+        action_id = record.get("action_id") if isinstance(record, dict) else None
+        if not action_id or not isinstance(action_id, str) or "\0" in action_id:
+            log.warning("record %d of %s has no usable action id, and was left out", position, path)
+            continue
+        job, events = _job(wire.coerce(record))
+        # An id that has been archived since stays archived.
+        with suppress(Conflict):
+            added += jobs.states.insert(job, {}, events) is job
+    sql = "INSERT INTO meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO NOTHING"
+    jobs.database.write(lambda transaction: transaction.execute(sql, (mark, path.name)).rowcount)
+    log.info("imported %d jobs from %s", added, path)
+
+
+def _records(path: Path, content: bytes) -> list[Any]:
+    try:
+        records = json.loads(content) if content.strip() else []
+    except (ValueError, RecursionError):
+        records = None
+    if not isinstance(records, list):
+        raise StoreError(
+            f"the journal {path} is not a JSON array, and without it old actions could run again; "
+            "restore it, or move it away to start without it"
+        )
+    return records
+
+
+def _job(record: dict[str, Any]) -> tuple[JobState, list[Event]]:
+    job = JobState(
+        id=ordered_id(),
+        action_id=record["action_id"],
+        crew_id=str(record.get("crew_id") or "").replace("\0", ""),
+        operation=str(record.get("operation") or "run"),
+        request_hash=str(record.get("input_hash") or ""),
+        created_at=time.time(),
+        replayable=False,
+    )
+    stored = record["events"] if isinstance(record.get("events"), list) else []
+    events = [
+        Event(" ".join(str(event.get("event") or "unknown").replace("\0", "").split()), event.get("data"))
+        for event in stored
+        if isinstance(event, dict)
+    ]
+    status = record.get("status")
+    last = events[-1].data if events and events[-1].name == status else None
+    ending = _end(job, status, record.get("output"), last if isinstance(last, dict) else {})
+    already_ended = status in _ENDINGS and any(event.name in _ENDINGS for event in events)
+    return job, events if already_ended else [*events, ending]
+
+
+def _end(job: JobState, status: Any, output: Any, last: dict[str, Any]) -> Event:
+    if status == "completed":
+        event = job.complete(output if isinstance(output, dict) else {})
+        job.output = output if isinstance(output, dict) else None
+        return event
+    if status == "cancelled":
+        # The reference answered a cancel before the work had stopped.
+        return job.cancel(in_doubt=True)
+    if status == "failed":
+        message = str(last.get("message") or "the job failed in the reference sidecar")
+        error = JobError(type=str(last.get("error_type") or "Interrupted"), message=message)
+        return job.fail(error, in_doubt=last.get("uncertain_outcome") is not False)
+    return job.fail(_INTERRUPTED, "needs_review", in_doubt=True)

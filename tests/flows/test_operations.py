@@ -1,0 +1,291 @@
+"""The operations other than `run`, in this process."""
+
+import hashlib
+import json
+import pickle
+
+import pytest
+from crewai import Crew, Task
+from crewai.flow import Flow, start
+from crewai.knowledge.knowledge import Knowledge
+from crewai.memory.unified_memory import Memory
+from pydantic import BaseModel
+
+from crewledger.flows import Conflict, Entry, InvalidRequest, RegistryError, Runtime, UnknownId
+from crewledger.flows.operations.inputs import require_valid
+from support.world import script
+
+
+@pytest.fixture
+def crews(world, monkeypatch, tmp_path):
+    for name, value in {
+        "WORLD_URL": world.url,
+        "OPENAI_BASE_URL": f"{world.url}/v1",
+        "OPENAI_API_KEY": "none",
+        "CREWAI_STORAGE_DIR": str(tmp_path / "crewai"),
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    from support import operation_crews
+
+    return operation_crews
+
+
+@pytest.fixture
+def open_runtime(crews, tmp_path):
+    opened = []
+
+    def open_with(**more):
+        opened.append(Runtime(crews.crews() | more, tmp_path / "state", training_dir=tmp_path / "training"))
+        return opened[-1]
+
+    yield open_with
+    for runtime in opened:
+        runtime.close()
+
+
+def task_ids(runtime, job):
+    return [entry.ref for entry in runtime.inspect(job.action_id).timeline if entry.kind == "task"]
+
+
+def answers(job):
+    return [task["raw"] for task in job.output["tasks_output"]]
+
+
+def test_a_batch_counts_each_items_own_tokens(open_runtime, world, tag):
+    inputs = [{"a": script(f"{tag}-0", pay=tag)}, {"a": script(f"{tag}-1")}]
+    output = open_runtime().start("one", {"inputs": inputs}, operation="batch_run").output
+    assert [result["raw"] for result in output["results"]] == [world.answers[f"{tag}-{i}"][0] for i in range(2)]
+    assert [result["token_usage"]["total_tokens"] for result in output["results"]] == [30, 15]
+    assert (output["count"], output["token_usage"]["total_tokens"]) == (2, 45)
+
+
+def test_a_resumed_batch_redoes_only_its_failed_item(open_runtime, crews, world, tag):
+    runtime = open_runtime(brittle=lambda: crews.crew_with(crews.clerk(max_retry_limit=0)))
+    inputs = [{"a": script(f"{tag}-{i}", pay=f"{tag}-{i}", fail=1 if i == 1 else 9)} for i in range(3)]
+    job = runtime.start("brittle", {"inputs": inputs}, operation="batch_run")
+    assert (job.status, "index 1" in job.error.message) == ("failed", True)
+
+    assert runtime.resume(job.action_id).output["count"] == 3
+    assert [world.count[f"model:{tag}-{i}:1"] for i in range(3)] == [1, 2, 1]
+    assert [world.count[f"effect:{tag}-{i}"] for i in range(3)] == [1, 1, 1]
+
+
+def test_the_flows_of_a_batch_have_their_own_state(open_runtime):
+    class Echo(Flow):
+        @start()
+        def echo(self):
+            return {"n": self.state["n"], "id": self.state["id"]}
+
+    job = open_runtime(echo=Echo).start("echo", {"inputs": [{"n": n} for n in range(6)]}, operation="batch_run")
+    results = [result["json_dict"] for result in job.output["results"]]
+    assert ([result["n"] for result in results], len({result["id"] for result in results})) == ([*range(6)], 6)
+
+
+def test_replay_keeps_earlier_outputs_through_further_replays(open_runtime, world, tag):
+    runtime = open_runtime()
+    first = runtime.start("three", {name: script(f"{tag}{name}", pay=f"{tag}{name}") for name in "abc"})
+    _, second_id, third_id = task_ids(runtime, first)
+
+    changed = {"task_id": second_id, "inputs": {"a": "unused", "b": script(f"{tag}new")}}
+    replayed = runtime.start("three", changed, operation="replay")
+    assert answers(replayed) == [answers(first)[0], *world.answers[f"{tag}new"], world.answers[f"{tag}c"][1]]
+    assert [world.count[f"effect:{tag}{name}"] for name in "abc"] == [1, 1, 2]
+    assert replayed.usage.total_tokens == 45
+
+    of_replay = runtime.start("three", {"task_id": task_ids(runtime, replayed)[-1]}, operation="replay")
+    of_first = runtime.start("three", {"task_id": third_id}, operation="replay")
+    assert (answers(of_replay)[:2], answers(of_first)[:2]) == (answers(replayed)[:2], answers(first)[:2])
+
+
+class Verdict(BaseModel):
+    score: int
+
+
+def test_replay_of_a_batch_item_keeps_its_inputs_and_typed_outputs(open_runtime, crews, world, tag):
+    def judged():
+        agent = crews.clerk()
+        agent.tools = []
+        first = Task(description="Judge", expected_output="A score", agent=agent, output_pydantic=Verdict)
+        return Crew(agents=[agent], tasks=[first, Task(description="{a}", expected_output="Text", agent=agent)])
+
+    runtime = open_runtime(judged=judged)
+    batch = runtime.start("judged", {"inputs": [{"a": script(f"{tag}-{i}")} for i in range(2)]}, operation="batch_run")
+    replayed = runtime.start("judged", {"task_id": task_ids(runtime, batch)[-1]}, operation="replay")
+    assert replayed.output["tasks_output"][0]["pydantic"] == {"score": 7}
+    assert replayed.output["raw"] == world.answers[f"{tag}-1"][1]
+
+
+def test_replay_refuses_what_it_cannot_keep(open_runtime, crews, tag):
+    runtime = open_runtime()
+    job = runtime.start("three", dict.fromkeys("abc", script(tag)))
+    wanted = {"task_id": task_ids(runtime, job)[1]}
+    for crew, request in (("three", {"task_id": "absent"}), ("one", wanted)):
+        with pytest.raises(UnknownId):
+            runtime.start(crew, request, operation="replay")
+    edited = open_runtime(three=lambda: crews.crew_of("Now {a}", "{b}")).start("three", wanted, operation="replay")
+    assert "has changed" in edited.error.message
+
+    runtime.start("one", {"command_type": "kickoff_outputs"}, operation="memory_reset")
+    kept = runtime.start("three", wanted, operation="replay", action_id=tag)
+    runtime.start("three", {"command_type": "kickoff_outputs"}, operation="memory_reset")
+    with pytest.raises(UnknownId):
+        runtime.start("three", wanted, operation="replay")
+    assert runtime.start("three", wanted, operation="replay", action_id=tag).output["raw"] == kept.output["raw"]
+
+
+def training(tag, name="style.json", iterations=1):
+    return {"n_iterations": iterations, "artifact_name": name, "inputs": {"a": script(tag)}}
+
+
+def test_training_waits_for_feedback_and_lands_one_file(open_runtime, world, tag, tmp_path):
+    runtime = open_runtime()
+    job = runtime.start("one", training(tag, iterations=2), operation="train")
+    for feedback in ("shorter", ""):
+        assert (job.phase, list((tmp_path / "training").iterdir())) == ("awaiting_feedback", [])
+        job = runtime.feedback(job.action_id, feedback)
+
+    content = (tmp_path / "training" / "style.json").read_bytes()
+    assert json.loads(content)["Clerk"]["suggestions"] == ["be brief"]
+    assert (job.output["sha256"], job.output["size"]) == (hashlib.sha256(content).hexdigest(), len(content))
+    assert len(world.answers[tag]) == 4
+    assert ([path.name for path in (tmp_path / "training").iterdir()], list(tmp_path.glob("*.pkl"))) == (
+        ["style.json"],
+        [],
+    )
+
+
+def test_an_earlier_artifact_outlives_a_failure_and_is_then_kept_as_a_version(open_runtime, tag, tmp_path):
+    runtime, artifact = open_runtime(), tmp_path / "training" / "style.pkl"
+    artifact.parent.mkdir(mode=0o700)
+    artifact.write_bytes(b"earlier")
+    failed = runtime.start("coached", training(tag, "style.pkl") | {"inputs": {"not_a": 1}}, operation="train")
+    assert (failed.status, artifact.read_bytes()) == ("failed", b"earlier")
+
+    assert runtime.start("coached", training(tag, "style.pkl"), operation="train").status == "completed"
+    assert list(pickle.loads(artifact.read_bytes())) == ["Clerk"]
+    assert [path.read_bytes() for path in (artifact.parent / ".versions" / "style.pkl").iterdir()] == [b"earlier"]
+
+
+@pytest.mark.parametrize("named_by", ["entry", "crew"])
+def test_an_artifacts_guidance_reaches_the_next_prompt(open_runtime, crews, tag, tmp_path, named_by):
+    agents = []
+
+    def guided(**options):
+        agents.append(crews.clerk())
+        return crews.crew_with(agents[-1], **options)
+
+    file = tmp_path / "training" / "style.json"
+    target = Entry(guided, artifact=file.name) if named_by == "entry" else lambda: guided(trained_agents_file=file)
+    runtime = open_runtime(guided=target)
+    runtime.start("guided", {"a": script(tag)})
+    runtime.start("coached", training(tag), operation="train")
+    runtime.start("guided", {"a": script(tag)})
+    assert ["be brief" in str(agent.last_messages) for agent in agents] == [False, True]
+
+
+def test_an_artifact_needs_a_training_directory(crews, tmp_path):
+    with pytest.raises(RegistryError, match="TRAINING_DIR"):
+        Runtime({"guided": Entry(crews.reviewed, artifact="style.json")}, tmp_path)
+
+
+def test_each_task_of_each_iteration_is_scored(open_runtime, tag):
+    request = {"n_iterations": 2, "eval_llm": "openai/gpt-4o-mini", "inputs": dict.fromkeys("abc", script(tag))}
+    output = open_runtime().start("three", request, operation="test").output
+    assert [(score["iteration"], score["task"], score["score"]) for score in output["scores"]] == [
+        (iteration, f"task {task}", 7) for iteration in (1, 2) for task in (1, 2, 3)
+    ]
+    assert output["mean_seconds"] == pytest.approx(sum(score["seconds"] for score in output["scores"]) / 6)
+    assert (output["mean_score"], len(output["task_means"]), output["mean_seconds"] > 0) == (7, 3, True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt-4.1",
+        "ollama/qwen2.5:14b",
+        "bedrock/us.anthropic.claude-3-haiku-20240307-v1:0",
+        "vertex_ai/claude-3-haiku@20240307",
+        "ft:gpt-4o-mini:acme::9Xk2",
+        "cloudflare/@cf/meta/llama-3-8b",
+    ],
+)
+def test_a_model_name_may_judge(name):
+    assert require_valid("test", {"n_iterations": 1, "eval_llm": name}) is None
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "huggingface/https://models.example/x",
+        "gpt-4o?api_key=x",
+        "user:secret@models.example",
+        "models.example:8080/gpt-4o",
+        "openai/127.0.0.1",
+        "openai/sk-0123456789abcdef",
+        '{"model":"gpt-4o"}',
+    ],
+)
+def test_an_address_or_a_credential_may_not(name):
+    with pytest.raises(InvalidRequest, match="must name a model") as refusal:
+        require_valid("test", {"n_iterations": 1, "eval_llm": name})
+    assert name not in str(refusal.value)
+
+
+def found(runtime, crew, query, **options):
+    job = runtime.start(crew, {"query": [query], **options}, operation="knowledge_query")
+    return [result["content"] for result in job.output["results"]]
+
+
+def test_a_query_finds_the_crews_own_current_knowledge(open_runtime, crews, world, tag):
+    facts = [f"Otters sleep holding hands gate:{tag}", "Herons wade"]
+    runtime = open_runtime(zoo=lambda: crews.knowing(*facts), bank=lambda: crews.knowing("Otters pay no fees"))
+    assert found(runtime, "bank", "otters") == ["Otters pay no fees"]
+    assert found(runtime, "zoo", "otters sleep") == facts
+    assert found(runtime, "zoo", "herons", results_limit=1) == found(runtime, "zoo", "herons", score_threshold=0.6)
+    facts[1] = "Herons fly"
+    assert found(runtime, "zoo", "herons") == facts[::-1]
+    assert world.count[f"effect:{tag}"] == 1
+
+
+def test_resetting_one_crews_knowledge_leaves_anothers(open_runtime, crews):
+    def archive():
+        crew = crews.crew_with(knowledge=Knowledge("notes", [], crews.EMBEDDER))
+        if notes:
+            crew.knowledge.storage.save([notes.pop()])
+        return crew
+
+    notes = ["right note", "left note"]
+    runtime = open_runtime(left=archive, right=archive)
+    assert [found(runtime, crew, "note") for crew in ("left", "right")] == [["left note"], ["right note"]]
+    runtime.start("left", {"command_type": "knowledge"}, operation="memory_reset")
+    assert [found(runtime, crew, "note") for crew in ("left", "right")] == [[], ["right note"]]
+
+
+def test_resetting_one_crews_memory_leaves_anothers(open_runtime, crews):
+    made_at_import = Memory(embedder=crews.WordCounts())
+
+    class Diary(Flow):
+        @start()
+        def write(self):
+            if note := self.state.get("note"):
+                self.memory.remember(note, scope="/notes", categories=["notes"], importance=0.5)
+            return sorted(match.record.content for match in self.memory.recall("note", depth="shallow"))
+
+    runtime = open_runtime(
+        left=lambda: Diary(memory=Memory(embedder=crews.WordCounts())), right=lambda: Diary(memory=made_at_import)
+    )
+    for crew in ("left", "right"):
+        assert runtime.start(crew, {"note": f"{crew} note"}).output["raw"] == f'["{crew} note"]'
+    assert runtime.start("left", {"command_type": "memory"}, operation="memory_reset").status == "completed"
+    assert [runtime.start(crew).output["raw"] for crew in ("left", "right")] == ["[]", '["right note"]']
+
+
+@pytest.mark.parametrize("store", ["memory", "knowledge", "agent_knowledge"])
+def test_resetting_a_store_that_the_crew_lacks_says_so(open_runtime, store):
+    job = open_runtime().start("one", {"command_type": store}, operation="memory_reset")
+    assert (job.status, job.error.type, job.uncertain_outcome) == ("failed", Conflict.__name__, False)
+
+
+def test_a_flow_cannot_be_trained(open_runtime, tag):
+    assert "is a Flow" in open_runtime().start("rounds", training(tag), operation="train").error.message
