@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from crewledger.flows.job import OWNED, Job, JobState
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.store.records import Record
 from crewledger.flows.timeline import ReceiptView, TimelineEntry, flow_state, receipt_view, timeline
 from crewledger.receipts import Receipt
 
@@ -32,6 +35,17 @@ def inspect_job(jobs: Jobs, job: JobState) -> Inspection:
         **dict(job.view()),
         interrupted=job.phase in OWNED and not jobs.database.owners.alive(job.owner),
         state=flow_state(records),
-        timeline=timeline(records),
+        timeline=timeline([*records, *_known_only_to_the_ledger(job, records, receipts.values())]),
         receipts=[receipt_view(receipt) for receipt in receipts.values()],
     )
+
+
+def _known_only_to_the_ledger(job: JobState, records: list[Record], receipts: Iterable[Receipt]) -> Iterator[Record]:
+    """The receipt is written first, so a crash can leave an effect that the journal has not heard of."""
+    keys, last = {record.key for record in records}, max((record.began for record in records), default=0)
+    for tick, receipt in enumerate(receipts, last + 1):
+        if receipt.state_id == job.id and receipt.call_key and receipt.call_key not in keys:
+            record = Record(tick, receipt.call_key, "effect", receipt.name, job.attempt, receipt.created_at)
+            record.ref = receipt.operation_id
+            record.body = {"arguments": json.loads(receipt.payload_json), "receipt_id": receipt.receipt_id}
+            yield record

@@ -3,24 +3,44 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import sys
 
 import click
 
-from crewledger.server.commands import migrate, serve
+from crewledger.server.commands.display import Exit, harmless
 
-REFUSED = 2
+#: Where each command is, inside `commands`. Only the one that runs is imported. It may return its exit code.
+COMMANDS = {
+    "start": "run:start",
+    "resume": "run:resume",
+    "fork": "run:fork",
+    "inspect": "jobs:inspect",
+    "list": "jobs:list_jobs",
+    "resolve": "jobs:resolve",
+    "sweep": "sweep:sweep",
+    "demo": "demo:demo",
+    "serve": "serve:serve",
+    "worker": "serve:worker",
+    "migrate": "migrate:migrate",
+}
 
 
-@click.group()
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return _load(COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="crewledger")
 def crewledger() -> None:
-    """Durable execution for CrewAI."""
+    """Durable execution for CrewAI.
 
-
-crewledger.add_command(serve.serve)
-crewledger.add_command(serve.worker)
-crewledger.add_command(migrate.migrate)
+    Exit codes: 0 done, 1 the job failed, 2 refused, 3 injected crash.
+    """
 
 
 def main() -> None:
@@ -28,7 +48,12 @@ def main() -> None:
 
 
 def sidecar() -> None:
-    _run(serve.sidecar)
+    _run(_load("serve:sidecar"))
+
+
+def _load(reference: str) -> click.Command:
+    command: click.Command = pkgutil.resolve_name(f"crewledger.server.commands.{reference}")
+    return command
 
 
 def _run(command: click.Command) -> None:
@@ -40,9 +65,9 @@ def _run(command: click.Command) -> None:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
     except click.ClickException as error:
-        click.echo(f"crewledger: {error.format_message()}", err=True)
+        click.echo(f"crewledger: {harmless(error.format_message(), lines=True)}", err=True)
     except click.Abort:
-        sys.exit(130)
+        sys.exit(Exit.INTERRUPTED)
     except Exception as error:
         from crewledger.flows.errors import Refusal
         from crewledger.receipts import StoreError, UnknownReceipt, UnstorableValue
@@ -50,5 +75,5 @@ def _run(command: click.Command) -> None:
 
         if not isinstance(error, Refusal | ReceiptError | StoreError | UnknownReceipt | UnstorableValue):
             raise
-        click.echo(f"crewledger: {error}", err=True)
-    sys.exit(REFUSED)
+        click.echo(f"crewledger: {harmless(error, lines=True)}", err=True)
+    sys.exit(Exit.REFUSED)

@@ -1,6 +1,22 @@
 """A registry that needs no key and no network: a support crew that refunds an order, and a publishing Flow."""
 
-from crewledger.flows.demo.publishing import Publishing
-from crewledger.flows.demo.support import support_crew
+from typing import Any
 
-registry = {"support": support_crew, "publish": Publishing}
+#: What each is called in a journal, by which a command knows a job of the demo's.
+NAMES = {"support": "DemoSupport", "publish": "DemoPublishing"}
+SAMPLE_INPUTS = {"support": {"order": "A-1001"}, "publish": {"topic": "Durable agents", "operation_id": "post-1"}}
+
+
+def _support() -> Any:
+    from crewledger.flows.demo.support import support_crew
+
+    return support_crew()
+
+
+def _publish() -> Any:
+    from crewledger.flows.demo.publishing import DemoPublishing
+
+    return DemoPublishing()
+
+
+registry = {"support": _support, "publish": _publish}

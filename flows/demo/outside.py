@@ -7,9 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+FILE_NAME = "demo-effects.jsonl"
+
 
 def _path() -> Path:
-    return Path(os.environ.get("AIP_CREWAI_STATE_DIR", ".crewledger")) / "demo-effects.jsonl"
+    return Path(os.environ.get("AIP_CREWAI_STATE_DIR", ".crewledger")) / FILE_NAME
 
 
 def happen(**fact: Any) -> None:

@@ -33,7 +33,7 @@ class Article(BaseModel):
 
 
 @resumable
-class Publishing(Flow[Article]):
+class DemoPublishing(Flow[Article]):
     @start()
     def prepare(self) -> None:
         self.state.topic = " ".join(self.state.topic.split())

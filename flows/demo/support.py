@@ -50,4 +50,4 @@ def support_crew() -> Crew:
         tools=[refund],
     )
     task = Task(name="refund", description="Refund order <{order}>.", expected_output="A short reply", agent=agent)
-    return Crew(name="support", agents=[agent], tasks=[task])
+    return Crew(name="DemoSupport", agents=[agent], tasks=[task])

@@ -14,6 +14,7 @@ from crewledger.flows.store.records import Record
 class Boundary:
     #: Such as "before-model" or "after-receipt".
     point: str
+    state_id: str
     #: The call that it belongs to, last, after the calls around that. Empty for the job's own boundaries.
     calls: tuple[Record, ...]
     #: At "after-effect", what the effect returned or raised.

@@ -63,7 +63,7 @@ class Run:
     def boundary(self, point: str, record: Record | None = None, **details: Any) -> None:
         if self._observer:
             around = (self.journal.records.get(key) for key in enclosing(record.key if record else ""))
-            self._observer(Boundary(point, tuple(filter(None, [record, *around]))[::-1], **details))
+            self._observer(Boundary(point, self.job.id, tuple(filter(None, [record, *around]))[::-1], **details))
 
     def begin(
         self, key: str, kind: Kind, name: str, *, repeatable: bool = True, ref: str | None = None, **body: Any

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,12 @@ from crewledger.flows.replay.boundary import Boundary
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
 
+KINDS = (
+    *("before-step", "after-step", "before-model", "after-model"),
+    *("before-intent", "after-intent", "after-effect", "after-receipt"),
+    *("before-read", "after-read", "before-callback", "after-callback"),
+    *("before-save", "after-save", "before-settle"),
+)
 _UNNAMED = ("flow", "crew", "answer", "memo")
 _LONGEST_ARGUMENTS = 60
 
@@ -58,6 +65,23 @@ class Passes:
         return Point(kind, where, arguments(record) if record else "", key, by_key, by_place)
 
 
+class Aim:
+    """Finds a point by the name that a sweep gave it, or by a pattern, with no clean run to go by."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = pattern
+        self._passes = Passes()
+        self._seen: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def hit(self, boundary: Boundary) -> str | None:
+        with self._lock:
+            point = self._passes.point(boundary)
+            name = _next_name(point, self._seen)
+        spellings = (name, f"{point.kind}:{point.place}#{point.pass_by_place}")
+        return name if any(replace(point, name=each).matches(self._pattern) for each in spellings) else None
+
+
 def place(calls: Sequence[Record]) -> str:
     return "/".join(call.name for call in calls if call.kind not in _UNNAMED) or "job"
 
@@ -77,7 +101,11 @@ def named(first: Sequence[Point], second: Sequence[Point]) -> list[Point]:
     for point in first:
         if point.identity not in steady:
             point = replace(point, key=None, arguments="")
-        name = f"{point.kind}:{point.place}{point.arguments}"
-        seen[name] += 1
-        points.append(replace(point, name=name if seen[name] == 1 else f"{name}#{seen[name]}"))
+        points.append(replace(point, name=_next_name(point, seen)))
     return points
+
+
+def _next_name(point: Point, seen: Counter[str]) -> str:
+    name = f"{point.kind}:{point.place}{point.arguments}"
+    seen[name] += 1
+    return name if seen[name] == 1 else f"{name}#{seen[name]}"

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
+from crewledger.server.commands.registries import DEMO_REGISTRY
 from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting, read_settings, server_options
 
-DEMO_REGISTRY = "crewledger.flows.demo:registry"
 _WITHOUT_HTTP = {
     "host": "127.0.0.1",
     "port": 0,

@@ -1,0 +1,55 @@
+"""What an operator's commands ask for. Answers have the HTTP API's shapes, so a command never knows who gave them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+from crewledger.flows.inspection import inspect_job
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.timeline import receipt_view
+from crewledger.server.commands.options import Store
+
+Document = dict[str, Any]
+
+
+class Desk(Protocol):
+    def inspect(self, job_id: str) -> Document: ...
+
+    def list_jobs(
+        self, *, status: str | None, phase: str | None, crew_id: str | None, cursor: str | None, limit: int
+    ) -> Document: ...
+
+    def resolve(
+        self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any, note: str | None
+    ) -> Document: ...
+
+
+class LocalDesk:
+    """Works on the store itself, and never makes one."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @cached_property
+    def jobs(self) -> Jobs:
+        return self.store.open()
+
+    def inspect(self, job_id: str) -> Document:
+        return inspect_job(self.jobs, self.jobs.find(job_id)).model_dump(mode="json")
+
+    def list_jobs(
+        self, *, status: str | None, phase: str | None, crew_id: str | None, cursor: str | None, limit: int
+    ) -> Document:
+        if not self.store.exists():
+            return {"jobs": [], "next_cursor": None}
+        page = self.jobs.states.page(status=status, phase=phase, crew_id=crew_id, before=cursor, limit=limit + 1)
+        return {
+            "jobs": [job.view().model_dump(mode="json") for job in page[:limit]],
+            "next_cursor": page[limit - 1].id if page[limit:] else None,
+        }
+
+    def resolve(
+        self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any, note: str | None
+    ) -> Document:
+        return receipt_view(self.jobs.resolve(receipt_id.strip(), outcome, result, note)).model_dump(mode="json")

@@ -1,0 +1,94 @@
+"""What commands print, and how they exit. Stored text is anybody's, so none of it may steer the terminal."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from enum import IntEnum
+from typing import Any, TextIO
+
+import click
+
+_STYLES = {
+    **dict.fromkeys(("completed", "applied", "approved", "recovered", "replayed"), "green"),
+    **dict.fromkeys(("failed", "raised", "rejected", "wrong"), "red"),
+    **dict.fromkeys(("needs_review", "uncertain", "pending", "interrupted", "stopped for review"), "yellow"),
+    **dict.fromkeys(("awaiting_approval", "awaiting_feedback", "cancelled"), "yellow"),
+}
+# An id that is folded to fit cannot be copied.
+_UNLIMITED_WIDTH = 10_000
+_JOINERS = "\u200c\u200d"
+
+_reserved: list[TextIO] = []
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FAILED = 1
+    REFUSED = 2
+    CRASHED = 3
+    INTERRUPTED = 130
+
+
+def harmless(value: object, *, lines: bool = False) -> str:
+    """Text with its control and direction characters spelled out. With `lines`, line breaks and tabs stay."""
+    kept = _JOINERS + ("\n\t" if lines else "")
+    return "".join(
+        char
+        if char.isprintable() or char in kept or unicodedata.category(char) == "Zs"
+        else char.encode("unicode_escape").decode()
+        for char in str(value)
+    )
+
+
+def brief(value: object, width: int = 60) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def local_time(moment: str | None) -> str:
+    return datetime.fromisoformat(moment).astimezone().strftime("%Y-%m-%d %H:%M:%S") if moment else ""
+
+
+def say(text: object = "", *, err: bool = False, bold: bool = False) -> None:
+    click.secho(harmless(text, lines=True), err=err, bold=bold or None)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:
+    """Print the rows, or `empty` if there are none."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*headers, box=None, pad_edge=False, show_header=any(headers), header_style="bold")
+    for row in rows:
+        cells = ("" if cell is None else harmless(cell) for cell in row)
+        table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in cells))
+    if table.row_count:
+        console = Console(width=_UNLIMITED_WIDTH)
+        with console.capture() as captured:
+            console.print(table)
+        click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    elif empty:
+        say(empty)
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """Names and values in two columns, without those that are None."""
+    print_table(("", ""), ((name, value) for name, value in fields.items() if value is not None))
+
+
+def print_json(document: Any) -> None:
+    click.echo(json.dumps(document, indent=2), file=_reserved[0] if _reserved else None)
+
+
+def reserve_stdout() -> None:
+    """From now on only `print_json` reaches standard output. All else goes to standard error."""
+    if not _reserved:
+        sys.stdout.flush()
+        _reserved.append(os.fdopen(os.dup(1), "w"))
+        os.dup2(2, 1)

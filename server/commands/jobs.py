@@ -1,0 +1,119 @@
+"""`crewledger inspect`, `list` and `resolve`. None of them runs a job, or imports CrewAI."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from crewledger.flows.job import Phase, Status
+from crewledger.server.commands import job_text
+from crewledger.server.commands.display import local_time, print_fields, print_json, print_table, say
+from crewledger.server.commands.inputs import parse_json
+from crewledger.server.commands.options import desk_options, json_option
+from crewledger.server.commands.registries import unused_registry_options
+
+if TYPE_CHECKING:
+    from crewledger.server.commands.desk import Desk
+
+
+class _Word(click.Choice[str]):
+    """Takes a dash for an underscore."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(str(value).replace("-", "_"), param, ctx)
+
+
+_OUTCOME = _Word(["applied", "not_applied"])
+
+
+@click.command()
+@click.argument("job_id")
+@desk_options
+@unused_registry_options
+@json_option
+def inspect(desk: Desk, job_id: str, as_json: bool) -> None:
+    """Show a job's state, timeline and effects. JOB_ID is its action id or state id."""
+    job = desk.inspect(job_id)
+    if as_json:
+        print_json(job)
+        return
+    job_text.print_job(job)
+    job_text.print_state(job)
+    job_text.print_timeline(job)
+    job_text.print_effects(job)
+    job_text.print_failure(job, traceback=True)
+    job_text.print_output(job)
+    job_text.print_next_steps(job)
+
+
+@click.command("list")
+@click.option("--status", type=_Word(get_args(Status)), help="Only jobs with this status.")
+@click.option("--phase", type=_Word(get_args(Phase)), help="Only jobs in this phase.")
+@click.option("--crew", "--crew-id", "crew_id", help="Only jobs of this crew or Flow.")
+@click.option("--limit", "-n", type=click.IntRange(1, 100_000), default=50, show_default=True, help="The most to show.")
+@click.option("--cursor", help="Where the previous page ended.")
+@desk_options
+@unused_registry_options
+@json_option
+def list_jobs(desk: Desk, as_json: bool, **filters: Any) -> None:
+    """List jobs, newest first."""
+    page = desk.list_jobs(**filters)
+    if as_json:
+        print_json(page)
+        return
+    print_table(
+        ("JOB", "CREW", "STATUS", "PHASE", "CREATED", "STATE ID"),
+        (
+            (
+                job["action_id"],
+                job["crew_id"],
+                job["status"],
+                job["phase"],
+                local_time(job["created_at"]),
+                job["state_id"],
+            )
+            for job in page["jobs"]
+        ),
+        empty="No jobs.",
+    )
+    if page["next_cursor"]:
+        say(f"There are more; add --cursor {page['next_cursor']}", err=True)
+
+
+@click.command()
+@click.argument("receipt_id")
+@click.argument("word", metavar="[applied|not_applied]", type=_OUTCOME, required=False)
+@click.option("--outcome", type=_OUTCOME, help="The outcome, as an option.")
+@click.option("--applied", is_flag=True, help="The effect happened.")
+@click.option("--not-applied", is_flag=True, help="It did not, so a resume may perform it.")
+@click.option("--result", help="What the effect would have returned: JSON, or else plain text.")
+@click.option("--note", help="How you know.")
+@desk_options
+@unused_registry_options
+@json_option
+def resolve(
+    desk: Desk, receipt_id: str, result: str | None, note: str | None, as_json: bool, **said: str | bool | None
+) -> None:
+    """Say whether an uncertain effect happened. RECEIPT_ID may also be its operation id."""
+    outcomes = {name if value is True else value for name, value in said.items() if value}
+    if len(outcomes) != 1:
+        raise click.UsageError("give one outcome: applied or not_applied")
+    applied = outcomes == {"applied"}
+    if result is not None and not applied:
+        raise click.UsageError("an effect that was not applied has no --result")
+    receipt = desk.resolve(receipt_id, "applied" if applied else "not_applied", _result(result), note)
+    if as_json:
+        print_json(receipt)
+    else:
+        print_fields({"Receipt": receipt["receipt_id"], "Effect": receipt["name"], "Status": receipt["status"]})
+
+
+def _result(text: str | None) -> Any:
+    try:
+        return text and parse_json(text, "--result")
+    except click.UsageError:
+        # What opens as JSON and is broken is a slip, and a resolution cannot be taken back.
+        if text and text.lstrip().startswith(("{", "[", '"')):
+            raise
+        return text

@@ -1,0 +1,44 @@
+"""`crewledger start`, `resume` and `fork`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from crewledger.server.commands.display import Exit
+from crewledger.server.commands.inputs import FREE_FLAGS, input_options
+from crewledger.server.commands.running import Runner, runner_options
+
+
+@click.command(context_settings=FREE_FLAGS)
+@input_options
+@click.option("--action-id", help="Names the job. The same id and inputs give the same job again.")
+@click.option("--timeout-ms", type=click.IntRange(min=1), help="Stop the job after this long. There is no default.")
+@runner_options
+def start(runner: Runner, crew_id: str | None, inputs: dict[str, Any], **options: Any) -> Exit:
+    """Run a crew or a Flow until it ends or waits for a person.
+
+    \b
+    crewledger start publish --topic "Durable agents" --operation-id post-1
+    crewledger start onboard --registry app:registry --inputs inputs.json
+    """
+    return runner.start(crew_id, inputs, **options)
+
+
+@click.command()
+@click.argument("job_id")
+@runner_options
+def resume(runner: Runner, job_id: str) -> Exit:
+    """Go on with an interrupted or failed job. JOB_ID is its action id or state id."""
+    return runner.go_on(job_id, lambda runtime: runtime.resume(job_id))
+
+
+@click.command()
+@click.argument("job_id")
+@click.option("--from-step", "--from", help="Do this step or task, and all that follows it, anew.")
+@click.option("--action-id", help="Names the new job.")
+@runner_options
+def fork(runner: Runner, job_id: str, **options: Any) -> Exit:
+    """Run a new job that keeps the work and the receipts of JOB_ID."""
+    return runner.go_on(job_id, lambda runtime: runtime.fork(job_id, **options))
