@@ -35,12 +35,14 @@ class Assignment:
     worker: Worker
     action_id: str
     on_events: Callable[[], None]
+    #: Told "borrow" or "give_back".
+    on_slots: Callable[[str], None] = lambda _: None
     ticket: int = field(default_factory=lambda: next(_tickets))
     ending: asyncio.Future[Ending] = field(default_factory=asyncio.Future)
     #: Asked to stop, and out of time to do so.
     overstayed: bool = False
 
-    def order(self, order: Literal["run", "park", "stop"]) -> None:
+    def order(self, order: Literal["run", "park", "stop", "lend"]) -> None:
         self.worker.send(order, self.ticket, self.action_id)
 
 
@@ -116,6 +118,9 @@ class Worker:
                 elif report == "refused":
                     self.refusal = subject
                     self.kill()
+                elif report in ("borrow", "give_back"):
+                    if assignment := self.assignments.get(subject):
+                        assignment.on_slots(report)
                 elif report != "events":
                     self._end(subject, report)
                 elif assignment := self.assignments.get(subject):

@@ -12,6 +12,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.flows.seams import keep_crewai_offline
 from crewledger.server.changes import Changes
+from crewledger.server.loans import Loans
 from crewledger.server.logs import current_action
 from crewledger.server.pool import Assignment, Ending, Pool
 from crewledger.server.settings import Settings
@@ -26,6 +27,9 @@ class Supervisor:
         self._settings, self._jobs, self._changes = settings, jobs, changes
         self._pool = Pool(settings)
         self._stopping: set[Assignment] = set()
+        #: Shared by attempts and by the further items of batches.
+        self._slots = asyncio.Semaphore(settings.max_concurrency)
+        self._draining = False
 
     async def __aenter__(self) -> Self:
         keep_crewai_offline()
@@ -38,8 +42,16 @@ class Supervisor:
     async def supervise(self, action_id: str) -> tuple[Ending, JobState]:
         """Run a queued job's next attempt. When this returns, none of the job's work is going on here."""
         current_action.set(action_id)
+        async with self._slots:
+            if self._draining:
+                return "ended", await asyncio.to_thread(self._jobs.states.get, action_id)
+            return await self._see_through(action_id)
+
+    async def _see_through(self, action_id: str) -> tuple[Ending, JobState]:
         assignment = self._pool.assign(action_id, partial(self._changes.notify, action_id, only_events=True))
         self.running[action_id] = assignment
+        loans = Loans(self._slots, partial(assignment.order, "lend"))
+        assignment.on_slots = loans.hear
         try:
             ending = await assignment.ending
             if ending == "abandoned":
@@ -52,6 +64,7 @@ class Supervisor:
                 self._jobs.recover, action_id, auto_resume=self._settings.auto_resume
             )
         finally:
+            loans.close()
             del self.running[action_id]
             self._stopping.discard(assignment)
             self._changes.notify(action_id)
@@ -66,6 +79,7 @@ class Supervisor:
 
     async def drain(self) -> None:
         """Park each job at its next safe point. What is still in flight when time is up has crashed."""
+        self._draining = True
         for assignment in self.running.values():
             assignment.order("park")
         if endings := [assignment.ending for assignment in self.running.values()]:

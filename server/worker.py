@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -21,6 +22,7 @@ from crewledger.flows import seams
 from crewledger.flows.attempt import Attempt
 from crewledger.flows.errors import Refusal
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.operations.slots import Slots
 from crewledger.flows.registry import Registry
 from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Control
 from crewledger.receipts import StoreError
@@ -59,6 +61,7 @@ def work(channel: socket.socket, settings: Settings) -> None:
     for secret in ("BEARER_TOKEN", "DATABASE_URL"):
         os.environ.pop(PREFIX + secret, None)
     os.environ[f"{PREFIX}STATE_DIR"] = str(settings.state_dir)
+    os.environ[f"{PREFIX}TRAINING_DIR"] = str(settings.training_dir or "")
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     configure_logging(settings.log_format)
     _Worker(channel).serve(settings)
@@ -88,9 +91,14 @@ class _Worker:
         for order, ticket, action_id in iter(self._orders.get, None):
             if order == "run":
                 notify = partial(self._send, "events", ticket)
-                attempt = Attempt(jobs, registry, action_id, control=Control(disposable=True), on_events=notify)
+                slots = Slots(1, partial(self._send, "borrow", ticket), partial(self._send, "give_back", ticket))
+                control = Control(disposable=True)
+                attempt = Attempt(jobs, registry, action_id, control=control, on_events=notify, slots=slots)
                 self._attempts[ticket] = attempt
-                threading.Thread(target=self._run, args=(ticket, attempt), daemon=True).start()
+                # What the registry set as it was imported, such as CrewAI's RAG configuration, holds for its jobs.
+                threading.Thread(target=copy_context().run, args=(self._run, ticket, attempt), daemon=True).start()
+            elif order == "lend" and (running := self._attempts.get(ticket)):
+                running.slots.lend()
             elif order == "park" and (running := self._attempts.get(ticket)):
                 running.control.draining = True
             elif order == "stop" and (running := self._attempts.get(ticket)):
