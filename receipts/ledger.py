@@ -7,9 +7,10 @@ and in every other case to `uncertain`, which nothing leaves without evidence.
 
 from __future__ import annotations
 
+import inspect
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -106,7 +107,7 @@ class Ledger:
         idempotent: bool = False,
         name: str = "",
     ) -> Receipt:
-        """`apply_once` without blocking the event loop; `perform` and `reconcile` may be coroutine functions."""
+        """`apply_once` for an event loop, on which `perform` and `reconcile` are called. They may return awaitables."""
         return await drive_async(self._apply_once(operation_id, payload, perform, reconcile, idempotent, name))
 
     def resolve(
@@ -233,10 +234,13 @@ class Ledger:
         idempotent: bool,
         name: str,
     ) -> Procedure[Receipt]:
+        if not callable(perform) or not (reconcile is None or callable(reconcile)):
+            raise TypeError("perform, and reconcile if it is given, must be a function of the operation id")
         tree = codec.encode(payload, "payload", finite=True)
 
         def keyed(function: Callable[[str], Any]) -> Procedure[Any]:
-            return (yield partial(function, operation_id))
+            result = yield partial(function, operation_id)
+            return (yield partial(_awaited, result)) if inspect.isawaitable(result) else result
 
         ask = partial(keyed, reconcile) if reconcile else None
         receipt = yield from self.apply(Intent(operation_id, tree, partial(keyed, perform), ask, idempotent, name))
@@ -422,6 +426,10 @@ def _applied(intent: Intent, claim: Receipt, result: Any, *, recovered: bool) ->
     except UnstorableValue as refusal:
         return _verdict(claim, "applied", unstorable=str(refusal), recovered=recovered)
     return _verdict(claim, "applied", result_json=codec.dumps(tree), recovered=recovered)
+
+
+async def _awaited(future: Awaitable[Any]) -> Any:
+    return await future
 
 
 def _receipt(row: Row) -> Receipt:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sqlite3
 import threading
 from collections import deque
@@ -17,27 +18,34 @@ import portalocker
 
 from crewledger.receipts.database import Row, Transaction
 from crewledger.receipts.errors import IncompatibleStore, StoreError, StoreFull
+from crewledger.receipts.forking import ForkGate
 from crewledger.receipts.owners import Owners, open_private
 
 T = TypeVar("T")
 BUSY_SECONDS = 30
+#: A disk that was full has room again once a write of this size succeeds. A smaller one fits where jobs do not.
+ROOM_BYTES = 1024 * 1024
 
 _databases: WeakSet[SQLiteDatabase] = WeakSet()
+_fork_gate = ForkGate()
 
 
 def _disconnect_all() -> None:
+    _fork_gate.shut()
     for database in list(_databases):
         database.disconnect()
 
 
 def _restart_all() -> None:
+    _fork_gate.reset()
     for database in _databases:
+        # A child that kept an idle owner's lock would keep its parent's next claim alive.
+        database.owners.close()
         database.start_afresh()
 
 
-# A child that inherits a connection believes that it holds locks which it does not, and can lose its commits.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_disconnect_all, after_in_child=_restart_all)
+    os.register_at_fork(before=_disconnect_all, after_in_parent=_fork_gate.open, after_in_child=_restart_all)
 
 
 @dataclass
@@ -54,7 +62,11 @@ class SQLiteDatabase:
         self.name = str(path)
         self._locks = self.path.with_name(f"{self.path.name}-locks")
         self.owners = Owners(self._locks / "owners")
-        self._last_write_failed = False
+        #: Tells the other processes that a write found the disk full. An empty file needs no room.
+        self._full_marker = self._locks / "full"
+        self._was_full = False
+        self._damage: str | None = None
+        self._inode: int | None = None
         self.start_afresh()
         _databases.add(self)
 
@@ -96,9 +108,14 @@ class SQLiteDatabase:
 
     def check(self) -> None:
         self.read("SELECT name FROM meta")
-        if self._last_write_failed:
-            probe = "INSERT INTO meta VALUES ('probe', random()) ON CONFLICT (name) DO UPDATE SET value = random()"
-            self.write(lambda transaction: transaction.execute(probe).rowcount)
+        if self._damage:
+            raise StoreError(self._damage)
+        with self._named_errors():
+            self._require_same_file()
+            if self._was_full or self._full_marker.exists() or shutil.disk_usage(self.path).free < ROOM_BYTES:
+                self._make_room()
+                self._was_full = False
+                self._full_marker.unlink(missing_ok=True)
 
     def verify(self) -> None:
         if (finding := self.read("PRAGMA integrity_check(1)")[0][0]) != "ok":
@@ -133,9 +150,26 @@ class SQLiteDatabase:
         self._waiting: deque[_Write] = deque()
         self._writing = threading.Lock()
 
+    def _make_room(self) -> None:
+        # Only a log that has been copied into the database is reused.
+        self.read("PRAGMA wal_checkpoint")
+        probe = f"INSERT OR REPLACE INTO meta VALUES ('probe', hex(randomblob({ROOM_BYTES // 2})))"
+        self.write(lambda transaction: transaction.execute(probe).rowcount)
+        self.write(lambda transaction: transaction.execute("DELETE FROM meta WHERE name = 'probe'").rowcount)
+
+    def _require_same_file(self) -> None:
+        """An open connection would go on writing to a file that nobody can read again."""
+        with suppress(FileNotFoundError):
+            inode = self.path.stat().st_ino
+            self._inode = self._inode or inode
+            if inode == self._inode:
+                return
+        raise StoreError(f"{self.name} was deleted or replaced while in use; restore it and start again")
+
     def _commit(self, batch: list[_Write]) -> None:
         try:
             with self._connection() as connection:
+                self._require_same_file()
                 self._begin(connection)
                 if len(batch) == 1:
                     batch[0].result = batch[0].work(connection)
@@ -143,9 +177,7 @@ class SQLiteDatabase:
                     for write in batch:
                         _run_apart(write, connection)
                 connection.execute("COMMIT")
-            self._last_write_failed = False
         except BaseException as error:
-            self._last_write_failed |= isinstance(error, StoreFull)
             shared = error if isinstance(error, Exception) else StoreError(f"a write to {self.name} was interrupted")
             for write in batch:
                 write.error = write.error or shared
@@ -168,7 +200,7 @@ class SQLiteDatabase:
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
-        with self._named_errors():
+        with self._named_errors(), _fork_gate:
             try:
                 connection = self._idle.pop()
             except IndexError:
@@ -181,6 +213,7 @@ class SQLiteDatabase:
                 self._idle.append(connection)
 
     def _connect(self) -> sqlite3.Connection:
+        self._require_same_file()
         # mode=rw: a file that has gone missing must not come back empty.
         connection = sqlite3.connect(
             f"{self.path.as_uri()}?mode=rw", BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
@@ -208,8 +241,12 @@ class SQLiteDatabase:
         except (sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise StoreError(f"{self.name} is damaged ({error}); restore it from a backup") from error
+                self._damage = f"{self.name} is damaged ({error}); restore it from a backup"
+                raise StoreError(self._damage) from error
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                self._was_full = True
+                with suppress(OSError):
+                    self._full_marker.touch(0o600)
                 raise StoreFull(f"cannot write to {self.name} ({error}); check the disk for free space") from error
             raise StoreError(f"cannot use {self.name}: {error}") from error
 

@@ -1,0 +1,144 @@
+"""Stored values come back equal, with their types, or are refused by name."""
+
+import json
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import Enum, Flag
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel, HttpUrl, field_validator
+
+from crewledger.receipts import UnstorableValue, codec
+
+
+class Colour(Enum):
+    RED = "red"
+    PAIR = (1, 2)
+
+
+class Access(Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Model(BaseModel):
+    item: Any
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class Record:
+    item: Any
+
+
+class Pair(NamedTuple):
+    item: Any
+
+
+names = st.sampled_from(["$", "v", "class", "a", "b"])
+atoms = st.one_of(
+    *(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text(), names, st.binary()),
+    *(st.decimals(allow_nan=False), st.fractions(), st.uuids(), st.dates(), st.timedeltas(), st.sampled_from(Colour)),
+)
+values = st.recursive(
+    atoms,
+    lambda inner: st.one_of(
+        *(st.lists(inner, max_size=3).map(kind) for kind in (list, tuple, deque)),
+        *(st.dictionaries(keys, inner, max_size=3) for keys in (names, atoms)),
+        *(st.builds(kind, item=inner) for kind in (Model, Record, Pair, SimpleNamespace)),
+        st.sets(atoms, max_size=3),
+    ),
+    max_leaves=8,
+)
+
+
+def stored(value):
+    return codec.decode(json.loads(codec.dumps(codec.encode(value)).encode(), parse_constant=pytest.fail))
+
+
+def digest(value):
+    return codec.digest(codec.encode(value))
+
+
+@given(values)
+def test_a_value_comes_back_equal_and_with_its_types(value):
+    back = stored(value)
+    assert back == value and type(back) is type(value)
+    assert codec.encode(back) == codec.encode(value)
+
+
+@given(values, values)
+def test_different_values_have_different_digests(one, other):
+    assert one == other or digest(one) != digest(other)
+
+
+@given(st.dictionaries(names | atoms, values, max_size=4))
+def test_key_order_does_not_change_a_digest(mapping):
+    assert digest([mapping]) == digest([dict(reversed(mapping.items()))])
+
+
+@given(values)
+def test_every_tree_can_be_shown_as_plain_json(value):
+    shown = codec.plain(codec.encode(value))
+    assert json.loads(json.dumps(shown, allow_nan=False)) == shown
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"), fold=1),
+        datetime(2026, 1, 2, tzinfo=UTC),
+        Access.READ | Access.WRITE,
+        Counter("aab"),
+        OrderedDict(b=1, a=2),
+        defaultdict(list, a=[1]),
+        deque([1], maxlen=2),
+        Path("a/b"),
+        HttpUrl("http://localhost/a"),
+        "\ud800 \0",
+        -0.0,
+        math.nan,
+        {"$": "model", "class": "os:system", "v": {}},
+    ],
+    ids=ascii,
+)
+def test_rarer_values(value):
+    assert repr(stored(value)) == repr(value)
+
+
+def test_an_integer_too_long_to_print():
+    assert stored(10**5000) == 10**5000
+
+
+def test_a_model_is_not_validated_again():
+    class Doubling(BaseModel):
+        number: int
+        spare: int = 0
+        _double = field_validator("number")(lambda number: number * 2)
+
+    assert stored(Doubling(number=1)).model_dump(exclude_unset=True) == {"number": 2}
+
+
+def test_cycles_and_depth_are_refused_by_name():
+    cycle, deep = [], []
+    cycle.append({"again": cycle})
+    for _ in range(5000):
+        deep = [deep]
+    with pytest.raises(UnstorableValue, match=r"value\[0\]\.again is a container that holds itself"):
+        codec.encode(cycle)
+    with pytest.raises(UnstorableValue, match="nested more than"):
+        codec.encode(deep)
+
+
+@pytest.mark.parametrize("name", ["absent_module:Thing", "os:getcwd", "builtins:dict"])
+def test_a_stored_name_that_is_no_model_is_never_called(name):
+    with pytest.raises(UnstorableValue, match=name):
+        codec.decode({"$": "model", "class": name, "v": {}})
