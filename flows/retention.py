@@ -12,8 +12,9 @@ from crewledger.flows import doubt
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import Event, JobState, Removal
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.principal import current_actor
 from crewledger.flows.store.states import delete_content
-from crewledger.receipts import StoreError
+from crewledger.receipts import StoreError, audit
 from crewledger.receipts.database import Row, Transaction
 
 _JOBS_AT_A_TIME = 200
@@ -22,7 +23,7 @@ _JOBS_AT_A_TIME = 200
 _KEPT = frozenset(
     {"id", "schema_version", "action_id", "crew_id", "operation", "request_hash", "forked_from"}
     | {"status", "phase", "created_at", "started_at", "finished_at", "attempt", "fence"}
-    | {"usage", "error", "uncertain_outcome", "started_by"}
+    | {"usage", "cost", "error", "uncertain_outcome", "started_by"}
 )
 
 
@@ -42,6 +43,7 @@ def prune(jobs: Jobs, days: float, stopped: Callable[[], bool] = lambda: False) 
         place = rows[-1]["prunable_since"], rows[-1]["state_id"]
         state_ids = [row["state_id"] for row in rows if not stopped() and _prune_job(jobs, row, cutoff)]
         jobs.ledger.forget(state_ids, "pruned", business_receipts=False)
+        jobs.ledger.approvals.forget(state_ids)
         # Last, so that a crash before this leaves the rest to the next pass.
         _mark_pruned(jobs, state_ids)
         pruned += len(state_ids)
@@ -61,7 +63,15 @@ def erase(jobs: Jobs, job_id: str) -> Erased:
         with suppress(UnknownId):
             jobs.states.change(member["action_id"], "erase", _erase_job)
         family += _forks(jobs, member)
-    jobs.ledger.forget([member["state_id"] for member in family], "erased", business_receipts=True)
+    state_ids, actor = [member["state_id"] for member in family], current_actor()
+    jobs.ledger.forget(state_ids, "erased", business_receipts=True)
+    jobs.ledger.approvals.forget(state_ids)
+
+    def record(transaction: Transaction) -> None:
+        for member in family:
+            audit.record(transaction, actor, "erased", action_id=member["action_id"], crew_id=member["crew_id"])
+
+    jobs.database.write(record)
     for database in (jobs.database, jobs.ledger.database):
         database.scrub()
     job, *forks = family
@@ -109,7 +119,7 @@ def _empty(job: JobState, transaction: Transaction, how: Removal) -> Sequence[Ev
         if name not in _KEPT:
             setattr(job, name, value)
     job.replayable, job.content_removed = False, how
-    job.error = job.error and job.error.model_copy(update={"message": f"the details were {how}"})
+    job.error = job.error and job.error.model_copy(update={"message": f"the details were {how}", "resumable": False})
     delete_content(transaction, job.id)
     return []
 

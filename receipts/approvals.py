@@ -131,6 +131,11 @@ class Approvals:
         sql = "UPDATE approvals SET unheard = 0 WHERE approval_id = ?"
         self.database.write(lambda transaction: transaction.execute(sql, [approval.approval_id]).rowcount)
 
+    def forget(self, state_ids: list[str]) -> None:
+        """Drop the payloads and notes of ended jobs. Who decided on which hash stays."""
+        sql = "UPDATE approvals SET payload_json = 'null', note = NULL WHERE state_id = ?"
+        self.database.write(lambda transaction: transaction.executemany(sql, [(job,) for job in state_ids]))
+
     def get(self, approval_id: str) -> Approval:
         if found := self._select("WHERE approval_id = ?", [storable(approval_id)]):
             return found[0]

@@ -28,6 +28,7 @@ from crewledger.server.messages import MAX_BODY_BYTES, Refused, reply
 from crewledger.server.routes import (
     approvals,
     audit,
+    console,
     events,
     health,
     identity,
@@ -44,6 +45,7 @@ log = logging.getLogger("crewledger")
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _GROUPS = (
+    console,
     health,
     identity,
     start,
