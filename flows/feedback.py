@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
 
 from crewledger.flows import waits, wire
 from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
@@ -12,6 +12,7 @@ from crewledger.flows.job import Event, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import checked_id
 from crewledger.flows.store.records import Record, write_records
+from crewledger.receipts import StoreError
 from crewledger.receipts.database import Transaction
 
 MAX_FEEDBACK_BYTES = 1024 * 1024
@@ -31,7 +32,7 @@ def give_feedback(jobs: Jobs, action_id: str, request_id: str | None, feedback: 
     if entry and not feedback.strip() and entry.get("options") and not entry.get("default"):
         raise InvalidRequest(f"empty feedback would pick a route by accident; say one of {', '.join(entry['options'])}")
     if entry:
-        job = settle_question(jobs, job, request_id, feedback)
+        job = _settle(jobs, job, request_id, feedback)
     question = _question(jobs.records(job), job, request_id)
     if not question.finished:
         raise Conflict(f"job {action_id!r} is not waiting for feedback: it is {job.status}, in phase {job.phase}")
@@ -40,7 +41,21 @@ def give_feedback(jobs: Jobs, action_id: str, request_id: str | None, feedback: 
     return job
 
 
-def settle_question(jobs: Jobs, seen: JobState, request_id: str, answer: str | None) -> JobState:
+def expire_questions(jobs: Jobs) -> list[str]:
+    """Give None to each `Flow.ask` whose timeout has passed. Returns the action ids of those jobs."""
+    now = time.time()
+    due = [row["action_id"] for row in jobs.database.read("SELECT action_id FROM jobs WHERE answer_due <= ?", [now])]
+    for action_id in due:
+        # One job that cannot be read must not hold up the others.
+        with suppress(StoreError, UnknownId):
+            job = jobs.states.get(action_id)
+            for request_id, expiry in waits.expiries(job).items():
+                if expiry <= now:
+                    _settle(jobs, job, request_id, None)
+    return due
+
+
+def _settle(jobs: Jobs, seen: JobState, request_id: str, answer: str | None) -> JobState:
     """Record the answer and release the job, unless it has stopped waiting for this one."""
 
     def settle(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
@@ -57,12 +72,8 @@ def settle_question(jobs: Jobs, seen: JobState, request_id: str, answer: str | N
     return jobs.states.change(seen.action_id, "feedback", settle)
 
 
-def questions(job: JobState) -> list[dict[str, Any]]:
-    return [entry for entry in job.waiting_for if entry["kind"] == "feedback"]
-
-
 def _only_question(job: JobState) -> str:
-    request_ids = [str(entry["request_id"]) for entry in questions(job)]
+    request_ids = [str(entry["request_id"]) for entry in job.waiting_for if entry["kind"] == "feedback"]
     if not request_ids:
         raise Conflict(f"job {job.action_id!r} is not waiting for feedback: it is {job.status}, in phase {job.phase}")
     if len(request_ids) > 1:

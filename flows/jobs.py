@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from crewledger.flows import doubt, forks, origins
 from crewledger.flows.decisions import Decisions
-from crewledger.flows.errors import Conflict, UnknownId
+from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState
 from crewledger.flows.pauses import Pauses, is_paused
 from crewledger.flows.principal import current_actor
@@ -75,7 +75,7 @@ class Jobs:
         """Queue a job, or return the one that this same request started before."""
         job = JobState(
             id=ordered_id(),
-            action_id=checked_action_id(request.action_id),
+            action_id=self._admissible(request.action_id),
             crew_id=request.crew_id,
             operation=request.operation,
             request_hash=request.digest(),
@@ -233,6 +233,15 @@ class Jobs:
             if any(effect.receipt_id == receipt.receipt_id for effect in job.uncertain_effects):
                 self.states.change(job.action_id, "resolve", strike)
         return receipt
+
+    def _admissible(self, action_id: str) -> str:
+        """An id imported from the reference sidecar may be one that a new job could not have."""
+        try:
+            return checked_action_id(action_id)
+        except InvalidRequest:
+            with suppress(UnknownId):
+                return self.states.get(action_id).action_id
+            raise
 
     def _origin(self, job: JobState, request: Request) -> Callable[[Transaction], None] | None:
         """The write that gives a new `replay` the outputs that it keeps."""

@@ -15,7 +15,7 @@ from typing import Any, Literal, Self, get_args
 from crewledger.flows.attempt import Attempt
 from crewledger.flows.decisions import ApprovalView, approval_view
 from crewledger.flows.errors import InvalidRequest
-from crewledger.flows.feedback import give_feedback
+from crewledger.flows.feedback import expire_questions, give_feedback
 from crewledger.flows.inspection import Inspection, inspect_job
 from crewledger.flows.job import OWNED, Job, JobError, JobState, Phase, Status
 from crewledger.flows.jobs import Jobs
@@ -221,6 +221,7 @@ class Runtime:
         while True:
             if job.overdue():
                 self._jobs.request_stop(job.action_id, "timeout")
+            expire_questions(self._jobs)
             job = self._jobs.recover(job.action_id, auto_resume=True)
             if job.phase == "queued" and not self._jobs.pauses.holds(job.crew_id):
                 self._attempt(job.action_id)

@@ -7,6 +7,7 @@ Each entry of `waiting_for` has a `kind` ("approval" or "feedback") and a `reque
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from crewledger.flows import wire
@@ -27,6 +28,16 @@ def announcement(job: JobState) -> Event:
     if wire.size(entries) > MAX_EVENT_BYTES:
         entries = [{name: entry[name] for name in ("kind", "request_id")} for entry in entries]
     return Event(job.phase, {"status": job.status, "waiting_for": entries})
+
+
+def expiries(job: JobState) -> dict[str, float]:
+    """When each question that has a timeout is to go on without an answer, by request id."""
+    timed = (entry for entry in job.waiting_for if entry["kind"] == "feedback" and entry.get("expires_at"))
+    return {entry["request_id"]: datetime.fromisoformat(entry["expires_at"]).timestamp() for entry in timed}
+
+
+def answer_due(job: JobState) -> float | None:
+    return min(expiries(job).values(), default=None)
 
 
 def entry_for(job: JobState, request_id: str) -> dict[str, Any] | None:

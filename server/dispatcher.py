@@ -9,6 +9,7 @@ from functools import partial
 from typing import Self
 
 from crewledger.flows.errors import UnknownId
+from crewledger.flows.feedback import expire_questions
 from crewledger.flows.job import OWNED, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.receipts import StoreError
@@ -128,6 +129,7 @@ class LocalDispatcher:
         for action_id in changed:
             self._try(partial(jobs.request_stop, action_id, "timeout"))
         changed += [job.action_id for job in jobs.decisions.catch_up()]
+        changed += expire_questions(jobs)
         owned = {phase: jobs.states.in_phase(phase, crews) for phase in OWNED}
         requeued = []
         for action_id in (action_id for ids in owned.values() for action_id in ids if action_id not in ours):

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from crewledger.flows.errors import Conflict, RegistryError
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.takeover import import_journal
 from crewledger.receipts.owners import open_private
 from crewledger.server.app import build_app
 from crewledger.server.changes import Changes
@@ -36,6 +37,8 @@ def serve_until_stopped(settings: Settings, on_ready: Callable[[str], None], *, 
         closing(open_jobs(settings)) as jobs,
         pruning(jobs, settings.retention_days),
     ):
+        if settings.state_file:
+            import_journal(jobs, settings.state_file)
         try:
             asyncio.run(_serve(settings, jobs, on_ready, http=http))
         except RegistryError as refusal:

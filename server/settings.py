@@ -44,6 +44,8 @@ class Settings:
     drain_seconds: float
     retention_days: float
     log_format: str
+    #: The models that the `test` operation may name; empty allows any.
+    allowed_eval_llms: tuple[str, ...] = ()
     state_file: Path | None = None
     token_file: Path | None = None
     tls_cert_file: Path | None = None
@@ -107,6 +109,7 @@ def server_options(*, host: str) -> Callable[[Command], Command]:
         setting("ALLOW_UNAUTHENTICATED", "Serve without a token, on loopback only.", default=False),
         setting("ALLOW_EPHEMERAL", "Without a state directory, keep state until exit; loopback only.", default=False),
         setting("ALLOWED_OPERATIONS", "The operations that may be started, with commas between.", default="run"),
+        setting("ALLOWED_EVAL_LLMS", "The models that test may name, with commas between. Unset allows any."),
         setting("TRAINING_DIR", "Where training artifacts are kept.", type=_PATH),
         setting(
             "MAX_CONCURRENCY", "Jobs that execute at once; the rest queue.", default=4, type=click.IntRange(1, 1024)
@@ -178,6 +181,7 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
         tls_cert_file=options["tls_cert_file"],
         tls_key_file=options["tls_key_file"],
         allowed_operations=operations,
+        allowed_eval_llms=_eval_llms(options["allowed_eval_llms"]),
         training_dir=training_dir,
         ephemeral=ephemeral,
         database_url=database_url,
@@ -198,10 +202,20 @@ def _folder(name: str, path: Path, purpose: str) -> Path:
 def _operations(listed: str) -> tuple[str, ...]:
     from crewledger.flows.operations.inputs import INPUTS
 
-    names = tuple(dict.fromkeys(name.strip() for name in listed.split(",") if name.strip()))
+    names = _names(listed)
     if not names or not set(names) <= set(INPUTS):
         raise BadSetting("ALLOWED_OPERATIONS", f"is {listed!r}; it takes one or more of {', '.join(INPUTS)}")
     return names
+
+
+def _eval_llms(listed: str | None) -> tuple[str, ...]:
+    if listed and not _names(listed):
+        raise BadSetting("ALLOWED_EVAL_LLMS", "names no model; unset it to allow any")
+    return _names(listed or "")
+
+
+def _names(listed: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip() for name in listed.split(",") if name.strip()))
 
 
 def _token(value: str | None, file: Path | None) -> bytes | None:

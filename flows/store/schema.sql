@@ -27,12 +27,15 @@ CREATE TABLE jobs (
     deadline  DOUBLE PRECISION,
     fence     INTEGER NOT NULL,
     revision  INTEGER NOT NULL,
+    -- When a question with a timeout is to go on unanswered.
+    answer_due DOUBLE PRECISION,
     forked_from    TEXT,
     prunable_since DOUBLE PRECISION  -- when it ended; NULL while it runs, and once it is pruned
 );
 CREATE INDEX jobs_by_crew ON jobs (crew_id, state_id);
 CREATE INDEX jobs_by_status ON jobs (status, state_id);
 CREATE INDEX jobs_by_phase ON jobs (phase, state_id);
+CREATE INDEX jobs_by_answer_due ON jobs (answer_due) WHERE answer_due IS NOT NULL;
 CREATE INDEX jobs_by_deadline ON jobs (deadline) WHERE deadline IS NOT NULL;
 CREATE INDEX jobs_by_source ON jobs (forked_from) WHERE forked_from IS NOT NULL;
 CREATE INDEX jobs_to_prune ON jobs (prunable_since, state_id) WHERE prunable_since IS NOT NULL;

@@ -16,6 +16,7 @@ from crewledger.flows.job import SCHEMA_VERSION, Event, JobState
 from crewledger.flows.principal import current_actor
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
+from crewledger.flows.waits import answer_due
 from crewledger.receipts import IncompatibleStore, StoreError, audit
 from crewledger.receipts.database import Database, Row, Transaction, where
 from crewledger.receipts.errors import Fenced
@@ -197,9 +198,9 @@ def delete_content(transaction: Transaction, state_id: str) -> None:
 
 def _save(transaction: Transaction, job: JobState, state_json: str, step: str, guard: str, expected: int) -> bool:
     if not transaction.execute(
-        "UPDATE jobs SET status = ?, phase = ?, deadline = ?, prunable_since = ?, fence = ?, revision = revision + 1 "
-        f"WHERE action_id = ? AND {guard} = ?",
-        (job.status, job.phase, job.deadline, job.finished_at, job.fence, job.action_id, expected),
+        "UPDATE jobs SET status = ?, phase = ?, deadline = ?, answer_due = ?, prunable_since = ?, fence = ?, "
+        f"revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
+        (job.status, job.phase, job.deadline, answer_due(job), job.finished_at, job.fence, job.action_id, expected),
     ).rowcount:
         return False
     transaction.execute(

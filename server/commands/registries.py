@@ -1,4 +1,4 @@
-"""Which registry a command runs: the one that is named, or else the demo, for the demo's own jobs."""
+"""Which registry a command runs: the one that is named, the CrewAI project it stands in, or else the demo."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from crewledger.flows import demo
+from crewledger.flows.project import find_project
 from crewledger.server.commands.options import Callback
 from crewledger.server.settings import BadSetting, registry_option
 
@@ -25,7 +26,7 @@ def registry_options(command: Callback) -> Callback:
     @click.option("--demo", "use_demo", is_flag=True, help="Use the bundled demo, which needs no model key.")
     @functools.wraps(command)
     def with_registry(*, registry: str | None, use_demo: bool, **others: Any) -> Any:
-        return command(registry=DEMO_REGISTRY if use_demo else registry, **others)
+        return command(registry=DEMO_REGISTRY if use_demo else registry or find_project(), **others)
 
     return with_registry
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from crewledger.flows.project import find_project
 from crewledger.server.commands.registries import DEMO_REGISTRY
 from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting, read_settings, server_options
 
@@ -60,6 +61,7 @@ for _option in worker.params:
 
 
 def _serve(options: dict[str, Any], fallback_dir: Path | None, *, http: bool = True) -> None:
+    options["registry"] = options["registry"] or find_project()
     with ExitStack() as cleanup:
         settings = read_settings(
             options,

@@ -15,7 +15,7 @@ from crewledger.flows.errors import UnknownId
 from crewledger.flows.job import Job, JobState
 from crewledger.flows.operations.inputs import CONTROL_OPERATIONS, INPUTS
 from crewledger.flows.replay.control import GRACE_SECONDS
-from crewledger.flows.request import MAX_ID_LENGTH, Request, checked_action_id, checked_input
+from crewledger.flows.request import MAX_ID_LENGTH, Request, checked_input
 from crewledger.server.access import principal
 from crewledger.server.changes import Watcher
 from crewledger.server.context import CONTEXT, Context
@@ -99,7 +99,6 @@ async def stream_job(request: web.Request, body: StartBody) -> web.StreamRespons
 def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stream: bool) -> Request:
     """The checks, in the order in which the gateway contract makes them."""
     context = request.app[CONTEXT]
-    checked_action_id(body.action_id)
     checked_input(body.input)
     if request.path.startswith("/runs") and body.operation != "run":
         raise Refused(400, f"/runs takes only the run operation; send {body.operation} to /jobs")
@@ -113,6 +112,9 @@ def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stre
     if len(key) > MAX_KEY_BYTES or min(key) < 0x20:
         raise Refused(400, f"the Idempotency-Key must be at most {MAX_KEY_BYTES} bytes, without control characters")
     validated(INPUTS[body.operation], body.input, "body", "input")
+    allowed = context.settings.allowed_eval_llms
+    if body.operation == "test" and allowed and body.input["eval_llm"] not in allowed:
+        raise Refused(403, f"this eval_llm is off; AIP_CREWAI_ALLOWED_EVAL_LLMS allows {', '.join(allowed)}")
     if body.crew_id not in context.crews or not principal(request).reaches(body.crew_id):
         raise UnknownId(f"no crew has the id {body.crew_id!r}")
     return Request(

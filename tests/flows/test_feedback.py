@@ -6,7 +6,6 @@ from crewai.flow import Flow, HumanFeedbackPending, and_, human_feedback, listen
 
 from crewledger.flows import Runtime
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
-from crewledger.flows.feedback import give_feedback
 from support.world import script
 
 
@@ -16,8 +15,7 @@ def model(world):
 
 
 def answer(runtime, job, feedback):
-    give_feedback(runtime._jobs, job.action_id, job.waiting_for[0]["request_id"], feedback)
-    return runtime.resume(job.action_id)
+    return runtime.feedback(job.action_id, feedback, request_id=job.waiting_for[0]["request_id"])
 
 
 def reviewed_crew(model, **options):
@@ -45,7 +43,7 @@ def test_an_answer_may_be_repeated_but_not_changed(model, tag, tmp_path):
     with Runtime({"crew": lambda: reviewed_crew(model)}, tmp_path) as runtime:
         job = runtime.start("crew", {"a": script(tag)})
         with pytest.raises(UnknownId):
-            give_feedback(runtime._jobs, job.action_id, "fb_other", "")
+            runtime.feedback(job.action_id, "", request_id="fb_other")
         done = answer(runtime, job, "")
         assert answer(runtime, job, "") == done
         with pytest.raises(Conflict, match="another answer"):
@@ -150,3 +148,15 @@ def test_an_answer_is_not_used_for_another_question(tmp_path):
     with Runtime({"flow": Paying}, tmp_path) as runtime:
         job = answer(runtime, runtime.start("flow"), "yes")
     assert (job.phase, job.error.type) == ("needs_review", "ReplayDrift")
+
+
+def test_a_question_whose_time_is_up_gets_none(tmp_path):
+    class Impatient(Flow):
+        @start()
+        def offer(self):
+            return [self.ask("Anyone?", timeout=0), self.ask("Now?", timeout=3600)]
+
+    with Runtime({"flow": Impatient}, tmp_path) as runtime:
+        job = runtime.start("flow")
+        assert [entry["message"] for entry in job.waiting_for] == ["Now?"]
+        assert answer(runtime, job, "yes").output["raw"] == '[null,"yes"]'
