@@ -5,7 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow lint lock
+.PHONY: demo test test-slow test-cluster lint lock
 
 demo: $(READY)
 	$(BIN)/crewledger serve --demo $(ARGS)
@@ -15,6 +15,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m 'slow and not browser and not cluster' $(ARGS)
+
+# Needs PostgreSQL's server programs and `temporal`. Without them the tests fail; none is skipped.
+test-cluster: $(READY)
+	$(BIN)/pytest -q -m cluster $(ARGS)
+	$(BIN)/pytest -q --cluster tests/server/test_gateway.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,12 +1,14 @@
 import os
 import tempfile
 import uuid
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
 
 from crewledger.flows.seams import keep_crewai_offline
 from support.lab import Lab
+from support.servers import Postgres, Temporal
 from support.sidecar import Sidecar
 from support.world import World
 
@@ -16,6 +18,10 @@ os.environ["CREWAI_STORAGE_DIR"] = _crewai_storage.name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cluster", action="store_true", help="run `sidecar` and `launch` on PostgreSQL and Temporal")
 
 
 def pytest_unconfigure():
@@ -28,20 +34,41 @@ def world():
 
 
 @pytest.fixture(scope="session")
-def sidecar(world, tmp_path_factory):
+def postgres():
+    with closing(Postgres().start()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    with closing(Temporal().start()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def new_store(request):
+    """Gives the settings of an empty store. SQLite needs none."""
+    if not request.config.getoption("--cluster"):
+        return dict
+    postgres, temporal = map(request.getfixturevalue, ("postgres", "temporal"))
+    return lambda: {"DATABASE_URL": postgres.new_database(), "TEMPORAL_ADDRESS": temporal.address}
+
+
+@pytest.fixture(scope="session")
+def sidecar(world, new_store, tmp_path_factory):
     """A server that tests share, and so must leave running."""
-    running = Sidecar(tmp_path_factory.mktemp("sidecar"), world.url).start()
+    running = Sidecar(tmp_path_factory.mktemp("sidecar"), world.url, **new_store()).start()
     yield running
     running.kill()
 
 
 @pytest.fixture
-def launch(world, tmp_path):
+def launch(world, new_store, tmp_path):
     """Start a server that this test may kill."""
-    started = []
+    started, store = [], new_store()
 
     def start(**settings):
-        started.append(Sidecar(tmp_path, world.url, **settings).start())
+        started.append(Sidecar(tmp_path, world.url, **store | settings).start())
         return started[-1]
 
     yield start
