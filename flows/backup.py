@@ -75,4 +75,7 @@ def _hold_for_review(copy: Jobs, taken_at: datetime) -> list[str]:
         copy.states.change(job.action_id, "backup", partial(hold, found))
     # The ledger is the newer copy, and its fences could refuse every later attempt. No attempt is alive in a copy.
     copy.ledger.database.write(lambda transaction: transaction.execute("DELETE FROM fences").rowcount)
+    # The original may yet spend these.
+    unspent = "UPDATE approvals SET status = 'withdrawn', nonce = NULL, unheard = 0 WHERE nonce IS NOT NULL"
+    copy.ledger.database.write(lambda transaction: transaction.execute(unspent).rowcount)
     return unfinished

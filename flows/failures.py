@@ -36,7 +36,7 @@ _NAMES: dict[FailureClass, str] = {
         ContentFilterFinishReasonError ContentPolicyViolationError ConverterError OutputParserError
         """,
     "incompatible_state": """
-        ReplayDrift RepeatedEffect OutcomeUncertain UnstorableValue IncompatibleStore UnsupportedCrewAI Restored
+XX Restored
         """,
 }
 _BY_NAME = {name: failure_class for failure_class, names in _NAMES.items() for name in names.split()}

@@ -99,7 +99,8 @@ class TemporalDispatcher(LocalDispatcher):
         seen: set[str] = set()
         while True:
             try:
-                queued = await asyncio.to_thread(self._jobs.states.in_phase, "queued", self._supervisor.crews, _OLDEST)
+                free = await asyncio.to_thread(self._jobs.pauses.free, self._supervisor.crews)
+                queued = await asyncio.to_thread(self._jobs.states.in_phase, "queued", free, _OLDEST) if free else []
             except StoreError as error:
                 self._report(error)
             else:
