@@ -1,0 +1,51 @@
+"""Every Python block of the docs runs: those of one page in order, as one script, in an empty folder."""
+
+import ast
+import asyncio
+import inspect
+import linecache
+import os
+import re
+import sys
+import textwrap
+import types
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from crewledger.flows.testing.processes import ProcessFailed, in_clean_process
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^( *)```python\b.*?\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
+
+
+def run_page(page, folder, model_url):
+    os.chdir(folder)
+    sys.path.insert(0, str(folder))
+    os.environ.update(OPENAI_BASE_URL=model_url, OPENAI_API_KEY="none", CREWAI_STORAGE_DIR=str(folder / ".crewai"))
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    text = page.read_text()
+    linecache.updatecache(str(page))
+    for block in BLOCK.finditer(text):
+        # Blank lines in front make a traceback point at the page's own line.
+        source = "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
+        code = compile(source, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, optimize=0)
+        if inspect.iscoroutine(pending := eval(code, vars(script))):
+            asyncio.run(pending)
+    for name, test in list(vars(script).items()):
+        if name.startswith("test_") and not inspect.signature(test).parameters:
+            test()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_python_blocks_run(page, tmp_path, world):
+    in_clean_process(partial(run_page, page, tmp_path, f"{world.url}/v1"))
+
+
+def test_a_broken_block_fails_at_its_line(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nx = 1\n```\nText\n```python\nassert x == 2\n```\n")
+    with pytest.raises(ProcessFailed, match=r'page\.md", line 6'):
+        in_clean_process(partial(run_page, page, tmp_path, ""))
