@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 
 import pytest
 
@@ -13,8 +14,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
 from crewledger.receipts import IncompatibleStore, NotApplied, OutcomeUncertain, PayloadConflict, StoreError
 from crewledger.receipts import ledger as ledger_module
-from crewledger.receipts.approvals import Approvals
-from crewledger.receipts.errors import ApprovalConflict, Fenced
+from crewledger.receipts.errors import ApprovalConflict, ApprovalRequired, Fenced
 from crewledger.receipts.ledger import Intent
 from crewledger.receipts.procedure import drive
 from crewledger.receipts.receipt import Origin
@@ -146,8 +146,8 @@ def test_a_fence_waits_for_an_intent_that_has_passed_it(connect, monkeypatch):
 
 
 def test_racing_approvers_decide_once(connect):
-    books = [Approvals(connect().ledger.database) for _ in range(4)]
-    asked = books[0].request(Origin("job", "call", 1), "pay", "pay", {}, started_by=[], ttl=600)
+    books = [connect().ledger.approvals for _ in range(4)]
+    asked = books[0].request(intent("pay", []), started_by=[], ttl=600)
 
     def decide(n):
         verdict = ("approved", "rejected")[n % 2]
@@ -155,6 +155,25 @@ def test_racing_approvers_decide_once(connect):
             return books[n].decide(asked.approval_id, verdict, approver=f"a{n}", payload_hash=asked.payload_hash)
 
     assert [decided for decided in race(4, decide) if decided] == [books[0].get(asked.approval_id)]
+
+
+def test_an_approval_is_spent_once(connect):
+    ledgers, performed = [connect().ledger for _ in range(4)], []
+
+    def refuse():
+        yield lambda: performed.append("tried")
+        raise NotApplied
+
+    gated = replace(intent("pay", performed), perform=refuse, gated=True)
+    asked = ledgers[0].approvals.request(gated, started_by=[], ttl=600)
+    ledgers[0].approvals.decide(asked.approval_id, "approved", approver="a", payload_hash=asked.payload_hash)
+
+    def apply(index):
+        with pytest.raises((NotApplied, ApprovalRequired)):
+            drive(ledgers[index].apply(gated))
+
+    race(4, apply)
+    assert performed == ["tried"]
 
 
 def test_one_action_is_admitted_once_and_claimed_once(connect):
