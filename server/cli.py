@@ -15,6 +15,7 @@ COMMANDS = {
     "start": "run:start",
     "resume": "run:resume",
     "fork": "run:fork",
+    "feedback": "feedback:feedback",
     "inspect": "jobs:inspect",
     "list": "jobs:list_jobs",
     "resolve": "jobs:resolve",
