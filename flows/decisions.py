@@ -10,7 +10,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -47,6 +47,11 @@ class ApprovalView(BaseModel):
     receipt_id: str | None
 
 
+class ApprovalsPage(BaseModel):
+    approvals: list[ApprovalView]
+    next_cursor: str | None
+
+
 def approval_view(approval: Approval) -> ApprovalView:
     times = {name: moment(getattr(approval, name)) for name in ("created_at", "expires_at", "decided_at")}
     payload = wire.coerce(codec.plain(json.loads(approval.payload_json)))
@@ -70,22 +75,26 @@ class Decisions:
     def page(
         self,
         *,
-        status: ApprovalStatus | None = "pending",
+        status: ApprovalStatus | Literal["all"] = "pending",
         action_id: str | None = None,
         crews: tuple[str, ...] | None = None,
-        before: str | None = None,
+        cursor: str | None = None,
         limit: int = 50,
-    ) -> list[Approval]:
+    ) -> ApprovalsPage:
         """Newest first. A pending one is listed only while deciding it could still do something."""
         self.catch_up()
         try:
             state_id = None if action_id is None else self._states.get(action_id).id
         except UnknownId:
-            return []
+            return ApprovalsPage(approvals=[], next_cursor=None)
+        wanted = None if status == "all" else status
         while True:
-            page = self._approvals.page(status=status, state_id=state_id, crews=crews, before=before, limit=limit)
+            page = self._approvals.page(
+                status=wanted, state_id=state_id, crews=crews, before=cursor or None, limit=limit + 1
+            )
             if not [approval for approval in page if self._withdraw_if_moot(approval)]:
-                return page
+                next_cursor = page[limit - 1].approval_id if page[limit:] else None
+                return ApprovalsPage(approvals=list(map(approval_view, page[:limit])), next_cursor=next_cursor)
 
     def get(self, approval_id: str) -> Approval:
         approval = self._approvals.get(approval_id)

@@ -36,7 +36,8 @@ _NAMES: dict[FailureClass, str] = {
         ContentFilterFinishReasonError ContentPolicyViolationError ConverterError OutputParserError
         """,
     "incompatible_state": """
-XX Restored
+        ReplayDrift RepeatedEffect OutcomeUncertain UnstorableValue IncompatibleStore UnsupportedCrewAI
+        Restored
         """,
 }
 _BY_NAME = {name: failure_class for failure_class, names in _NAMES.items() for name in names.split()}

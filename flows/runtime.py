@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from crewledger.flows.attempt import Attempt
-from crewledger.flows.decisions import ApprovalView, approval_view
+from crewledger.flows.decisions import ApprovalView
 from crewledger.flows.errors import InvalidRequest
 from crewledger.flows.feedback import expire_questions, give_feedback
 from crewledger.flows.inspection import Inspection, inspect_job
@@ -131,13 +131,11 @@ class Runtime:
         return self._jobs.resolve(receipt_id.strip(), outcome, result, note)
 
     def approvals(
-        self, job_id: str | None = None, *, status: ApprovalStatus | None = "pending", limit: int = 1000
+        self, job_id: str | None = None, *, status: ApprovalStatus | Literal["all"] = "pending", limit: int = 1000
     ) -> builtins.list[ApprovalView]:
         """The approvals of one job or of all, newest first, each with the payload that it is for."""
         action_id = None if job_id is None else self._find(job_id).action_id
-        return [
-            approval_view(found) for found in self._jobs.decisions.page(status=status, action_id=action_id, limit=limit)
-        ]
+        return self._jobs.decisions.page(status=status, action_id=action_id, limit=limit).approvals
 
     def approve(
         self, approval_id: str, payload_hash: str, *, approver: str | None = None, note: str | None = None

@@ -22,14 +22,22 @@ class AuditView(BaseModel):
     subject: str | None
 
 
+class AuditPage(BaseModel):
+    entries: list[AuditView]
+    next_cursor: str | None
+
+
 def trail(
     jobs: Jobs,
     *,
     action_id: str | None = None,
     crews: tuple[str, ...] | None = None,
-    before: str | None = None,
+    cursor: str | None = None,
     limit: int = 50,
-) -> list[AuditView]:
+) -> AuditPage:
     databases = (jobs.database, jobs.ledger.database)
-    entries = audit.entries(databases, action_id=storable(action_id), crews=crews, before=before, limit=limit)
-    return [AuditView.model_validate(vars(entry) | {"time": moment(entry.time)}) for entry in entries]
+    page = audit.entries(databases, action_id=storable(action_id), crews=crews, before=cursor or None, limit=limit + 1)
+    return AuditPage(
+        entries=[AuditView.model_validate(vars(entry) | {"time": moment(entry.time)}) for entry in page[:limit]],
+        next_cursor=page[limit - 1].entry_id if page[limit:] else None,
+    )

@@ -80,13 +80,17 @@ class ApprovalRequired(Exception):
     """The effect is gated, and no approval of this very call can be spent. Nothing was recorded or performed."""
 
 
-class UnknownApproval(LookupError):
+class ApprovalError(Exception):
+    """A decision was refused, and nothing has changed."""
+
+
+class UnknownApproval(ApprovalError, LookupError):
     """No approval has this id."""
 
 
-class ApprovalConflict(Exception):
+class ApprovalConflict(ApprovalError):
     """The approval has been decided or has expired, or the decision names another payload."""
 
 
-class SelfApproval(PermissionError):
+class SelfApproval(ApprovalError):
     """Whoever started a job may not approve its effects."""

@@ -19,6 +19,13 @@ COMMANDS = {
     "inspect": "jobs:inspect",
     "list": "jobs:list_jobs",
     "resolve": "jobs:resolve",
+    "approvals": "approvals:approvals",
+    "approve": "approvals:approve",
+    "reject": "approvals:reject",
+    "pause": "pauses:pause",
+    "unpause": "pauses:unpause",
+    "audit": "audit:audit",
+    "token": "tokens:token",
     "sweep": "sweep:sweep",
     "demo": "demo:demo",
     "serve": "serve:serve",
@@ -72,9 +79,11 @@ def _run(command: click.Command) -> None:
     except Exception as error:
         from crewledger.flows.errors import Refusal
         from crewledger.receipts import StoreError, UnknownReceipt, UnstorableValue
-        from crewledger.receipts.errors import ReceiptError
+        from crewledger.receipts.errors import ApprovalError, ReceiptError
 
-        if not isinstance(error, Refusal | ReceiptError | StoreError | UnknownReceipt | UnstorableValue):
+        if not isinstance(
+            error, Refusal | ApprovalError | ReceiptError | StoreError | UnknownReceipt | UnstorableValue
+        ):
             raise
         click.echo(f"crewledger: {harmless(error, lines=True)}", err=True)
     sys.exit(Exit.REFUSED)

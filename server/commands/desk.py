@@ -5,9 +5,12 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
+from crewledger.flows.decisions import approval_view
 from crewledger.flows.inspection import inspect_job
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.timeline import receipt_view
+from crewledger.flows.trail import trail
+from crewledger.receipts.approvals import Verdict
 from crewledger.server.commands.options import Store
 
 Document = dict[str, Any]
@@ -23,6 +26,18 @@ class Desk(Protocol):
     def resolve(
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any, note: str | None
     ) -> Document: ...
+
+    def approvals(self, *, status: Any, action_id: str | None, cursor: str | None, limit: int) -> Document: ...
+
+    def approval(self, approval_id: str) -> Document: ...
+
+    def decide(
+        self, approval_id: str, verdict: Verdict, payload_hash: str, note: str | None, approver: str | None
+    ) -> Document: ...
+
+    def set_paused(self, crew_id: str | None, *, paused: bool) -> Document: ...
+
+    def audit(self, *, action_id: str | None, cursor: str | None, limit: int) -> Document: ...
 
 
 class LocalDesk:
@@ -53,3 +68,26 @@ class LocalDesk:
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any, note: str | None
     ) -> Document:
         return receipt_view(self.jobs.resolve(receipt_id.strip(), outcome, result, note)).model_dump(mode="json")
+
+    def approvals(self, *, status: Any, action_id: str | None, cursor: str | None, limit: int) -> Document:
+        return self.jobs.decisions.page(status=status, action_id=action_id, cursor=cursor, limit=limit).model_dump(
+            mode="json"
+        )
+
+    def approval(self, approval_id: str) -> Document:
+        return approval_view(self.jobs.decisions.get(approval_id.strip())).model_dump(mode="json")
+
+    def decide(
+        self, approval_id: str, verdict: Verdict, payload_hash: str, note: str | None, approver: str | None
+    ) -> Document:
+        approval = self.jobs.decisions.decide(approval_id.strip(), verdict, payload_hash, note, approver)
+        return approval_view(approval).model_dump(mode="json")
+
+    def set_paused(self, crew_id: str | None, *, paused: bool) -> Document:
+        # A stop switch that was thrown in a mistyped folder must not look as if it held.
+        pauses = self.jobs.pauses
+        (pauses.pause if paused else pauses.unpause)(crew_id)
+        return {"pauses": [pause.model_dump(mode="json") for pause in pauses.in_force()]}
+
+    def audit(self, *, action_id: str | None, cursor: str | None, limit: int) -> Document:
+        return trail(self.jobs, action_id=action_id, cursor=cursor, limit=limit).model_dump(mode="json")

@@ -6,9 +6,9 @@ import asyncio
 from typing import Literal
 
 from aiohttp import web
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from crewledger.flows.decisions import MAX_NOTE_LENGTH, ApprovalView, approval_view
+from crewledger.flows.decisions import MAX_NOTE_LENGTH, ApprovalsPage, ApprovalView, approval_view
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
 from crewledger.server.access import principal
 from crewledger.server.context import CONTEXT
@@ -27,11 +27,6 @@ class ApprovalsQuery(Query):
     limit: int = Field(50, ge=1, le=1000)
 
 
-class ApprovalsPage(BaseModel):
-    approvals: list[ApprovalView]
-    next_cursor: str | None
-
-
 class DecisionBody(Body):
     payload_hash: str
     note: str | None = Field(None, max_length=MAX_NOTE_LENGTH)
@@ -40,17 +35,8 @@ class DecisionBody(Body):
 @routes.get("/approvals", roles=_READERS, query=ApprovalsQuery, response=ApprovalsPage)
 async def list_approvals(request: web.Request, query: ApprovalsQuery) -> ApprovalsPage:
     """Approvals with their payloads, newest first."""
-    page = await asyncio.to_thread(
-        request.app[CONTEXT].jobs.decisions.page,
-        status=None if query.status == "all" else query.status,
-        action_id=query.action_id,
-        crews=principal(request).crews,
-        before=query.cursor or None,
-        limit=query.limit + 1,
-    )
-    shown = page[: query.limit]
-    next_cursor = shown[-1].approval_id if page != shown else None
-    return ApprovalsPage(approvals=[approval_view(approval) for approval in shown], next_cursor=next_cursor)
+    decisions = request.app[CONTEXT].jobs.decisions
+    return await asyncio.to_thread(decisions.page, crews=principal(request).crews, **dict(query))
 
 
 @routes.get("/approvals/{approval_id}", roles=_READERS, response=ApprovalView)

@@ -117,7 +117,7 @@ def test_a_rejection_ends_the_job_before_the_model_hears_of_it(open_runtime, cre
 def test_parallel_calls_are_decided_one_by_one(open_runtime, crew_with, gated, paid, tag, monkeypatch):
     monkeypatch.setattr("crewledger.flows.replay.gate._GATHER_SECONDS", 0)
     together = threading.Barrier(3)
-    pay = gated(approval=lambda name: True if paid or runtime.approvals(status=None) else together.wait(30) >= 0)
+    pay = gated(approval=lambda name: True if paid or runtime.approvals(status="all") else together.wait(30) >= 0)
     runtime = open_runtime(crew_with(tool("pay")(pay)))
     job = runtime.start("it", {"a": script(tag, pay="ann+bob+bob")})
     monkeypatch.undo()
@@ -237,6 +237,7 @@ def test_a_payload_that_cannot_be_shown_stops_the_job(open_runtime, gated, paid)
     pay = gated()
     job = open_runtime(flow_of(lambda: pay(object()))).start("it")
     assert (job.status, job.error.type, paid) == ("failed", "UnstorableValue", [])
+    assert job.error.failure_class == "incompatible_state"
 
 
 def test_code_that_swallows_the_stop_gets_no_further(open_runtime, gated, paid):

@@ -1,0 +1,34 @@
+"""`crewledger audit`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from crewledger.server.commands.display import local_time, print_json, print_table, say
+from crewledger.server.commands.options import desk_options, json_option
+from crewledger.server.commands.registries import unused_registry_options
+
+if TYPE_CHECKING:
+    from crewledger.server.commands.desk import Desk
+
+
+@click.command()
+@click.argument("action_id", required=False)
+@click.option("--limit", "-n", type=click.IntRange(1, 1000), default=50, show_default=True, help="The most to show.")
+@click.option("--cursor", help="Where the previous page ended.")
+@desk_options
+@unused_registry_options
+@json_option
+def audit(desk: Desk, as_json: bool, **filters: Any) -> None:
+    """Show who did what, newest first, to one job or to all."""
+    page = desk.audit(**filters)
+    if as_json:
+        print_json(page)
+        return
+    columns = ("actor", "action", "action_id", "crew_id", "subject")
+    rows = ((local_time(entry["time"]), *map(entry.get, columns)) for entry in page["entries"])
+    print_table(("TIME", "WHO", "DID", "JOB", "CREW", "SUBJECT"), rows, empty="No entries.")
+    if page["next_cursor"]:
+        say(f"There are more; add --cursor {page['next_cursor']}", err=True)
