@@ -28,12 +28,12 @@ def _ballast(size: int) -> list[dict[str, Any]]:
 
 def _counting_flow(steps: int, size: int) -> Any:
     """One step to start, then a loop of two. Each adds one to a counter."""
-    from crewai.events.event_listener import event_listener
     from crewai.flow.flow import Flow, listen, or_, router, start
+    from crewai_core.printer import set_suppress_console_output
     from pydantic import BaseModel
 
     # Nobody is timed drawing panels or opening a memory that the Flow does not use.
-    event_listener.formatter.verbose = False
+    set_suppress_console_output(True)
 
     class Count(BaseModel):
         count: int = 0

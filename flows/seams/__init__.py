@@ -33,6 +33,10 @@ SEAMS = (
     "tls_context",
     "state_classes",
     "task_outputs",
+    "flow_loop",
+    "flow_wiring",
+    "file_store",
+    "event_bus",
 )
 
 _NO_EGRESS = {

@@ -1,4 +1,4 @@
-"""A base for our own Flow that the user's hooks, console and memory do not see."""
+"""A base for our own Flow that the user's hooks, listeners, console and memory do not see."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from crewai.flow.flow import Flow
 from crewai_core.printer import set_suppress_console_output
 
 from crewledger.flows.job import JobState
+from crewledger.flows.seams.flow_loop import run_flow
+from crewledger.flows.seams.flow_wiring import find_triggered
 from crewledger.flows.seams.patching import require_private
 
 
@@ -17,14 +19,27 @@ class InternalFlow(Flow[JobState]):
 
     suppress_flow_events: bool = True
     tracing: bool | None = False
+    #: With this, CrewAI announces no ending.
+    defer_trace_finalization: bool = True
 
     def __init__(self, **fields: Any) -> None:
         set_suppress_console_output(True)
         super().__init__(**fields)
+        # A Flow that counts its own tokens listens on the bus, and waits for every other job's handlers.
+        self._usage_aggregation_handler = _count_nothing
+
+    def kickoff(self) -> Any:  # type: ignore[override]
+        return run_flow(self.kickoff_async())
 
     def adopt(self, state: JobState) -> None:
         """Take a stored state as it is. Given as inputs, it would be copied and validated again."""
         self._state = state
+
+    async def _open_flow_scope(self, inputs: dict[str, Any] | None) -> bool:
+        return False
+
+    def _find_triggered_methods(self, trigger_method: Any, router_only: bool) -> Any:
+        return find_triggered(self, trigger_method, router_only)
 
     def _create_initial_state(self) -> JobState:
         return JobState(id="unclaimed")
@@ -33,7 +48,11 @@ class InternalFlow(Flow[JobState]):
         return {"id": self.state.id}
 
 
+def _count_nothing(*_: object) -> None:
+    pass
+
+
 def install() -> None:
-    require_private(Flow, "_state")
-    for name in ("is_crewai_internal", "_create_initial_state", "_copy_and_serialize_state"):
+    require_private(Flow, "_state", "_usage_aggregation_handler")
+    for name in ("is_crewai_internal", "_open_flow_scope", "_create_initial_state", "_copy_and_serialize_state"):
         getattr(Flow, name)

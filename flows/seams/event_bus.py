@@ -1,0 +1,78 @@
+"""CrewAI hands each event to a thread pool, mostly for its own console. In a run, handlers with no output are skipped.
+
+Every event is still made and numbered, and the user's listeners and stream sinks get it as they always did.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+from crewai.events import crewai_event_bus as bus
+from crewai.events.event_listener import event_listener
+from crewai.events.listeners.tracing import trace_listener
+from crewai.events.stream_context import _stream_sinks
+from crewai.events.types import flow_events
+from crewai.events.utils.console_formatter import should_suppress_console_output
+from crewai.execution import get_execution_uuid
+from crewai.flow.runtime import Flow
+
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import instead
+
+Handler = Callable[..., Any]
+
+_CONSOLE, _TRACE = type(event_listener).__module__, trace_listener.__name__
+#: Adds a model call's tokens to a Flow's totals.
+_TALLY = f"{Flow._attach_usage_aggregation_listener.__qualname__}.<locals>._accumulate"
+_EVENTS_WITH_STATE = [
+    kind for kind in vars(flow_events).values() if "state" in getattr(kind, "__pydantic_fields__", ())
+]
+
+
+def install() -> None:
+    bus._prepare_event, bus._sync_handlers, bus._async_handlers, event_listener._telemetry.ready  # noqa: B018
+    instead(type(bus), "emit", _emit)
+    instead(type(bus), "_call_handlers", _call_handlers)
+    instead(Flow, "_copy_and_serialize_state", _copy_state)
+
+
+def is_heard(kind: type) -> bool:
+    """Whether any handler would do something with an event of this kind."""
+    return kind in bus._async_handlers or bool(_at_work(bus._sync_handlers.get(kind, ())))
+
+
+def _at_work(handlers: Any) -> list[Handler]:
+    muted = event_listener.formatter.console.quiet or should_suppress_console_output()
+    idle = (
+        _CONSOLE if muted and not event_listener._telemetry.ready else "",
+        # These return at once inside any kickoff.
+        _TRACE if get_execution_uuid() else "",
+    )
+    return [handler for handler in handlers if getattr(handler, "__module__", None) not in idle]
+
+
+def _emit(_: Scope, original: Callable[..., Any], __: object, source: Any, event: Any) -> Any:
+    handlers = _at_work(bus._sync_handlers.get(type(event), ()))
+    if type(event) in bus._async_handlers or any(getattr(each, "__qualname__", "") != _TALLY for each in handlers):
+        return original(bus, source, event)
+    bus._prepare_event(source, event)
+    if handlers:
+        contextvars.copy_context().run(bus._call_handlers, source, event, frozenset(handlers), None)
+    return None
+
+
+def _call_handlers(
+    _: Scope, original: Callable[..., None], __: object, source: Any, event: Any, handlers: Any, state: Any
+) -> None:
+    """The console's handlers come in pairs, so one must not run merely because a user listens to its event too."""
+    original(bus, source, event, _at_work(handlers), state)
+
+
+def _copy_state(scope: Scope, original: Callable[[Any], Any], flow: Any) -> Any:
+    """Two deep copies of the state for each step, for events that nobody may read. Steps and checkpoints get theirs."""
+    for_event = scope.subject is flow or flow.is_crewai_internal
+    if for_event and not _stream_sinks.get() and not any(map(is_heard, _EVENTS_WITH_STATE)):
+        return {}
+    return original(flow)

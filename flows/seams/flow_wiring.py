@@ -1,0 +1,70 @@
+"""CrewAI inspects every step of each new Flow, and asks every listener after each step. In a run it is spared both."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary, finalize
+
+from crewai.flow.flow_wrappers import FlowMethod
+from crewai.flow.runtime import Flow, _condition_satisfied, _iter_condition_events
+
+from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.patching import instead, require_private
+
+#: The listeners that an event can trigger, by its name and whether they are routers.
+_Index = dict[tuple[str, bool], list[Any]]
+
+_find_among_all = Flow._find_triggered_methods
+_indexes: dict[int, _Index | None] = {}
+_bound_attributes: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+
+
+def install() -> None:
+    require_private(Flow, "_definition", "_fired_or_listeners")
+    Flow._listener_methods, Flow._condition_met  # noqa: B018
+    instead(Flow, "_find_triggered_methods", lambda _, __, *args, **kwargs: find_triggered(*args, **kwargs))
+    instead(FlowMethod, "__get__", _bind)
+
+
+def find_triggered(flow: Any, trigger_method: Any, router_only: bool) -> Any:
+    """CrewAI's own search, shown only the listeners that name the trigger."""
+    private = flow.__pydantic_private__
+    key = id(definition := private["_definition"])
+    if key not in _indexes:
+        finalize(definition, _indexes.pop, key, None)
+        _indexes[key] = _index(flow)
+    if (index := _indexes[key]) is None:
+        return _find_among_all(flow, trigger_method, router_only)
+    if not (listeners := index.get((str(trigger_method), router_only))):
+        return []
+    narrowed: Any = SimpleNamespace(
+        _listener_methods=listeners.__iter__,
+        _fired_or_listeners=private["_fired_or_listeners"],
+        _condition_met=flow._condition_met,
+    )
+    return _find_among_all(narrowed, trigger_method, router_only)
+
+
+def _index(flow: Any) -> _Index | None:
+    index: _Index = defaultdict(list)
+    for listener in flow._listener_methods():
+        _, method, condition = listener
+        if _condition_satisfied(condition, set()):
+            # An empty `and` is triggered by everything.
+            return None
+        for event in set(_iter_condition_events(condition)):
+            index[event, method.router].append(listener)
+    return dict(index)
+
+
+def _bind(_: Scope, original: Callable[..., Any], method: Any, instance: Any, owner: type | None = None) -> Any:
+    if instance is None:
+        return method
+    if (attributes := _bound_attributes.get(method)) is None:
+        attributes = _bound_attributes[method] = vars(original(method, object(), owner))
+    bound = object.__new__(type(method))
+    bound.__dict__ = attributes | {"_instance": instance, "__self__": instance}
+    return bound
