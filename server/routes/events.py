@@ -18,6 +18,7 @@ from crewledger.flows.errors import UnknownId
 from crewledger.flows.job import JobState, Status
 from crewledger.flows.store.events import StoredEvent
 from crewledger.receipts import StoreError
+from crewledger.server.access import authenticate
 from crewledger.server.changes import Closing
 from crewledger.server.context import CONTEXT, Context
 from crewledger.server.messages import Query, Refused, validated
@@ -93,9 +94,11 @@ async def stream_events(request: web.Request, job: JobState, cursor: int) -> web
     response = web.StreamResponse(headers=headers)
     await response.prepare(request)
     # Once the headers are out, all that is left of an error is a stream without its last event.
-    with suppress(Closing, ConnectionError, UnknownId):
+    with suppress(Closing, ConnectionError, Refused, UnknownId):
         try:
             async for frames in _follow(request.app[CONTEXT], job, cursor):
+                # A stream can outlast its token.
+                await authenticate(request)
                 await response.write(frames)
         except StoreError as error:
             log.error("%s", error)
