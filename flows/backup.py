@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import io
+import shutil
+import tarfile
 import tempfile
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from pydantic import BaseModel
 
@@ -18,11 +22,16 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.receipts import StoreError
 from crewledger.receipts.database import Transaction
+from crewledger.receipts.owners import open_private
 from crewledger.receipts.sqlite import sync_to_disk
+
+_FILES = (STATE_FILE, LEDGER_FILE)
+_SUMMARY = "backup.json"
+#: How the name of a backup in the making begins.
+PARTIAL = ".partial-"
 
 
 class Backup(BaseModel):
-    path: Path
     taken_at: datetime
     jobs: int
     #: Jobs that had not ended. In the copy they wait for review.
@@ -30,28 +39,70 @@ class Backup(BaseModel):
 
 
 def back_up(jobs: Jobs, destination: Path) -> Backup:
-    """Copy both databases into a new or empty folder. Until the copy is whole, the folder has no ledger."""
-    taken_at = datetime.now(UTC)
-    try:
+    with filling(destination) as scratch:
+        return _copy(jobs, scratch)
+
+
+def write_archive(jobs: Jobs, folder: Path) -> IO[bytes]:
+    """A backup as a tar archive, in a nameless file of `folder` that goes when it is closed."""
+    with _named_errors(folder), _scratch(folder) as scratch, ExitStack() as on_error:
+        (scratch / _SUMMARY).write_text(_copy(jobs, scratch).model_dump_json())
+        file = on_error.enter_context(tempfile.TemporaryFile(dir=folder))
+        with tarfile.open(fileobj=file, mode="w") as archive:
+            for name in (*_FILES, _SUMMARY):
+                archive.add(scratch / name, name)
+        file.seek(0)
+        on_error.pop_all()
+        return file
+
+
+def read_archive(file: IO[bytes], scratch: Path) -> Backup:
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        for name in (*_FILES, _SUMMARY):
+            with open_private(scratch / name) as copy:
+                shutil.copyfileobj(archive.extractfile(name) or io.BytesIO(), copy)
+    return Backup.model_validate_json((scratch / _SUMMARY).read_bytes())
+
+
+@contextmanager
+def filling(destination: Path) -> Iterator[Path]:
+    """Gives a folder to put a backup in, and moves that to a new or empty `destination` once it is whole."""
+    with _named_errors(destination):
         destination.mkdir(mode=0o700, parents=True, exist_ok=True)
         if any(destination.iterdir()):
             raise Conflict(f"{destination} is not empty; back up into a new folder")
         destination.chmod(0o700)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=destination) as name:
-            scratch = Path(name)
-            # A receipt is written before the progress that rests on it. Copied last, the ledger has every one.
-            jobs.database.copy_to(scratch / STATE_FILE)
-            jobs.ledger.database.copy_to(scratch / LEDGER_FILE)
-            with closing(Jobs.open(scratch)) as copy:
-                unfinished = _hold_for_review(copy, taken_at)
-                [count] = copy.database.read("SELECT COUNT(*) AS jobs FROM jobs")
-            for file in (STATE_FILE, LEDGER_FILE):
-                sync_to_disk((scratch / file).rename(destination / file))
+        with _scratch(destination) as scratch:
+            yield scratch
+            for name in _FILES:
+                sync_to_disk(scratch / name)
+                (scratch / name).rename(destination / name)
         for folder in (destination, destination.parent):
             sync_to_disk(folder)
+
+
+def _copy(jobs: Jobs, folder: Path) -> Backup:
+    taken_at = datetime.now(UTC)
+    # A receipt is written before the progress that rests on it. Copied last, the ledger has every one.
+    jobs.database.copy_to(folder / STATE_FILE)
+    jobs.ledger.database.copy_to(folder / LEDGER_FILE)
+    with closing(Jobs.open(folder)) as copy:
+        [count] = copy.database.read("SELECT COUNT(*) AS jobs FROM jobs")
+        return Backup(taken_at=taken_at, jobs=count["jobs"], unfinished=_hold_for_review(copy, taken_at))
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as name:
+        yield Path(name)
+
+
+@contextmanager
+def _named_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise StoreError(f"cannot back up into {destination}: {error.strerror}") from error
-    return Backup(path=destination, taken_at=taken_at, jobs=count["jobs"], unfinished=unfinished)
+        raise StoreError(f"cannot back up into {folder}: {error.strerror}") from error
 
 
 def _hold_for_review(copy: Jobs, taken_at: datetime) -> list[str]:

@@ -19,7 +19,7 @@ from crewledger.flows.request import Request, checked_action_id
 from crewledger.flows.store.directory import open_directory, require_cluster_extra
 from crewledger.flows.store.events import StoredEvent, read_events, reopen_log
 from crewledger.flows.store.records import Record, read_records, write_records
-from crewledger.flows.store.states import States
+from crewledger.flows.store.states import States, note_copy
 from crewledger.flows.tokens import Tokens
 from crewledger.flows.waits import WAITING
 from crewledger.receipts import Ledger, Receipt, audit
@@ -253,7 +253,12 @@ class Jobs:
         source = self.states.get(origins.job_of_task(self.database, job.crew_id, task_id))
         self._settled_receipts(source)
         row = origins.origin_in(source, self.states.input(source), self.records(source), task_id).record().row(job.id)
-        return lambda transaction: write_records(transaction, [row])
+
+        def write(transaction: Transaction) -> None:
+            note_copy(transaction, job, source.action_id)
+            write_records(transaction, [row])
+
+        return write
 
     def _settled_receipts(self, source: JobState) -> list[Receipt]:
         """The receipts of a job that another can go on from: it has ended, has its journal, and nothing is in doubt."""

@@ -26,11 +26,18 @@ COMMANDS = {
     "unpause": "pauses:unpause",
     "audit": "audit:audit",
     "token": "tokens:token",
+    "cancel": "upkeep:cancel",
+    "receipts": "upkeep:receipts",
+    "erase": "upkeep:erase",
+    "prune": "upkeep:prune",
+    "backup": "upkeep:backup",
+    "doctor": "doctor:doctor",
     "sweep": "sweep:sweep",
     "demo": "demo:demo",
     "serve": "serve:serve",
     "worker": "serve:worker",
     "migrate": "migrate:migrate",
+    "completion": "completion:completion",
 }
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import logging
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+from crewledger.flows.backup import PARTIAL
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.retention import prune
 from crewledger.receipts import StoreError
@@ -18,8 +21,11 @@ _LONGEST_PAUSE = 600
 
 
 @contextmanager
-def pruning(jobs: Jobs, days: float) -> Iterator[None]:
+def pruning(jobs: Jobs, days: float, state_dir: Path) -> Iterator[None]:
     """With 0 days, everything is kept."""
+    # A server that was killed while it made a backup left content that neither pruning nor erasing would reach.
+    for leftover in state_dir.glob(f"{PARTIAL}*"):
+        shutil.rmtree(leftover, ignore_errors=True)
     stop = threading.Event()
 
     def keep_pruning() -> None:

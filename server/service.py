@@ -35,7 +35,7 @@ def serve_until_stopped(settings: Settings, on_ready: Callable[[str], None], *, 
     with (
         sole_server(settings.state_dir),
         closing(open_jobs(settings)) as jobs,
-        pruning(jobs, settings.retention_days),
+        pruning(jobs, settings.retention_days, settings.state_dir),
     ):
         if settings.state_file:
             import_journal(jobs, settings.state_file)

@@ -144,7 +144,7 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
     if not options["registry"]:
         raise BadSetting("REGISTRY", "is required: name your crews as module:attribute")
     for name in ("ALLOW_UNAUTHENTICATED", "ALLOW_EPHEMERAL"):
-        if options[name.lower()] and not _is_loopback(options["host"]):
+        if options[name.lower()] and not is_loopback(options["host"]):
             raise BadSetting(name, f"needs a loopback {PREFIX}HOST, not {options['host']!r}")
     database_url, temporal_address = options["database_url"], options["temporal_address"]
     if temporal_address and not database_url:
@@ -176,7 +176,7 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
             for name in ("auto_resume", "drain_seconds", "retention_days", "log_format", "state_file")
         },
         state_dir=state_dir,
-        token=_token(options["bearer_token"], token_file),
+        token=read_token(options["bearer_token"], token_file),
         token_file=token_file,
         tls_cert_file=options["tls_cert_file"],
         tls_key_file=options["tls_key_file"],
@@ -218,7 +218,7 @@ def _names(listed: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.strip() for name in listed.split(",") if name.strip()))
 
 
-def _token(value: str | None, file: Path | None) -> bytes | None:
+def read_token(value: str | None, file: Path | None) -> bytes | None:
     name = "BEARER_TOKEN_FILE" if file else "BEARER_TOKEN"
     if file:
         try:
@@ -251,7 +251,7 @@ def _own_token_file(path: Path) -> Path:
     return path
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"

@@ -55,6 +55,16 @@ def keep_crewai_offline() -> None:
         os.environ.setdefault(name, value)
 
 
+def egress_turned_on() -> list[str]:
+    """The variables by which the operator has done so."""
+    spellings = {"true": ("true", "1"), "false": ("false", "0", "")}
+    return [
+        f"{name}={os.environ[name]}"
+        for name, off in _NO_EGRESS.items()
+        if os.environ.get(name, off).lower() not in spellings[off.lower()]
+    ]
+
+
 def install() -> None:
     """Put every seam in place, once. A CrewAI that lacks one is refused by name and never run unprotected."""
     with _lock:

@@ -102,19 +102,18 @@ class States:
 
         def write(transaction: Transaction) -> JobState:
             if not transaction.execute(
-                "INSERT INTO jobs (action_id, state_id, crew_id, status, phase, deadline, forked_from, prunable_since, "
-                "fence, revision) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, 0) ON CONFLICT (action_id) DO NOTHING",
+                "INSERT INTO jobs (action_id, state_id, crew_id, status, phase, deadline, prunable_since, "
+                "fence, revision) VALUES (?, ?, ?, ?, ?, ?, ?, 0, 0) ON CONFLICT (action_id) DO NOTHING",
                 (
                     *(job.action_id, job.id, job.crew_id, job.status, job.phase),
-                    *(job.deadline, job.forked_from, job.finished_at),
+                    *(job.deadline, job.finished_at),
                 ),
             ).rowcount:
                 if row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [job.action_id]).fetchone():
                     return _parse(row)
                 raise _archived(job.action_id)
-            # The source of a fork may have been erased since its content was read.
-            if job.forked_from and not transaction.execute(_HAS_CONTENT, [job.forked_from]).fetchone():
-                raise _gone(job.forked_from)
+            if job.forked_from:
+                note_copy(transaction, job, job.forked_from)
             transaction.execute(
                 "INSERT INTO flow_states (flow_uuid, method_name, timestamp, state_json) VALUES (?, 'admit', ?, ?)",
                 (job.id, _now(), state_json),
@@ -189,6 +188,13 @@ class States:
         if _storable(value) and (rows := self.database.read(f"{_SELECT} WHERE {column} = ?", [value])):
             return _parse(rows[0])
         raise UnknownId(f"no {what} has the id {value[:300]!r}")
+
+
+def note_copy(transaction: Transaction, job: JobState, source_id: str) -> None:
+    """A new job holds content of another, and is erased with it. That may have happened since the content was read."""
+    if not transaction.execute(_HAS_CONTENT, [source_id]).fetchone():
+        raise _gone(source_id)
+    transaction.execute("UPDATE jobs SET forked_from = ? WHERE action_id = ?", (source_id, job.action_id))
 
 
 def delete_content(transaction: Transaction, state_id: str) -> None:

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import time
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from crewledger.flows.decisions import approval_view
+from crewledger.flows.errors import Conflict
 from crewledger.flows.inspection import inspect_job
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.timeline import receipt_view
 from crewledger.flows.trail import trail
 from crewledger.receipts.approvals import Verdict
+from crewledger.receipts.receipt import Status
 from crewledger.server.commands.options import Store
 
 Document = dict[str, Any]
+
+_CANCEL_SECONDS = 15
+_POLL_SECONDS = 0.05
 
 
 class Desk(Protocol):
@@ -22,6 +29,16 @@ class Desk(Protocol):
     def list_jobs(
         self, *, status: str | None, phase: str | None, crew_id: str | None, cursor: str | None, limit: int
     ) -> Document: ...
+
+    def list_receipts(self, *, status: Status | None, cursor: str | None, limit: int) -> Document: ...
+
+    def receipt(self, receipt_id: str) -> Document: ...
+
+    def cancel(self, job_id: str, reason: str | None) -> Document: ...
+
+    def erase(self, job_id: str) -> Document: ...
+
+    def back_up(self, destination: Path) -> Document: ...
 
     def resolve(
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any, note: str | None
@@ -63,6 +80,36 @@ class LocalDesk:
             "jobs": [job.view().model_dump(mode="json") for job in page[:limit]],
             "next_cursor": page[limit - 1].id if page[limit:] else None,
         }
+
+    def list_receipts(self, *, status: Status | None, cursor: str | None, limit: int) -> Document:
+        page = self.jobs.ledger.receipts(status=status, before=cursor, limit=limit + 1) if self.store.exists() else []
+        return {
+            "receipts": [receipt_view(receipt).model_dump(mode="json") for receipt in page[:limit]],
+            "next_cursor": page[limit - 1].receipt_id if page[limit:] else None,
+        }
+
+    def receipt(self, receipt_id: str) -> Document:
+        return receipt_view(self.jobs.ledger.get(receipt_id.strip())).model_dump(mode="json")
+
+    def cancel(self, job_id: str, reason: str | None) -> Document:
+        action_id = self.jobs.request_stop(self.jobs.find(job_id).action_id, "cancel", reason).action_id
+        patience = time.monotonic() + _CANCEL_SECONDS
+        # Its owner ends the job. `recover` does that for one that has died.
+        while (job := self.jobs.recover(action_id, auto_resume=False)).status == "running":
+            if time.monotonic() > patience:
+                raise Conflict(f"job {action_id!r} can begin no new call, but a tool is still running; ask again")
+            time.sleep(_POLL_SECONDS)
+        return job.view().model_dump(mode="json")
+
+    def erase(self, job_id: str) -> Document:
+        from crewledger.flows.retention import erase
+
+        return erase(self.jobs, job_id).model_dump(mode="json")
+
+    def back_up(self, destination: Path) -> Document:
+        from crewledger.flows.backup import back_up
+
+        return back_up(self.jobs, destination).model_dump(mode="json")
 
     def resolve(
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any, note: str | None

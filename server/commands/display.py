@@ -14,10 +14,10 @@ from typing import Any, TextIO
 import click
 
 _STYLES = {
-    **dict.fromkeys(("completed", "applied", "approved", "recovered", "replayed"), "green"),
+    **dict.fromkeys(("ok", "completed", "applied", "approved", "recovered", "replayed"), "green"),
     **dict.fromkeys(("failed", "raised", "rejected", "wrong"), "red"),
     **dict.fromkeys(("needs_review", "uncertain", "pending", "interrupted", "stopped for review"), "yellow"),
-    **dict.fromkeys(("awaiting_approval", "awaiting_feedback", "cancelled"), "yellow"),
+    **dict.fromkeys(("awaiting_approval", "awaiting_feedback", "cancelled", "warning"), "yellow"),
 }
 # An id that is folded to fit cannot be copied.
 _UNLIMITED_WIDTH = 10_000

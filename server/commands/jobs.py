@@ -8,27 +8,21 @@ import click
 
 from crewledger.flows.job import Phase, Status
 from crewledger.server.commands import job_text
+from crewledger.server.commands.completion import job_argument
 from crewledger.server.commands.display import local_time, print_fields, print_json, print_table, say
 from crewledger.server.commands.inputs import parse_json
-from crewledger.server.commands.options import desk_options, json_option
+from crewledger.server.commands.options import Word, desk_options, json_option
 from crewledger.server.commands.registries import unused_registry_options
 
 if TYPE_CHECKING:
     from crewledger.server.commands.desk import Desk
 
 
-class _Word(click.Choice[str]):
-    """Takes a dash for an underscore."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        return super().convert(str(value).replace("-", "_"), param, ctx)
-
-
-_OUTCOME = _Word(["applied", "not_applied"])
+_OUTCOME = Word(["applied", "not_applied"])
 
 
 @click.command()
-@click.argument("job_id")
+@job_argument
 @desk_options
 @unused_registry_options
 @json_option
@@ -48,8 +42,8 @@ def inspect(desk: Desk, job_id: str, as_json: bool) -> None:
 
 
 @click.command("list")
-@click.option("--status", type=_Word(get_args(Status)), help="Only jobs with this status.")
-@click.option("--phase", type=_Word(get_args(Phase)), help="Only jobs in this phase.")
+@click.option("--status", type=Word(get_args(Status)), help="Only jobs with this status.")
+@click.option("--phase", type=Word(get_args(Phase)), help="Only jobs in this phase.")
 @click.option("--crew", "--crew-id", "crew_id", help="Only jobs of this crew or Flow.")
 @click.option("--limit", "-n", type=click.IntRange(1, 100_000), default=50, show_default=True, help="The most to show.")
 @click.option("--cursor", help="Where the previous page ended.")

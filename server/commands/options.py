@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from crewledger.server.settings import (
     DEFAULT_STATE_DIR,
+    PREFIX,
     database_url_option,
+    is_loopback,
+    read_token,
     state_dir_option,
     state_directory,
     state_file_option,
@@ -20,10 +24,18 @@ from crewledger.server.settings import (
 
 if TYPE_CHECKING:
     from crewledger.flows.jobs import Jobs
+    from crewledger.server.commands.remote import RemoteDesk
 
 Callback = Callable[..., Any]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
+
+
+class Word(click.Choice[str]):
+    """Takes a dash for an underscore."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(str(value).replace("-", "_"), param, ctx)
 
 
 @dataclass(frozen=True)
@@ -63,12 +75,50 @@ def store_options(command: Callback) -> Callback:
     return with_store
 
 
+def server_address_options(command: Callback) -> Callback:
+    """Gives the command `remote`: the desk of the server at `--url`, or None. The state directory may hold a token."""
+
+    @click.option("--url", help="Ask the server at this address, in place of the state directory.")
+    @click.option("--token", "--bearer-token", envvar=f"{PREFIX}BEARER_TOKEN", show_envvar=True, help="For --url.")
+    @click.option(
+        "--token-file",
+        "--bearer-token-file",
+        envvar=f"{PREFIX}BEARER_TOKEN_FILE",
+        show_envvar=True,
+        type=click.Path(path_type=Path),
+        help="An owner-only file that holds the token.",
+    )
+    @functools.wraps(command)
+    def with_remote(*, url: str | None, token: str | None, token_file: Path | None, **others: Any) -> Any:
+        typed = click.get_current_context().get_parameter_source
+        given = {name for name in ("token", "token_file") if typed(name) is ParameterSource.COMMANDLINE}
+        if url is None and given:
+            raise click.UsageError("a token counts only with --url; without it you act as the state directory's owner")
+        file = None if "token" in given else token_file
+        return command(remote=None if url is None else _remote(url, token, file), **others)
+
+    return with_remote
+
+
+def _remote(address: str, token: str | None, token_file: Path | None) -> RemoteDesk:
+    from crewledger.server.commands.remote import RemoteDesk, checked_url
+
+    url, given = checked_url(address), click.get_current_context().params
+    own = (state_directory(given["state_dir"], given["state_file"]) or DEFAULT_STATE_DIR) / "token"
+    if token is None and not token_file and is_loopback(url.host) and own.exists():
+        token_file = own
+    return RemoteDesk(url, read_token(token, token_file))
+
+
 def desk_options(command: Callback) -> Callback:
     """Gives the command `desk`, for work that a server could do as well."""
 
     @store_options
+    @server_address_options
     @functools.wraps(command)
-    def with_desk(*, store: Store, **others: Any) -> Any:
+    def with_desk(*, store: Store, remote: RemoteDesk | None, **others: Any) -> Any:
+        if remote:
+            return command(desk=remote, **others)
         from crewledger.server.commands.desk import LocalDesk
 
         return command(desk=LocalDesk(store), **others)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from crewledger.server.commands.completion import job_argument
 from crewledger.server.commands.display import Exit
 from crewledger.server.commands.inputs import FREE_FLAGS, input_options
+from crewledger.server.commands.options import server_address_options
 from crewledger.server.commands.running import Runner, runner_options
+
+if TYPE_CHECKING:
+    from crewledger.server.commands.remote import RemoteDesk
 
 
 @click.command(context_settings=FREE_FLAGS)
@@ -27,18 +32,24 @@ def start(runner: Runner, crew_id: str | None, inputs: dict[str, Any], **options
 
 
 @click.command()
-@click.argument("job_id")
+@job_argument
 @runner_options
-def resume(runner: Runner, job_id: str) -> Exit:
+@server_address_options
+def resume(runner: Runner, remote: RemoteDesk | None, job_id: str) -> Exit:
     """Go on with an interrupted or failed job. JOB_ID is its action id or state id."""
+    if remote:
+        return runner.elsewhere(lambda: remote.go_on("resume", job_id))
     return runner.go_on(job_id, lambda runtime: runtime.resume(job_id))
 
 
 @click.command()
-@click.argument("job_id")
+@job_argument
 @click.option("--from-step", "--from", help="Do this step or task, and all that follows it, anew.")
 @click.option("--action-id", help="Names the new job.")
 @runner_options
-def fork(runner: Runner, job_id: str, **options: Any) -> Exit:
+@server_address_options
+def fork(runner: Runner, remote: RemoteDesk | None, job_id: str, **options: Any) -> Exit:
     """Run a new job that keeps the work and the receipts of JOB_ID."""
+    if remote:
+        return runner.elsewhere(lambda: remote.go_on("fork", job_id, **options))
     return runner.go_on(job_id, lambda runtime: runtime.fork(job_id, **options))

@@ -49,6 +49,13 @@ class Runner:
         jobs.close()
         return self._run(reference, lambda _: act)
 
+    def elsewhere(self, run: Callable[[], job_text.Document]) -> Exit:
+        """Report on a job that a server runs."""
+        if self.crash_at:
+            raise click.UsageError("--crash-at kills this command's own process, so it cannot be used with --url")
+        self._print(job := run())
+        return _exit(job["status"])
+
     def _run(self, reference: str, prepare: Callable[[Registry], Callable[[Runtime], Job]]) -> Exit:
         if self.as_json:
             reserve_stdout()
@@ -77,7 +84,7 @@ class Runner:
         if crash:
             say(f"crewledger: the job never reached {self.crash_at}, so nothing was killed", err=True)
         self._report(jobs, job.state_id)
-        return Exit.FAILED if job.status in ("failed", "cancelled") else Exit.DONE
+        return _exit(job.status)
 
     def _load(self, reference: str) -> Registry:
         os.environ[f"{PREFIX}STATE_DIR"] = str(self.store.directory)
@@ -91,14 +98,14 @@ class Runner:
         return Registry.load(reference)
 
     def _report(self, jobs: Jobs, state_id: str, crashed_at: str | None = None) -> None:
-        state = jobs.find(state_id)
-        job = inspect_job(jobs, state).model_dump(mode="json")
+        self._print(inspect_job(jobs, jobs.find(state_id)).model_dump(mode="json"), crashed_at)
+
+    def _print(self, job: job_text.Document, crashed_at: str | None = None) -> None:
         if crashed_at:
             say(f"Killed the job's process at {crashed_at}.", err=self.as_json)
         if self.as_json:
-            print_json(
-                state.view().model_dump(mode="json") | {"effects": job_text.effects(job), "crashed_at": crashed_at}
-            )
+            view = {name: job[name] for name in Job.model_fields}
+            print_json(view | {"effects": job_text.effects(job), "crashed_at": crashed_at})
             return
         job_text.print_job(job)
         job_text.print_state(job)
@@ -106,6 +113,10 @@ class Runner:
         job_text.print_failure(job, traceback=False)
         job_text.print_output(job)
         job_text.print_next_steps(job)
+
+
+def _exit(status: str) -> Exit:
+    return Exit.FAILED if status in ("failed", "cancelled") else Exit.DONE
 
 
 def runner_options(command: Callback) -> Callback:

@@ -1,4 +1,4 @@
-"""For those who run the server: its metrics, its OpenAPI document, and erasing a job."""
+"""For those who run the server: its metrics, its OpenAPI document, backups, and inspecting or erasing a job."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import asyncio
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from crewledger.flows.backup import write_archive
+from crewledger.flows.inspection import Inspection, inspect_job
 from crewledger.flows.retention import Erased, erase
 from crewledger.server.context import CONTEXT
 from crewledger.server.messages import Body, reply
@@ -35,3 +37,18 @@ async def get_openapi(request: web.Request) -> web.Response:
 async def erase_job(request: web.Request, body: Body) -> Erased:
     """Remove the content of a finished job and of its forks for good. Ids and hashes stay."""
     return await asyncio.to_thread(erase, request.app[CONTEXT].jobs, request.match_info["action_id"])
+
+
+@routes.get("/jobs/{action_id}/inspection", "/runs/{action_id}/inspection", roles=OPERATORS, response=Inspection)
+async def get_inspection(request: web.Request) -> Inspection:
+    """A job with its Flow state, its timeline and its receipts."""
+    jobs = request.app[CONTEXT].jobs
+    return await asyncio.to_thread(lambda: inspect_job(jobs, jobs.states.get(request.match_info["action_id"])))
+
+
+@routes.post("/backup", roles=OPERATORS, all_crews=True, body=Body, response=None, media_types=("application/x-tar",))
+async def download_backup(request: web.Request, body: Body) -> web.Response:
+    """A backup of both databases, as a tar archive."""
+    context = request.app[CONTEXT]
+    archive = await asyncio.to_thread(write_archive, context.jobs, context.settings.state_dir)
+    return web.Response(body=archive, content_type="application/x-tar")

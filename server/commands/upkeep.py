@@ -1,0 +1,126 @@
+"""`crewledger cancel`, `receipts`, `erase`, `backup` and `prune`. None of them runs a job, or imports CrewAI."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from crewledger.receipts.receipt import Status
+from crewledger.server.commands import job_text
+from crewledger.server.commands.completion import job_argument
+from crewledger.server.commands.display import brief, harmless, local_time, print_fields, print_json, print_table, say
+from crewledger.server.commands.options import Store, Word, desk_options, json_option, store_options
+from crewledger.server.commands.registries import unused_registry_options
+from crewledger.server.settings import retention_option
+
+if TYPE_CHECKING:
+    from crewledger.server.commands.desk import Desk, Document
+
+
+@click.command()
+@job_argument
+@click.option("--reason", help="Kept with the job.")
+@desk_options
+@unused_registry_options
+@json_option
+def cancel(desk: Desk, job_id: str, reason: str | None, as_json: bool) -> None:
+    """Stop a job, and wait until its work has stopped."""
+    (print_json if as_json else job_text.print_job)(desk.cancel(job_id, reason))
+
+
+@click.command()
+@click.argument("receipt_id", required=False)
+@click.option("--status", type=Word(get_args(Status)), help="Only receipts with this status.")
+@click.option("--limit", "-n", type=click.IntRange(1, 100_000), default=50, show_default=True, help="The most to show.")
+@click.option("--cursor", help="Where the previous page ended.")
+@desk_options
+@unused_registry_options
+@json_option
+def receipts(desk: Desk, receipt_id: str | None, as_json: bool, **filters: Any) -> None:
+    """List effects, newest first, or show one. RECEIPT_ID may also be its operation id."""
+    if receipt_id is None:
+        (print_json if as_json else _print_receipts)(desk.list_receipts(**filters))
+    else:
+        (print_json if as_json else _print_receipt)(desk.receipt(receipt_id))
+
+
+@click.command()
+@job_argument
+@click.option("--yes", "-y", "--force", is_flag=True, help="Do not ask first. Only a terminal is ever asked.")
+@desk_options
+@unused_registry_options
+@json_option
+def erase(desk: Desk, job_id: str, yes: bool, as_json: bool) -> None:
+    """Remove the content of a finished job, and of its forks, for good. Ids and hashes stay."""
+    if not yes and sys.stdin.isatty():
+        click.confirm(f"Erase the content of {harmless(job_id)} and of its forks for good?", abort=True, err=True)
+    erased = desk.erase(job_id)
+    if as_json:
+        print_json(erased)
+        return
+    say(f"Erased {', '.join([erased['action_id'], *erased['forks']])}. Backups made before now still hold the content.")
+    if erased["forked_from"]:
+        say(f"It was made from {erased['forked_from']}, which has the same input and was not touched.")
+
+
+@click.command()
+@click.argument("destination", type=click.Path(path_type=Path), required=False)
+@click.option("--output", "-o", "--to", type=click.Path(path_type=Path), help="The destination, as an option.")
+@desk_options
+@unused_registry_options
+@json_option
+def backup(desk: Desk, destination: Path | None, output: Path | None, as_json: bool) -> None:
+    """Copy the state into a new folder, while the server runs. To restore, use the copy as the state directory."""
+    if not (folder := destination or output) or (destination and output):
+        raise click.UsageError("name one new folder to back up into")
+    made = desk.back_up(folder) | {"path": str(folder.absolute())}
+    if as_json:
+        print_json(made)
+    else:
+        print_fields({"Backup": made["path"], "Jobs": made["jobs"], "Held for review": len(made["unfinished"])})
+
+
+@click.command()
+@retention_option
+@store_options
+@unused_registry_options
+@json_option
+def prune(store: Store, retention_days: float, as_json: bool) -> None:
+    """Take the content out of old finished jobs. A server does this by itself."""
+    from crewledger.flows import retention
+
+    pruned = retention.prune(store.open(), retention_days) if retention_days else 0
+    if as_json:
+        print_json({"pruned": pruned})
+    else:
+        print_fields({"Jobs pruned": pruned})
+
+
+def _print_receipts(page: Document) -> None:
+    rows = (
+        (r["receipt_id"], r["name"], r["status"], r["action_id"], local_time(r["updated_at"]), brief(r["payload"]))
+        for r in page["receipts"]
+    )
+    print_table(("RECEIPT", "EFFECT", "STATUS", "JOB", "WHEN", "PAYLOAD"), rows, empty="No receipts.")
+    if page["next_cursor"]:
+        say(f"There are more; add --cursor {page['next_cursor']}", err=True)
+
+
+def _print_receipt(receipt: Document) -> None:
+    print_fields(
+        {
+            "Receipt": receipt["receipt_id"],
+            "Effect": receipt["name"],
+            "Status": receipt["status"],
+            "When": local_time(receipt["updated_at"]),
+            "Job": receipt["action_id"],
+            "Operation": receipt["operation_id"],
+            **{name.title(): json.dumps(receipt[name], ensure_ascii=False) for name in ("payload", "result")},
+            "Error": receipt["error"],
+            "Note": receipt["note"],
+        }
+    )
