@@ -119,9 +119,12 @@ def enter_container(
 ) -> Procedure[Any]:
     """Run a container. `on_end` gets its result or its error, unless an earlier attempt saw it end well."""
     run = scope.run
+    with run.lock:
+        scope.fails_again = record.status == "raised" and run.journal.replays(record)
+        run.journal.retries.discard(record.key)
 
     def end(outcome: Any, error: dict[str, Any]) -> None:
-        if record.status != "returned" and not scope.aborted:
+        if record.status != "returned" and not scope.aborted and not (error and scope.fails_again):
             with run.lock:
                 record.body.pop("error", None)
                 record.ended = record.finished_at = None

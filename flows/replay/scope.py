@@ -39,6 +39,8 @@ class Scope:
         self.kind = record.kind if record else None
         #: Whether a stop was raised inside this call, so that what it returns is not its true result.
         self.aborted = False
+        #: Whether this container raised in an earlier try, and later work was built on that.
+        self.fails_again = False
         #: The declaration that this call was opened for, and whether its function has been entered.
         self.conduct: Conduct | None = None
         self.entered = False

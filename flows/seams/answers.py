@@ -71,7 +71,7 @@ def _rewind(scope: Scope) -> None:
     scope.check()
     journal = scope.run.journal
     with scope.run.lock:
-        if not journal.retry_last_failures(scope.key):
+        if not scope.fails_again and not journal.retry_last_failures(scope.key):
             journal.retry_last_answer(scope.key)
     scope.subject.restore()
     scope.rewind()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from crewledger.flows import Runtime
+from crewledger.flows import Job, Runtime
 from crewledger.flows.errors import Refusal
 from crewledger.flows.testing import processes, review
 from crewledger.flows.testing.points import Passes
@@ -42,14 +42,14 @@ class Lab:
     def resume(self) -> Any:
         return self.then(lambda runtime: runtime.resume(JOB))
 
-    def recover_with_review(self) -> Any:
+    def recover_with_review(self, *, kill: str = "") -> Any:
         """Parallel work may have been cut short anywhere, so resolve each effect as it really went."""
 
         def act(runtime: Runtime) -> Any:
             review(runtime, runtime.recover(JOB))
             return runtime.inspect(JOB)
 
-        return self.then(act)
+        return self.then(act, kill=kill)
 
     def then(self, act: Callable[[Runtime], Any], *, kill: str = "", nth: int = 1) -> Any:
         with patch.object(processes, "_idle", _other_interpreter), patch.dict(os.environ, PYTHONHASHSEED="4242"):
@@ -69,10 +69,11 @@ class Lab:
 
     def _live(self, act: Callable[[Runtime], Any], kill: str, nth: int) -> Any:
         code = processes.in_clean_process(_Life(self.folder, self.target, act, kill, nth))
-        assert code == (-signal.SIGKILL if kill else 0), f"the process ended with {code}; it was to die at {kill!r}"
-        if kill:
+        if kill and code == -signal.SIGKILL:
             return None
+        assert code == 0, f"the process ended with code {code}"
         result = pickle.loads((self.folder / "result").read_bytes())
+        assert not kill, f"{kill!r} was not reached: {story(result)}"
         if isinstance(result, Refusal):
             raise result
         return result
@@ -109,9 +110,31 @@ class _Life:
         with Runtime({"target": self.target}, "state", observer=observe) as runtime:
             try:
                 result = self.act(runtime)
+                if isinstance(result, Job):
+                    result = runtime.inspect(result.action_id)
             except Refusal as refusal:
                 result = refusal
         (self.folder / "result").write_bytes(pickle.dumps(result))
+
+
+def story(job: Any) -> str:
+    """For a failed assertion."""
+    lines = [
+        f"{'  ' * e.depth}{e.kind} {e.name} {e.status} {e.error.traceback[-500:] if e.error else ''}"
+        for e in job.timeline
+    ]
+    return "\n".join([f"{job.status}/{job.phase} {job.error or job.output['raw']}", *lines[:40]])
+
+
+def answer(job: Any) -> str:
+    assert job.status == "completed", story(job)
+    return job.output["raw"]
+
+
+def stop(job: Any) -> str:
+    """Why a job needs review."""
+    assert (job.status, job.phase) == ("failed", "needs_review"), story(job)
+    return f"{job.error.type}: {job.error.message}"
 
 
 def die() -> None:

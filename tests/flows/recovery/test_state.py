@@ -1,0 +1,177 @@
+"""What skipped work leaves behind, and work that ran side by side."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+from crewai.flow.flow import Flow, and_, listen, or_, start
+
+from crewledger.flows import InvalidRequest, effect, read_only, resumable
+from crewledger.flows.testing import happened
+from support.lab import answer, die, first_time, stop
+from support.shapes.crews import typed_tool_result
+from support.shapes.flows import Books, own_persistence, post
+from support.shapes.parts import one_step, send
+
+
+def test_a_job_really_goes_on_under_another_hash_seed(lab):
+    def target():
+        happened(str(hash("seed")))
+        return typed_tool_result()
+
+    lab.start(target, kill="before-settle")
+
+    assert (answer(lab.recover()), lab.asked) == ("done", 2)
+    assert len(set(lab.happened)) == 2
+
+
+@resumable
+class Unstorable(Flow):
+    @start()
+    def first(self):
+        lock = threading.Lock()
+        match self.state["place"]:
+            case "state":
+                self.state["lock"] = lock
+            case "attribute":
+                self.lock = lock
+            case "result":
+                return {"lock": lock}
+        return None
+
+    @listen(first)
+    def second(self):
+        return send("a")
+
+
+@pytest.mark.parametrize(
+    ("place", "named"), [("state", "state.lock"), ("attribute", ": lock"), ("result", "result.lock")]
+)
+def test_a_value_that_cannot_be_stored_fails_no_live_run_and_is_named_on_resume(lab, place, named):
+    lab.start(Unstorable, {"place": place}, kill="before-settle")
+    reason = stop(lab.recover())
+
+    assert reason.startswith("UnstorableValue: step 'first' cannot be replayed")
+    assert named in reason
+    assert lab.facts("left") == ["send(name='a')"]
+
+
+def test_an_effect_whose_result_was_not_stored_can_be_given_one(lab):
+    lab.start(lambda: one_step(lambda _: str(effect(lambda: happened("a") or object())()))(), kill="after-step")
+    job = lab.recover()
+    assert "resolve receipt" in stop(job)
+    receipt_id = job.receipts[0].receipt_id
+    lab.then(lambda runtime: runtime.resolve(receipt_id, "applied", "given") and None)
+
+    assert (answer(lab.resume()), lab.happened) == ("given", ["a"])
+
+
+class Overlapping(Flow[Books]):
+    @start()
+    async def quick(self):
+        await asyncio.sleep(0)
+        self.state.passes += 1
+
+    @start()
+    async def slow(self):
+        self.state.passes += 1
+        await post("a")
+
+    @listen(and_(quick, slow))
+    def report(self):
+        return self.state.passes
+
+
+def test_steps_that_overlap_count_as_interrupted_together(lab):
+    lab.start(Overlapping, kill="after-receipt")
+    reason = stop(lab.recover())
+
+    assert "step 'quick'" in reason
+    assert "step 'slow'" in reason
+    assert answer(lab.resume()) == "2"
+
+
+class Fallback(Flow):
+    @start()
+    def begin(self):
+        pass
+
+    @listen(begin)
+    async def primary(self):
+        happened("primary")
+        raise ConnectionError
+
+    @listen(begin)
+    async def spare(self):
+        self.state["source"] = await post("spare")
+
+    @listen(or_(primary, spare))
+    def use(self):
+        happened("used")
+        self.state["used"] = True
+
+    @listen(use)
+    @resumable
+    def report(self):
+        return send(self.state["source"])
+
+
+def test_a_racer_that_failed_does_not_keep_later_steps_from_being_recorded(lab):
+    lab.start(Fallback, kill="after-receipt:send")
+
+    assert (answer(lab.recover()), lab.happened) == ("sent posted spare", ["primary", "used"])
+
+
+@resumable
+class ParallelWriters(Flow[Books]):
+    """`b` is cut short after `a` has finished, and comes first on replay."""
+
+    @start()
+    def work(self):
+        first, a_is_recorded, b_has_written = first_time("attempt"), threading.Event(), threading.Event()
+
+        @read_only
+        def note(name):
+            self.state.log.append(name)
+            b_has_written.set()
+
+        @read_only
+        def slow_note():
+            if first:
+                a_is_recorded.wait()
+                die()
+            self.state.log.append("b")
+            b_has_written.set()
+
+        def a():
+            b_has_written.wait(0 if first else 0.2)
+            note("a")
+            a_is_recorded.set()
+
+        async def both():
+            await asyncio.gather(asyncio.to_thread(slow_note), asyncio.to_thread(a))
+
+        asyncio.run(both())
+        return sorted(self.state.log)
+
+
+def test_a_new_write_is_not_undone_by_the_replay_of_a_call_beside_it(lab):
+    lab.start(ParallelWriters, kill="by itself")
+
+    assert json.loads(answer(lab.recover())) == ["a", "b"]
+
+
+def test_an_id_in_the_inputs_names_state_that_the_flows_own_persistence_holds(lab):
+    def target():
+        flow = own_persistence()
+        if first_time("seeded"):
+            flow.persistence.save_state("known", "seed", {"id": "known", "passes": 5, "log": []})
+        return flow
+
+    lab.start(target, {"id": "known"}, kill="after-receipt", nth=2)
+    job = lab.recover()
+    assert (answer(job), job.state["passes"], job.state["log"]) == ("sent b", 5, ["sent a", "sent b"])
+
+    unknown = lab.then(lambda runtime: runtime.start("target", {"id": "unknown"}))
+    assert (unknown.status, unknown.error.type) == ("failed", InvalidRequest.__name__)
