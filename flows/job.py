@@ -19,6 +19,8 @@ Phase = Literal[
     "queued", "executing", "awaiting_approval", "awaiting_feedback", "cancelling", "done", "rejected", "needs_review"
 ]
 Removal = Literal["pruned", "erased"]
+#: Why a job is being stopped. An interrupt is Ctrl-C, or the cancellation of the task that waits for it.
+Stop = Literal["cancel", "timeout", "interrupt"]
 #: The phases in which an attempt owns the job.
 OWNED = ("executing", "cancelling")
 
@@ -129,7 +131,7 @@ class JobState(BaseModel):
     clock: Literal["wall", "executing"] = "wall"
     deadline: float | None = None
     seconds_left: float | None = None
-    stopping: Literal["cancel", "timeout"] | None = None
+    stopping: Stop | None = None
     cancel_reason: str | None = None
 
     usage: Usage = Field(default_factory=Usage)

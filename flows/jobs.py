@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 from crewledger.flows import doubt, forks, origins
 from crewledger.flows.decisions import Decisions
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
-from crewledger.flows.job import OWNED, Event, JobError, JobState
+from crewledger.flows.job import OWNED, Event, JobError, JobState, Stop
 from crewledger.flows.pauses import Pauses, is_paused
 from crewledger.flows.principal import current_actor
 from crewledger.flows.request import Request, checked_action_id
@@ -103,7 +103,7 @@ class Jobs:
         job = self.states.change(action_id, "claim", begin)
         return job if claimed else None
 
-    def request_stop(self, action_id: str, why: Literal["cancel", "timeout"], reason: str | None = None) -> JobState:
+    def request_stop(self, action_id: str, why: Stop, reason: str | None = None) -> JobState:
         """Fence the job, so that no new call can begin. One that no attempt owns ends here and now."""
 
         def stop(job: JobState) -> Sequence[Event] | None:
@@ -344,6 +344,9 @@ def _queued(job: JobState) -> Event:
 
 
 def _stopped(job: JobState, *, in_doubt: bool) -> Event:
+    if job.stopping == "interrupt":
+        error = JobError(type="Interrupted", message="its caller stopped the job; resume it to go on")
+        return job.fail(error, in_doubt=in_doubt)
     return job.cancel(in_doubt=in_doubt) if job.stopping == "cancel" else job.time_out(in_doubt=in_doubt)
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import builtins
 import os
 import time
 import uuid
 from collections.abc import Mapping
-from concurrent.futures import Future, wait
-from functools import partial
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -17,12 +17,12 @@ from crewledger.flows.decisions import ApprovalView
 from crewledger.flows.errors import InvalidRequest
 from crewledger.flows.feedback import expire_questions, give_feedback
 from crewledger.flows.inspection import Inspection, inspect_job
-from crewledger.flows.job import OWNED, Job, JobError, JobState, Phase, Status
+from crewledger.flows.job import OWNED, Job, JobState, Phase, Status
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.operations.inputs import require_valid
 from crewledger.flows.registry import Registry
 from crewledger.flows.replay.boundary import Observer
-from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Halt
+from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN
 from crewledger.flows.request import Request, checked_id, checked_input
 from crewledger.flows.twins import in_thread, raise_if_cancelled, twin
 from crewledger.receipts import Receipt
@@ -30,9 +30,6 @@ from crewledger.receipts.approvals import ApprovalStatus, Verdict
 
 MAX_TIMEOUT_MS = 365 * 24 * 3600 * 1000
 _POLL_SECONDS = 0.05
-_INTERRUPTED = Halt(
-    "failed", error=JobError(type="Interrupted", message="its caller stopped the job; resume it to go on")
-)
 
 
 class Runtime:
@@ -53,8 +50,6 @@ class Runtime:
         self._registry = registry if isinstance(registry, Registry) else Registry(registry, training_dir)
         self._jobs = state_dir if isinstance(state_dir, Jobs) else Jobs.open(Path(state_dir).expanduser())
         self._observer = observer
-        #: Interrupted attempts whose last call has yet to return.
-        self._winding_down: dict[str, Future[None]] = {}
 
     def start(
         self,
@@ -210,9 +205,10 @@ class Runtime:
     def _at_rest(self, job_id: str) -> JobState:
         """The job, failed if the attempt that had it is over."""
         action_id = self._runnable(job_id).action_id
-        while (ended := self._winding_down.get(action_id)) and not wait([ended], _POLL_SECONDS).done:
+        while (job := self._jobs.recover(action_id, auto_resume=False)).phase == "cancelling":
             raise_if_cancelled()
-        return self._jobs.recover(action_id, auto_resume=False)
+            time.sleep(_POLL_SECONDS)
+        return job
 
     def _see_through(self, job: JobState) -> Job:
         """Run the job, or watch whichever thread or process does, until it ends, waits or is held by a pause."""
@@ -236,19 +232,22 @@ class Runtime:
         try:
             while not wait([ended], _POLL_SECONDS).done:
                 raise_if_cancelled()
-                if attempt.claimed and self._jobs.request_stop(action_id, "timeout").phase == "cancelling":
-                    attempt.control.stop(TAKEN)
-                    # A thread cannot be killed, so a tool in flight is waited for however long it takes.
-                    if attempt.control.wait_until_stopped(_POLL_SECONDS) == "abandoned":
-                        self._jobs.finish_stop(action_id, cut_off=False)
-                        return
-        except BaseException:
-            attempt.control.stop(_INTERRUPTED)
-            self._winding_down[action_id] = ended
-            ended.add_done_callback(partial(self._winding_down.pop, action_id))
-            attempt.control.wait_until_stopped(GRACE_SECONDS)
+                stopping = attempt.claimed and self._jobs.request_stop(action_id, "timeout").phase == "cancelling"
+                # A thread cannot be killed, so a tool in flight is waited for however long it takes.
+                if stopping and self._abandon(attempt, _POLL_SECONDS):
+                    return
+        except (KeyboardInterrupt, SystemExit, asyncio.CancelledError):
+            self._jobs.request_stop(action_id, "interrupt")
+            self._abandon(attempt, GRACE_SECONDS)
             raise
         ended.result()
+
+    def _abandon(self, attempt: Attempt, patience: float) -> bool:
+        """Stop the work of a fenced job. If only model calls are left, end the job without them."""
+        attempt.control.stop(TAKEN)
+        if abandoned := attempt.control.wait_until_stopped(patience) == "abandoned":
+            self._jobs.finish_stop(attempt.action_id, cut_off=False)
+        return abandoned
 
 
 def _trimmed(value: str, name: str) -> str:

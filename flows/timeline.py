@@ -60,6 +60,8 @@ class ReceiptView(BaseModel):
     result: Any
     error: str | None
     note: str | None
+    #: Whether `reconcile` or an idempotency key can settle a doubt without a person.
+    recoverable: bool
     created_at: datetime | None
     updated_at: datetime | None
 
@@ -119,7 +121,7 @@ def flow_state(records: list[Record]) -> Any:
 
 def receipt_view(receipt: Receipt) -> ReceiptView:
     same: tuple[str, ...] = ("receipt_id", "operation_id", "name", "status", "state_id", "payload_hash", "note")
-    same += ("action_id", "crew_id", "approval_id")
+    same += ("action_id", "crew_id", "approval_id", "recoverable")
     return ReceiptView(
         **{name: getattr(receipt, name) for name in same},
         payload=_readable(json.loads(receipt.payload_json)),

@@ -68,7 +68,8 @@ class LocalDesk:
         return self.store.open()
 
     def inspect(self, job_id: str) -> Document:
-        return inspect_job(self.jobs, self.jobs.find(job_id)).model_dump(mode="json")
+        jobs = self.store.open(wanted=job_id)
+        return inspect_job(jobs, jobs.find(job_id)).model_dump(mode="json")
 
     def list_jobs(
         self, *, status: str | None, phase: str | None, crew_id: str | None, cursor: str | None, limit: int

@@ -76,9 +76,12 @@ def print_output(job: Document) -> None:
 
 def print_next_steps(job: Document) -> None:
     action_id = shlex.quote(job["action_id"])
+    doubts = job["uncertain_effects"]
+    if job.get("interrupted"):
+        doubts = [each for each in job["receipts"] if each["status"] == "uncertain" and not each["recoverable"]]
     steps = [
         f"crewledger resolve {effect['receipt_id']} applied|not_applied   # did {effect['name']} happen?"
-        for effect in job["uncertain_effects"]
+        for effect in doubts
     ]
     for entry in job["waiting_for"]:
         answer = f"feedback {action_id} TEXT" if entry["kind"] == "feedback" else f"approve {entry['request_id']}"

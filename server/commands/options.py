@@ -50,12 +50,14 @@ class Store:
 
         return bool(self.database_url) or any((self.directory / name).exists() for name in (STATE_FILE, LEDGER_FILE))
 
-    def open(self, *, create: bool = False) -> Jobs:
+    def open(self, *, create: bool = False, wanted: str | None = None) -> Jobs:
+        """`wanted` is the id to name if there is no store to look in."""
         from crewledger.flows.errors import UnknownId
         from crewledger.flows.jobs import Jobs
 
         if not create and not self.exists():
-            raise UnknownId(f"no job is stored in {self.directory}; name the state directory with --state-dir")
+            unknown = "" if wanted is None else f"the id {wanted.strip()[:300]!r} is unknown: "
+            raise UnknownId(f"{unknown}no job is stored in {self.directory}; name the state directory with --state-dir")
         jobs = Jobs.connect(self.database_url, self.directory) if self.database_url else Jobs.open(self.directory)
         click.get_current_context().call_on_close(jobs.close)
         return jobs

@@ -44,7 +44,7 @@ class Runner:
 
     def go_on(self, job_id: str, act: Callable[[Runtime], Job]) -> Exit:
         """Do something with a stored job. An unknown one is refused before any of the user's code is imported."""
-        jobs = self.store.open()
+        jobs = self.store.open(wanted=job_id)
         reference = registries.for_job(self.registry, jobs, jobs.find(job_id, to_continue=True))
         jobs.close()
         return self._run(reference, lambda _: act)

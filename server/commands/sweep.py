@@ -92,7 +92,8 @@ def sweep(
 
 
 def _build(reference: str, crew_id: str) -> Any:
-    return Registry.load(reference).build(crew_id)
+    target = Registry.load(reference).entry(crew_id).target
+    return target() if callable(target) else target
 
 
 def _copy_here(paths: Sequence[Path]) -> None:
