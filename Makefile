@@ -18,7 +18,7 @@ test-slow: $(READY)
 
 # Needs PostgreSQL's server programs and `temporal`. Without them the tests fail; none is skipped.
 test-cluster: $(READY)
-	$(BIN)/pytest -q -m cluster $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m cluster $(ARGS)
 	$(BIN)/pytest -q --cluster tests/server/test_gateway.py $(ARGS)
 
 lint: $(READY)

@@ -37,7 +37,7 @@ _NAMES: dict[FailureClass, str] = {
         """,
     "incompatible_state": """
         ReplayDrift RepeatedEffect OutcomeUncertain UnstorableValue IncompatibleStore UnsupportedCrewAI
-        Restored
+        Restored UnsharedFolder
         """,
 }
 _BY_NAME = {name: failure_class for failure_class, names in _NAMES.items() for name in names.split()}

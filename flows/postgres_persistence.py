@@ -12,12 +12,10 @@ from crewai.flow.persistence.base import FlowPersistence
 from pydantic import BaseModel, PrivateAttr
 from pydantic_core import to_json
 
-from crewledger.flows.store.postgres import ATTEMPT_PATIENCE, NODES_SCHEMA, opened_urls
+from crewledger.flows.store.postgres import opened_urls
 from crewledger.receipts import StoreError
 from crewledger.receipts.database import open_schema
-from crewledger.receipts.postgres.connections import Connections
-from crewledger.receipts.postgres.database import PostgresDatabase
-from crewledger.receipts.postgres.owners import NodeOwners
+from crewledger.receipts.postgres.database import PostgresDatabase, ledger_database
 
 # Apart from the job store: a job's Flow has the job's state id, and must not write over the job.
 SCHEMA = "crewledger_persist"
@@ -86,10 +84,8 @@ class PostgresFlowPersistence(FlowPersistence):
 
 @cache
 def _open(url: str) -> PostgresDatabase:
-    connections = Connections(url)
-    database = PostgresDatabase(connections, SCHEMA, NodeOwners(connections, NODES_SCHEMA, None))
+    database = ledger_database(url).beside(SCHEMA)
     open_schema(database, "Flow persistence", FORMAT_VERSION, _TABLES, "")
-    connections.patience = ATTEMPT_PATIENCE
     return database
 
 

@@ -27,13 +27,14 @@ from crewledger.flows.request import Request, checked_id, checked_input
 from crewledger.flows.twins import in_thread, raise_if_cancelled, twin
 from crewledger.receipts import Receipt
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
+from crewledger.receipts.database import is_url
 
 MAX_TIMEOUT_MS = 365 * 24 * 3600 * 1000
 _POLL_SECONDS = 0.05
 
 
 class Runtime:
-    """Runs the crews and Flows of `registry` against a state directory, which several processes may share.
+    """Runs the crews and Flows of `registry` against a state directory or a postgresql:// URL, which processes share.
 
     A `job_id` is an action id or a state id. Each method has a twin for event loops, such as `start_async`.
     Ctrl-C, or cancelling a twin's task, stops the job before its next call and leaves it ready to resume.
@@ -48,7 +49,10 @@ class Runtime:
         observer: Observer | None = None,
     ) -> None:
         self._registry = registry if isinstance(registry, Registry) else Registry(registry, training_dir)
-        self._jobs = state_dir if isinstance(state_dir, Jobs) else Jobs.open(Path(state_dir).expanduser())
+        if isinstance(state_dir, Jobs):
+            self._jobs = state_dir
+        else:
+            self._jobs = Jobs.connect(str(state_dir)) if is_url(state_dir) else Jobs.open(Path(state_dir).expanduser())
         self._observer = observer
 
     def start(

@@ -6,10 +6,11 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from crewledger.receipts.errors import IncompatibleStore
+from crewledger.receipts.errors import IncompatibleStore, StoreError
 from crewledger.receipts.owners import Liveness
 
 T = TypeVar("T")
@@ -77,6 +78,15 @@ def open_schema(database: Database, kind: str, version: int, schema: str, store_
             f"{version}; use the release that wrote it, or a newer one"
         )
     return meta
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and "://" in place
+
+
+def require_cluster_extra(module: str) -> None:
+    if not find_spec(module):
+        raise StoreError(f"this needs {module}, which is not installed; install crewledger with its `cluster` extra")
 
 
 def ordered_id() -> str:

@@ -21,7 +21,17 @@ from typing import Any, Literal, Self
 
 from crewledger.receipts import audit, codec
 from crewledger.receipts.approvals import Approvals, spend
-from crewledger.receipts.database import Database, Row, Transaction, open_schema, ordered_id, storable, where
+from crewledger.receipts.database import (
+    Database,
+    Row,
+    Transaction,
+    is_url,
+    open_schema,
+    ordered_id,
+    require_cluster_extra,
+    storable,
+    where,
+)
 from crewledger.receipts.errors import (
     AlreadySettled,
     Fenced,
@@ -72,10 +82,10 @@ class Intent:
 
 
 class Ledger:
-    """Receipts in one database, which any number of threads and processes may share."""
+    """Receipts in a SQLite file or at a postgresql:// URL, which any number of threads and processes may share."""
 
     def __init__(self, path: str | os.PathLike[str] | Database) -> None:
-        self.database: Database = SQLiteDatabase(Path(path)) if isinstance(path, str | os.PathLike) else path
+        self.database = _database_at(path) if isinstance(path, str | os.PathLike) else path
         schema = files("crewledger.receipts").joinpath("schema.sql").read_text()
         self.store_id = open_schema(self.database, "effect receipts", FORMAT_VERSION, schema, ordered_id())["store_id"]
         self.approvals = Approvals(self.database)
@@ -314,6 +324,15 @@ class Ledger:
                 return replace(_receipt(row), status="uncertain")
             row = latest
         return _receipt(row)
+
+
+def _database_at(place: str | os.PathLike[str]) -> Database:
+    if not is_url(place):
+        return SQLiteDatabase(Path(place))
+    require_cluster_extra("psycopg")
+    from crewledger.receipts.postgres.database import ledger_database
+
+    return ledger_database(str(place))
 
 
 def _record_intent(

@@ -20,11 +20,12 @@ from crewledger.server.supervisor import Supervisor
 
 log = logging.getLogger("crewledger")
 
-_SWEEP_SECONDS = 0.1
 _BACK_OFF_SECONDS = 1.0
 
 
 class LocalDispatcher:
+    sweep_seconds = 0.1
+
     def __init__(self, settings: Settings, jobs: Jobs, supervisor: Supervisor, changes: Changes) -> None:
         self._settings, self._jobs, self._supervisor, self._changes = settings, jobs, supervisor, changes
         self._queue: dict[str, None] = {}
@@ -90,7 +91,7 @@ class LocalDispatcher:
 
     async def _keep_sweeping(self) -> None:
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await asyncio.sleep(self.sweep_seconds)
             if self._stalled:
                 await self._look_for_room()
             await self._sweep()
@@ -132,13 +133,17 @@ class LocalDispatcher:
         changed += expire_questions(jobs)
         owned = {phase: jobs.states.in_phase(phase, crews) for phase in OWNED}
         requeued = []
-        for action_id in (action_id for ids in owned.values() for action_id in ids if action_id not in ours):
+        for action_id in self._suspects([key for ids in owned.values() for key in ids if key not in ours]):
             job = self._try(partial(jobs.recover, action_id, auto_resume=self._settings.auto_resume))
             if job and job.phase not in OWNED:
                 changed.append(action_id)
                 requeued += [action_id] if job.phase == "queued" else []
         free = jobs.pauses.free(crews) if want_work else []
         return changed, owned["cancelling"], requeued + (jobs.states.in_phase("queued", free) if free else [])
+
+    def _suspects(self, others: list[str]) -> list[str]:
+        """Of the jobs that execute elsewhere, those whose owners this sweep checks."""
+        return others
 
     def _try(self, change: Callable[[], JobState]) -> JobState | None:
         """One job that cannot be read or written must not hold up the others."""

@@ -25,6 +25,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.operations.slots import Slots
 from crewledger.flows.registry import Registry
 from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Control
+from crewledger.flows.shared_folders import TRAINING, require_shared
 from crewledger.receipts import StoreError
 from crewledger.server.logs import configure_logging, current_action
 from crewledger.server.settings import PREFIX, Settings
@@ -84,6 +85,9 @@ class _Worker:
             silence()
             jobs = open_jobs(settings)
             registry = Registry.load(settings.registry)
+            guided = any(entry.artifact for entry in registry.entries.values())
+            if settings.training_dir and (guided or "train" in settings.allowed_operations):
+                require_shared(jobs.ledger.database, TRAINING, settings.training_dir, claim=guided)
         except (Refusal, StoreError) as refusal:
             self._send("refused", str(refusal))
             return

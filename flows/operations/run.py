@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from crewai import Crew, CrewOutput, TaskOutput
 from crewai.flow.async_feedback.types import HumanFeedbackPending
+from crewai.flow.persistence.sqlite import SQLiteFlowPersistence
 from crewai.lite_agent_output import LiteAgentOutput
 from pydantic import BaseModel
 
 from crewledger.flows import wire
 from crewledger.flows.errors import Conflict, InvalidRequest
 from crewledger.flows.operations.work import Work
+from crewledger.flows.replay.scope import current_scope
 from crewledger.flows.seams.flow_steps import give_state_id
+from crewledger.flows.shared_folders import stop_unless_shared
 
 # A task's messages are its prompts, and its tool failures quote arguments and exceptions.
 _TASK_FIELDS = ("description", "name", "expected_output", "summary", "raw", "agent", "output_format", "artifact")
@@ -27,6 +31,12 @@ def kick_off(target: Any, inputs: dict[str, Any], state_id: str) -> Any:
     target.stream = False
     if isinstance(target, Crew):
         return target.kickoff(inputs)
+    if (
+        "id" in inputs
+        and isinstance(stock := target.persistence, SQLiteFlowPersistence)
+        and (scope := current_scope.get())
+    ):
+        stop_unless_shared(scope, f"folder of {Path(stock.db_path).name} (@persist)", Path(stock.db_path).parent)
     if "id" not in inputs:
         give_state_id(target, state_id)
     elif not (isinstance(inputs["id"], str) and target.persistence and target.persistence.load_state(inputs["id"])):

@@ -8,12 +8,14 @@ from typing import Any
 from crewai import Agent, Crew
 
 from crewledger.flows import wire
+from crewledger.flows.crew_storage import folder_of
 from crewledger.flows.errors import Conflict
 from crewledger.flows.operations.work import Work
 from crewledger.flows.origins import forget_tasks
 from crewledger.flows.replay import calls
 from crewledger.flows.seams.knowledge import erase_knowledge
 from crewledger.flows.seams.lazy_memory import memories_of
+from crewledger.flows.shared_folders import STORAGE, stop_unless_shared
 from crewledger.receipts.procedure import drive
 
 
@@ -24,6 +26,8 @@ def knowledge_query(work: Work) -> dict[str, Any]:
 
 def memory_reset(work: Work) -> dict[str, Any]:
     command = work.input["command_type"]
+    if command != "kickoff_outputs":
+        stop_unless_shared(work.scope, STORAGE, folder_of(work.scope.run.job.crew_id).parent)
     # This fails if the job has been cancelled or taken over, before the word of it has reached this process.
     work.scope.run.save(work.scope)
     drive(calls.recorded(work.scope, "callback", "reset", partial(_reset, work, command)))

@@ -16,7 +16,7 @@ from crewledger.receipts.procedure import drive
 def train(work: Work) -> dict[str, Any]:
     crew, scope = work.crew(), work.scope
     name, iterations = work.input["artifact_name"], work.input["n_iterations"]
-    path = work.registry.artifact_path(name)
+    path = work.artifact_path(name)
     crew.stream = False
     trainer.set(work.entry.feedback)
     learned = wire.coerce(train_in_memory(crew, iterations, work.input.get("inputs") or {}))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from crewledger.flows import artifacts
@@ -14,6 +15,7 @@ from crewledger.flows.operations.slots import Slots
 from crewledger.flows.registry import Entry, Registry
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.shared_folders import TRAINING, stop_unless_shared
 from crewledger.receipts.procedure import drive
 
 
@@ -39,9 +41,14 @@ class Work:
         adopt_memories(self.target)
         if name := self.entry.artifact:
             # Journaled, so that training the crew again does not change the prompts of a job under way.
-            read = partial(artifacts.read, self.registry.artifact_path(name))
+            read = partial(artifacts.read, self.artifact_path(name))
             guidance.set(drive(calls.recorded(self.scope, "memo", "artifact", read)))
         return operation(self)
+
+    def artifact_path(self, name: str) -> Path:
+        path = self.registry.artifact_path(name)
+        stop_unless_shared(self.scope, TRAINING, path.parent)
+        return path
 
     def target_for(self, index: int) -> Any:
         """A run changes its crew or Flow, so each item of a job has its own."""

@@ -18,6 +18,7 @@ from crewledger.flows.crew_storage import folder_of
 from crewledger.flows.replay.run import Run
 from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.seams.patching import instead, require_private
+from crewledger.flows.shared_folders import STORAGE, stop_unless_shared
 
 _opened: WeakKeyDictionary[Run, Any] = WeakKeyDictionary()
 
@@ -55,6 +56,7 @@ class _OwnStorage:
             self._outside = self._outside or _open(str(self._crew_id))
             return getattr(self._outside, name)
         if (storage := _opened.get(scope.run)) is None:
+            stop_unless_shared(scope, STORAGE, folder_of(scope.run.job.crew_id).parent)
             storage = _opened.setdefault(scope.run, _open(scope.run.job.crew_id))
         return getattr(storage, name)
 

@@ -7,7 +7,6 @@ import stat
 import sys
 from contextlib import suppress
 from importlib.resources import files
-from importlib.util import find_spec
 from pathlib import Path
 
 from crewledger.receipts import IncompatibleStore, Ledger, StoreError
@@ -34,11 +33,6 @@ def private_directory(path: Path, purpose: str) -> Path:
     if mode & (stat.S_IWGRP | stat.S_IWOTH) and sys.platform != "win32":
         raise StoreError(f"the {purpose} {path} is writable by others; run chmod 700 on it")
     return path
-
-
-def require_cluster_extra(module: str) -> None:
-    if not find_spec(module):
-        raise StoreError(f"this needs {module}, which is not installed; install crewledger with its `cluster` extra")
 
 
 def record_membership(path: Path, store_id: str) -> None:

@@ -17,11 +17,11 @@ from crewledger.flows.store.directory import (
     open_directory,
     record_membership,
 )
-from crewledger.flows.store.postgres import LEDGER_SCHEMA, open_postgres
+from crewledger.flows.store.postgres import open_postgres
 from crewledger.receipts import IncompatibleStore, StoreError
 from crewledger.receipts.postgres import dialect
 from crewledger.receipts.postgres.connections import Connection
-from crewledger.receipts.postgres.database import PostgresDatabase, take_turn
+from crewledger.receipts.postgres.database import LEDGER_SCHEMA, PostgresDatabase, take_turn
 
 
 def migrate(directory: Path, url: str) -> dict[str, int] | None:

@@ -13,41 +13,26 @@ from crewledger.flows.store.directory import (
     record_membership,
 )
 from crewledger.receipts import IncompatibleStore, Ledger
-from crewledger.receipts.postgres import owners
-from crewledger.receipts.postgres.connections import Connections
-from crewledger.receipts.postgres.database import PostgresDatabase
+from crewledger.receipts.postgres.database import PostgresDatabase, ledger_database
 
 STATE_SCHEMA = "crewledger_state"
-LEDGER_SCHEMA = "crewledger_receipts"
-#: What is true of the nodes that run now. It is no part of the stores, and is not migrated.
-NODES_SCHEMA = "crewledger_nodes"
-
-#: How long an attempt waits for the database to come back. It may hold a result that exists nowhere else.
-ATTEMPT_PATIENCE = 900.0
 #: The URLs that this process has opened. A worker's is kept out of its environment, which tools inherit.
 opened_urls: list[str] = []
 
 
 def open_postgres(url: str, directory: Path | None, *, vouch: bool = True) -> tuple[PostgresDatabase, Ledger]:
     """With a `directory`, that folder holds this node's locks and is tied to this store for good."""
-    connections = Connections(url)
-    locks = directory and private_directory(directory, "state directory") / "node"
-    liveness = owners.NodeOwners(connections, NODES_SCHEMA, locks, vouch=vouch)
-    state, receipts, nodes = (
-        PostgresDatabase(connections, schema, liveness) for schema in (STATE_SCHEMA, LEDGER_SCHEMA, NODES_SCHEMA)
-    )
+    receipts = ledger_database(url, directory and private_directory(directory, "state directory") / "node", vouch=vouch)
+    state = receipts.beside(STATE_SCHEMA)
     try:
         if directory:
             _require_own_store(directory, receipts)
         _, ledger = open_pair(state, receipts)
-        if not nodes.tables():
-            nodes.create(owners.SCHEMA, {})
         if directory:
             record_membership(directory, ledger.store_id)
     except BaseException:
-        connections.close()
+        receipts.close()
         raise
-    connections.patience = ATTEMPT_PATIENCE
     opened_urls.append(url)
     return state, ledger
 

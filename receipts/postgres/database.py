@@ -20,9 +20,15 @@ from crewledger.receipts.errors import IncompatibleStore, StoreError
 from crewledger.receipts.owners import Liveness
 from crewledger.receipts.postgres import dialect
 from crewledger.receipts.postgres.connections import Connection, Connections
+from crewledger.receipts.postgres.owners import OWNERS_TABLE, NodeOwners
 
 T = TypeVar("T")
 
+LEDGER_SCHEMA = "crewledger_receipts"
+#: What is true of the nodes that run now. It is no part of the stores, and is not migrated.
+NODES_SCHEMA = "crewledger_nodes"
+#: How long a call waits for the database to come back. It may hold a result that exists nowhere else.
+_PATIENCE = 900.0
 _LAST_COMMITS = "CREATE TABLE last_commits (writer TEXT PRIMARY KEY, write_id TEXT NOT NULL, at TIMESTAMPTZ NOT NULL)"
 
 
@@ -43,6 +49,10 @@ class PostgresDatabase:
     def __init__(self, connections: Connections, schema: str, owners: Liveness) -> None:
         self.connections, self.schema, self.owners = connections, schema, owners
         self.name = f"the schema {schema} of {connections.name}"
+
+    def beside(self, schema: str) -> PostgresDatabase:
+        """Another schema, on the same connections."""
+        return PostgresDatabase(self.connections, schema, self.owners)
 
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         return self.connections.run(
@@ -115,6 +125,16 @@ class PostgresDatabase:
     def close(self) -> None:
         self.owners.close()
         self.connections.close()
+
+
+def ledger_database(url: str, locks: Path | None = None, *, vouch: bool = True) -> PostgresDatabase:
+    """The ledger's schema. A server that cannot be reached is refused now, and waited for from then on."""
+    connections = Connections(url)
+    owners = NodeOwners(connections, NODES_SCHEMA, locks, vouch=vouch)
+    if not (nodes := PostgresDatabase(connections, NODES_SCHEMA, owners)).tables():
+        nodes.create(OWNERS_TABLE, {})
+    connections.patience = _PATIENCE
+    return nodes.beside(LEDGER_SCHEMA)
 
 
 def take_turn(schema: str, turn: str | None) -> str:

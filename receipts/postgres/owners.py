@@ -24,7 +24,7 @@ from crewledger.receipts.errors import StoreError
 from crewledger.receipts.owners import Owner, Owners
 from crewledger.receipts.postgres.connections import Connection, Connections
 
-SCHEMA = """
+OWNERS_TABLE = """
 CREATE TABLE owners (token TEXT PRIMARY KEY, node TEXT NOT NULL, renewed_at TIMESTAMPTZ NOT NULL DEFAULT now());
 CREATE INDEX owners_of_node ON owners (node);
 """

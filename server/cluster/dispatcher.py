@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import logging
+import time
 from contextlib import suppress
 from typing import Self
 
@@ -21,20 +21,23 @@ from crewledger.server.dispatcher import LocalDispatcher
 from crewledger.server.settings import Settings
 from crewledger.server.supervisor import Supervisor
 
-log = logging.getLogger("crewledger")
-
 _HEARTBEAT_SECONDS = 0.5
 _LOOK_SECONDS = 0.5
 #: Every job comes to be among the oldest, so a long queue need not be read whole.
-_OLDEST = 32
+_OLDEST = 100
+#: Temporal notices a lost node. The sweep does too, in case Temporal has lost the workflow.
+_SUSPECT_SECONDS = 3.0
 
 
 class TemporalDispatcher(LocalDispatcher):
+    sweep_seconds = 0.25
+
     def __init__(
         self, settings: Settings, jobs: Jobs, supervisor: Supervisor, changes: Changes, temporal: Temporal
     ) -> None:
         super().__init__(settings, jobs, supervisor, changes)
         self._temporal = temporal
+        self._last_suspected = float("-inf")
         self._slot_freed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
@@ -94,6 +97,12 @@ class TemporalDispatcher(LocalDispatcher):
     def _survey(self, ours: set[str], want_work: bool) -> tuple[list[str], list[str], list[str]]:
         return super()._survey(ours, want_work=False)
 
+    def _suspects(self, others: list[str]) -> list[str]:
+        if time.monotonic() - self._last_suspected < _SUSPECT_SECONDS:
+            return []
+        self._last_suspected = time.monotonic()
+        return others
+
     async def _keep_looking(self) -> None:
         """The store is the queue still. A command, a crash or Temporal's own loss leaves jobs with no workflow."""
         seen: set[str] = set()
@@ -104,7 +113,9 @@ class TemporalDispatcher(LocalDispatcher):
             except StoreError as error:
                 self._report(error)
             else:
-                self._temporal.ensure([action_id for action_id in queued if action_id in seen])
+                # A busy node expects jobs to wait, and minds only the one that the others may be overtaking.
+                busy = len(self._running) >= self._settings.max_concurrency
+                self._temporal.ensure([action_id for action_id in queued[: 1 if busy else None] if action_id in seen])
                 seen = set(queued)
             await asyncio.sleep(_LOOK_SECONDS)
 

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, cast
 
 from crewledger.flows.jobs import Jobs
-from crewledger.flows.store.directory import require_cluster_extra
 from crewledger.receipts import StoreError
+from crewledger.receipts.database import require_cluster_extra
 from crewledger.receipts.postgres.database import PostgresDatabase
 from crewledger.receipts.postgres.owners import NodeOwners
 from crewledger.server.changes import Changes
@@ -71,9 +71,9 @@ class Node:
             return LocalDispatcher(*parts)
         require_cluster_extra("temporalio")
         from crewledger.server.cluster.dispatcher import TemporalDispatcher
-        from crewledger.server.cluster.temporal import Temporal
+        from crewledger.server.cluster.temporal import Temporal, connect
 
-        self._temporal = await Temporal.connect(self._settings.temporal_address, self._jobs.ledger.store_id)
+        self._temporal = Temporal(await connect(self._settings.temporal_address), self._jobs.ledger.store_id)
         return TemporalDispatcher(*parts, self._temporal)
 
     async def _keep_following(self) -> None:

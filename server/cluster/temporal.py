@@ -9,7 +9,6 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Self
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
@@ -26,8 +25,24 @@ log = logging.getLogger("crewledger")
 
 _CALL_TIMEOUT = timedelta(seconds=3)
 _RETRY_SECONDS = 0.5
-_ENSURE_AGAIN_SECONDS = 5.0
+_ENSURE_AGAIN_SECONDS = 2.0
 _SENDERS = 8
+
+
+async def connect(address: str) -> Client:
+    """The namespace, TLS and an API key come from Temporal's own TEMPORAL_ variables."""
+    # Its own log would repeat each failed poll of an outage.
+    quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
+    try:
+        options = ClientConfig.load_client_connect_config(disable_file=True)
+        options["target_host"] = address
+        async with asyncio.timeout(20):
+            client = await Client.connect(**options, runtime=Runtime(telemetry=TelemetryConfig(logging=quiet)))
+            await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
+    except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
+        reason = " ".join(str(error).split()) or "no answer"
+        raise BadSetting("TEMPORAL_ADDRESS", f"is unusable: cannot reach Temporal at {address}: {reason}") from None
+    return client
 
 
 class Temporal:
@@ -41,22 +56,6 @@ class Temporal:
         self._senders = [asyncio.create_task(self._keep_sending()) for _ in range(_SENDERS)]
         self._stop = asyncio.Event()
         self._away = False
-
-    @classmethod
-    async def connect(cls, address: str, store_id: str) -> Self:
-        """The namespace, TLS and an API key come from Temporal's own TEMPORAL_ variables."""
-        # Its own log would repeat each failed poll of an outage.
-        quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
-        try:
-            options = ClientConfig.load_client_connect_config(disable_file=True)
-            options["target_host"] = address
-            async with asyncio.timeout(20):
-                client = await Client.connect(**options, runtime=Runtime(telemetry=TelemetryConfig(logging=quiet)))
-                await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
-        except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
-            reason = " ".join(str(error).split()) or "no answer"
-            raise BadSetting("TEMPORAL_ADDRESS", f"is unusable: cannot reach Temporal at {address}: {reason}") from None
-        return cls(client, store_id)
 
     async def reachable(self) -> bool:
         with suppress(RPCError):

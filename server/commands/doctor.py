@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ from crewledger.flows.errors import Refusal
 from crewledger.flows.project import find_project
 from crewledger.flows.registry import Registry
 from crewledger.receipts import StoreError
+from crewledger.receipts.database import require_cluster_extra
 from crewledger.server.commands.display import Exit, print_json, print_table, reserve_stdout
 from crewledger.server.commands.options import Store, json_option
 from crewledger.server.commands.registries import DEMO_REGISTRY
@@ -121,6 +123,15 @@ def _databases(setup: _Setup) -> Verdict:
     return "ok", "intact, and a matching pair"
 
 
+def _temporal(setup: _Setup) -> Verdict:
+    if not (address := setup.options["temporal_address"]):
+        return "ok", "not used"
+    require_cluster_extra("temporalio")
+    from crewledger.server.cluster.temporal import connect
+
+    return "ok", f"{address} has the namespace {asyncio.run(connect(address)).namespace}"
+
+
 def _seams(_: _Setup) -> Verdict:
     seams.install()
     return "ok", f"all {len(seams.SEAMS)} fit CrewAI {version('crewai')}"
@@ -144,6 +155,7 @@ _CHECKS = {
     "permissions": _permissions,
     "disk": _disk,
     "database integrity": _databases,
+    "Temporal": _temporal,
     "CrewAI seams": _seams,
     "registry": _registry,
     "egress": _egress,

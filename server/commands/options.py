@@ -58,7 +58,9 @@ class Store:
         if not create and not self.exists():
             unknown = "" if wanted is None else f"the id {wanted.strip()[:300]!r} is unknown: "
             raise UnknownId(f"{unknown}no job is stored in {self.directory}; name the state directory with --state-dir")
-        jobs = Jobs.connect(self.database_url, self.directory) if self.database_url else Jobs.open(self.directory)
+        # Only what may run jobs is a node, and needs a folder for its locks.
+        locks = self.directory if create else None
+        jobs = Jobs.connect(self.database_url, locks) if self.database_url else Jobs.open(self.directory)
         click.get_current_context().call_on_close(jobs.close)
         return jobs
 

@@ -62,6 +62,14 @@ class Postgres:
         query(self.url(), f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def pgbench(self, url: str, statement: str, *options: str) -> str:
+        command = [self._bin / "pgbench", "--no-vacuum", "--file=-", *options, url]
+        return subprocess.run(command, input=statement, capture_output=True, text=True, check=True).stdout
+
     def _answers(self) -> bool:
         return self._spawn("pg_isready", "-h", "127.0.0.1", "-p", str(self.port)).wait() == 0
 
@@ -106,6 +114,10 @@ class Temporal:
     def close(self) -> None:
         self.crash()
         shutil.rmtree(self._folder)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def command(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run([self._program, *arguments, "--address", self.address], capture_output=True, text=True)
