@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
@@ -49,7 +50,7 @@ def approvals(desk: Desk, approval_id: str | None, as_json: bool, **filters: Any
 
 
 def _decision_options(command: Callback) -> Callback:
-    options = [
+    options: list[Callable[[Callback], Callback]] = [
         click.argument("approval_id"),
         click.argument("hash_argument", metavar="[PAYLOAD_HASH]", required=False),
         click.option("--payload-hash", "--hash", help="The hash of the payload that you have read."),

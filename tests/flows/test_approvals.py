@@ -9,24 +9,12 @@ from crewai import LLM, Agent, Crew, Task
 from crewai.flow.flow import Flow, listen, start
 from crewai.tools import BaseTool, tool
 
-from crewledger.flows import Conflict, NoRunInScope, Runtime, effect, resumable
+from crewledger.flows import Conflict, NoRunInScope, effect, resumable
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.principal import acting_as
 from crewledger.receipts import ApprovalConflict, NotApplied, SelfApproval, StoreError
+from support.flows import flow_of
 from support.world import script
-
-
-@pytest.fixture
-def open_runtime(tmp_path):
-    opened = []
-
-    def open_(target):
-        opened.append(Runtime({"it": target}, tmp_path / "state"))
-        return opened[-1]
-
-    yield open_
-    for runtime in opened:
-        runtime.close()
 
 
 @pytest.fixture
@@ -59,15 +47,6 @@ def crew_with(world):
         return build
 
     return factory
-
-
-def flow_of(body):
-    class OneStep(Flow):
-        @start()
-        def work(self):
-            return body()
-
-    return OneStep
 
 
 def approve(runtime, name=None, **more):

@@ -4,29 +4,16 @@ import httpx
 import openai
 import pytest
 from crewai import LLM, Agent, Crew, Task
-from crewai.flow.flow import Flow, start
 from crewai.tools import tool
 
-from crewledger.flows import Entry, Policy, RegistryError, Runtime, effect, read_only
+from crewledger.flows import Policy, RegistryError, effect, read_only
 from crewledger.flows.failures import classify
 from crewledger.flows.testing import ScriptedModel, call
+from support.flows import flow_of
+from support.shapes.crews import mcp_crew
 from support.world import script
 
 PRICES = {"local/scripted": {"input": 100_000, "output": 200_000}}
-
-
-@pytest.fixture
-def under(tmp_path):
-    """A Runtime over one state directory, with whatever policy a test has come to."""
-    opened = []
-
-    def open_(target, **policy):
-        opened.append(Runtime({"it": Entry(target, policy=Policy(**policy)), "other": target}, tmp_path / "state"))
-        return opened[-1]
-
-    yield open_
-    for runtime in opened:
-        runtime.close()
 
 
 @pytest.fixture
@@ -66,15 +53,6 @@ def crew_that(ran):
     return factory
 
 
-def flow_of(body):
-    class OneStep(Flow):
-        @start()
-        def work(self):
-            return body()
-
-    return OneStep
-
-
 DELEGATE = call("Delegate work to coworker", task="Pay.", context="None.", coworker="helper")
 
 
@@ -88,50 +66,62 @@ DELEGATE = call("Delegate work to coworker", task="Pay.", context="None.", cowor
         (DELEGATE, ["DelegateWorkTool"], "Pay Out"),
     ],
 )
-def test_a_tool_that_is_not_allowed_stops_the_job_until_it_is(under, crew_that, ran, turn, allowed, denied, native):
+def test_a_tool_that_is_not_allowed_stops_the_job_until_it_is(
+    open_runtime, crew_that, ran, turn, allowed, denied, native
+):
     crew = crew_that(turn, native=native)
-    job = under(crew, allowed_tools=allowed).start("it", action_id="job")
+    job = open_runtime(crew, allowed_tools=allowed).start("it", action_id="job")
     assert (job.status, job.error.type, job.error.failure_class) == ("failed", "ToolNotAllowed", "permission_denied")
     assert (repr(denied) in job.error.message, job.uncertain_outcome, ran) == (True, False, [])
-    assert (under(crew, allowed_tools=[*allowed, denied]).resume("job").status, ran) == ("completed", ["x"])
+    assert (open_runtime(crew, allowed_tools=[*allowed, denied]).resume("job").status, ran) == ("completed", ["x"])
 
 
 @pytest.mark.parametrize("declare", [lambda function: function, effect, read_only])
-def test_functions_that_a_provider_calls_are_tools_too(under, world, tag, ran, declare):
+def test_functions_that_a_provider_calls_are_tools_too(open_runtime, world, tag, ran, declare):
     def ask():
         llm = LLM(model="openai/gpt-4o-mini", base_url=f"{world.url}/v1", api_key="none", max_retries=0)
         return llm.call(
             script(tag, pay="x"), available_functions={"pay": declare(lambda name: ran.append(name) or "ok")}
         )
 
-    assert (under(flow_of(ask), allowed_tools=[]).start("it", action_id="job").error.type, ran) == (
+    assert (open_runtime(flow_of(ask), allowed_tools=[]).start("it", action_id="job").error.type, ran) == (
         "ToolNotAllowed",
         [],
     )
-    assert (under(flow_of(ask), allowed_tools=["pay"]).resume("job").status, ran) == ("completed", ["x"])
+    assert (open_runtime(flow_of(ask), allowed_tools=["pay"]).resume("job").status, ran) == ("completed", ["x"])
 
 
 @pytest.mark.parametrize(
     ("budget", "too_little", "enough", "ran_first"),
     [("max_model_calls", 2, 4, 2), ("max_tool_calls", 2, 3, 2), ("max_tokens", 20, 60, 1), ("max_cost", 4, 8, 2)],
 )
-def test_a_budget_is_neither_reset_nor_counted_twice(under, crew_that, ran, budget, too_little, enough, ran_first):
+def test_a_budget_is_neither_reset_nor_counted_twice(
+    open_runtime, crew_that, ran, budget, too_little, enough, ran_first
+):
     crew = crew_that(call("Pay Out", name="a"), call("look", name="b"), call("Pay Out", name="c"))
-    runtime = under(crew, prices=PRICES, **{budget: too_little})
+    runtime = open_runtime(crew, prices=PRICES, **{budget: too_little})
     for job in (runtime.start("it", action_id="job"), runtime.resume("job")):
         assert (job.error.type, job.error.resumable, len(ran)) == ("BudgetExceeded", True, ran_first)
         assert f"{budget}={too_little}" in job.error.message
-    job = under(crew, prices=PRICES, **{budget: enough}).resume("job")
+    job = open_runtime(crew, prices=PRICES, **{budget: enough}).resume("job")
     assert (job.status, ran, job.usage.total_tokens, job.cost) == ("completed", ["a", "b", "c"], 60, 8)
 
 
-def test_parallel_calls_cannot_share_the_last_of_a_budget(under, crew_that, ran):
-    job = under(crew_that([call("look", name=str(n)) for n in range(8)]), max_tool_calls=3).start("it")
+def test_an_mcp_tool_is_allowed_by_the_name_that_its_server_gives_it(open_runtime, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = open_runtime(lambda: mcp_crew("ann"), allowed_tools=[]).start("it", action_id="job")
+    assert (job.error.type, (tmp_path / "payments").exists()) == ("ToolNotAllowed", False)
+    assert open_runtime(lambda: mcp_crew("ann"), allowed_tools=["pay"]).resume("job").status == "completed"
+    assert (tmp_path / "payments").read_text() == "ann\n"
+
+
+def test_parallel_calls_cannot_share_the_last_of_a_budget(open_runtime, crew_that, ran):
+    job = open_runtime(crew_that([call("look", name=str(n)) for n in range(8)]), max_tool_calls=3).start("it")
     assert (job.error.type, len(ran) <= 3) == ("BudgetExceeded", True)
 
 
-def test_a_model_without_a_price_is_not_called_under_a_cost_budget(under, crew_that):
-    job = under(crew_that(), max_cost=1, prices={"another": {"input": 1, "output": 1}}).start("it")
+def test_a_model_without_a_price_is_not_called_under_a_cost_budget(open_runtime, crew_that):
+    job = open_runtime(crew_that(), max_cost=1, prices={"another": {"input": 1, "output": 1}}).start("it")
     assert (job.error.type, job.usage.total_tokens) == ("UnpricedModel", 0)
 
 
@@ -178,27 +168,27 @@ def test_an_error_has_its_class_however_it_is_wrapped(error, failure_class):
     assert classify(error) == classify(wrapper) == failure_class
 
 
-def test_crewai_s_own_refusals_have_classes(under, crew_that):
+def test_crewai_s_own_refusals_have_classes(open_runtime, crew_that):
     crew = crew_that(guardrail=lambda output: (False, "no"), guardrail_max_retries=0)
-    assert under(crew).start("it").error.failure_class == "unacceptable_content"
+    assert open_runtime(crew).start("it").error.failure_class == "unacceptable_content"
 
     def needs_an_input():
         built = crew_that()()
         built.tasks[0].description = "{missing}"
         return built
 
-    error = under(needs_an_input).start("it", {"other": 1}).error
+    error = open_runtime(needs_an_input).start("it", {"other": 1}).error
     assert (error.failure_class, error.resumable) == ("invalid_input", False)
 
 
-def test_transient_failures_in_a_row_pause_that_crew_for_a_while(under, monkeypatch):
+def test_transient_failures_in_a_row_pause_that_crew_for_a_while(open_runtime, monkeypatch):
     outcomes = iter([TimeoutError, None, TimeoutError, TimeoutError])
 
     def flaky():
         if error := next(outcomes, None):
             raise error
 
-    runtime = under(flow_of(flaky), pause_after=2, pause_seconds=600)
+    runtime = open_runtime(flow_of(flaky), pause_after=2, pause_seconds=600)
     jobs = [runtime.start("it") for _ in range(5)]
     assert [job.status for job in jobs] == ["failed", "completed", "failed", "failed", "running"]
     assert (jobs[0].error.failure_class, jobs[0].error.resumable, jobs[4].attempt) == ("transient", True, 0)

@@ -5,7 +5,6 @@ import re
 import ssl
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.server.access import OWNED_BY_A_CREW
 from crewledger.server.app import _GROUPS
 from support.sidecar import Sidecar
+from support.waiting import wait_until
 from support.world import script
 
 REGISTRY = "support.gated_crews:crews"
@@ -56,16 +56,8 @@ def is_stored(server, text):
     return subprocess.run(["grep", "-rqF", text, server.folder / "state"]).returncode == 0
 
 
-def until(look):
-    deadline = time.monotonic() + 90
-    while not (found := look()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
-
-
 def awaited(server, action):
-    until(lambda: server.http.get(f"/jobs/{action}").json()["phase"] == "awaiting_approval")
+    wait_until(lambda: server.http.get(f"/jobs/{action}").json()["phase"] == "awaiting_approval")
     return server.http.get("/approvals", params={"action_id": action}).json()["approvals"][0]
 
 
@@ -133,7 +125,7 @@ def test_racing_approvers_spend_one_approval_once(server, holder, world, tag):
 def test_a_token_for_one_crew_finds_nothing_of_another(server, holder, tag):
     server.submit(tag, {"a": script(tag, pay=f"{tag}-1,{tag}-2")})
     decide(server, first := awaited(server, tag), holder("approver", "approver"))
-    second = until(lambda: (found := awaited(server, tag)) != first and found)
+    second = wait_until(lambda: (found := awaited(server, tag)) != first and found)
     ids = second | {"receipt_id": server.http.get(f"/approvals/{first['approval_id']}").json()["receipt_id"]}
     stranger = holder("stranger", "caller", "operator", "approver", crews=["two"])
 
@@ -201,6 +193,7 @@ def test_the_trail_names_who_steered_a_job(server, holder, tag):
     assert trail(server, tag) == [("bearer-token", "started"), (f"approver-{tag}", "approved"), *steered]
 
 
+@pytest.mark.slow
 def test_a_wait_and_a_pause_hold_no_slot_and_outlive_a_kill_over_tls(world, tmp_path, tag):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
