@@ -5,7 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-cluster lint lock
+.PHONY: demo test test-slow test-browser test-cluster lint lock
 
 demo: $(READY)
 	$(BIN)/crewledger serve --demo $(ARGS)
@@ -15,6 +15,10 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m 'slow and not browser and not cluster' $(ARGS)
+
+# Needs chromium on PATH.
+test-browser: $(READY)
+	$(BIN)/pytest -q -m browser tests/console $(ARGS)
 
 # Needs PostgreSQL's server programs and `temporal`. Without them the tests fail; none is skipped.
 test-cluster: $(READY)

@@ -50,7 +50,7 @@ MAX_OPERATION_ID = 512
 _LONGEST_PAUSE = 0.05
 _AFTER_ALL_RECEIPTS = "z"
 # Each is spelled as its index is.
-_STORED_AS = {
+_STORED_AS: dict[str | None, str] = {
     None: "1 = 1",
     "applied": "status = 'applied'",
     "not_applied": "status = 'not_applied'",

@@ -59,7 +59,8 @@ class StoreCollector(Collector):
         yield GaugeMetricFamily("crewledger_uncertain_effects", "Effects that nobody has resolved.", len(uncertain))
 
     def _totals(self) -> Iterator[Metric]:
-        totals = {crew: {} for crew in self._crews} | read_counters(self._jobs.database)
+        totals = read_counters(self._jobs.database)
+        totals |= {crew: {} for crew in self._crews if crew not in totals}
         for name, description, counter, outcomes in _COUNTERS:
             family = CounterMetricFamily(f"crewledger_{name}", description, labels=["crew", "outcome"])
             for crew, counts in totals.items():

@@ -62,6 +62,14 @@ def sidecar(world, new_store, tmp_path_factory):
     running.kill()
 
 
+@pytest.fixture(scope="session")
+def operated(world, tmp_path_factory):
+    """A shared server on SQLite, whose registry has all that an operator meets."""
+    running = Sidecar(tmp_path_factory.mktemp("operated"), world.url, REGISTRY="support.operated_crews:crews").start()
+    yield running
+    running.kill()
+
+
 @pytest.fixture
 def launch(world, new_store, tmp_path):
     """Start a server that this test may kill."""
