@@ -14,9 +14,11 @@ from crewledger.flows.errors import InvalidRequest
 # The gateway stops at 128, and an event or a page wraps a value in a few levels of its own.
 MAX_DEPTH = 100
 
+_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+
 
 def dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    return _COMPACT.encode(value)
 
 
 def size(value: Any) -> int:

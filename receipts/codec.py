@@ -54,6 +54,7 @@ _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", Counter:
 _DEFAULT_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 _PARSERS: dict[str, Callable[[str], Any]] = {form: parse for form, _, parse in _TEXTUAL.values()}
 _PARSERS |= {"float": float, "int": lambda digits: int(digits, 16)}
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
 _BUILDERS = {form: kind for kind, form in (_COLLECTIONS | _MAPPINGS).items()}
 
 
@@ -98,7 +99,7 @@ class _Encoder:
     def compound(self, value: Any, kind: type) -> Tree:
         if kind is list:
             return self.items(value)
-        if kind is dict and FORM not in value and all(type(key) is str for key in value):
+        if kind is dict and FORM not in value and {str}.issuperset(map(type, value)):
             return self.fields(value.items())
         if kind in _MAPPINGS:
             return {FORM: _MAPPINGS[kind], "v": self.items(map(list, value.items()))}
@@ -141,7 +142,7 @@ class _Encoder:
         trees: list[Tree] = []
         try:
             for value in list(values):
-                trees.append(self.tree(value))
+                trees.append(value if type(value) is str else self.tree(value))
         except _Refusal as refusal:
             refusal.place.append(f"[{len(trees)}]")
             raise
@@ -151,7 +152,7 @@ class _Encoder:
         trees: dict[str, Tree] = {}
         for name, value in list(pairs):
             try:
-                trees[name] = self.tree(value)
+                trees[name] = value if type(value) is str else self.tree(value)
             except _Refusal as refusal:
                 refusal.place.append(f".{name}")
                 raise
@@ -182,7 +183,8 @@ def opaque(value: Any) -> Tree:
 def members(value: Any) -> dict[str, Any]:
     """The stored attributes of a pydantic model or a dataclass."""
     if isinstance(value, BaseModel):
-        fields = {name: item for name, item in vars(value).copy().items() if name in type(value).model_fields}
+        declared = type(value).model_fields
+        fields = {name: item for name, item in vars(value).copy().items() if name in declared}
         return fields | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)}
 
@@ -300,7 +302,7 @@ def digest(tree: Tree) -> str:
 
 
 def dumps(tree: Tree) -> str:
-    return json.dumps(tree, separators=(",", ":"))
+    return _COMPACT.encode(tree)
 
 
 def _is_mapping(tree: dict[str, Tree]) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 from weakref import WeakSet
 
 import portalocker
@@ -77,10 +77,18 @@ class SQLiteDatabase:
     def write(self, work: Callable[[Transaction], T], *, turn: str | None = None) -> T:
         """Writes that arrive while another is being synced go into one transaction, and share the next sync."""
         write = _Write(work)
-        self._waiting.append(write)
-        with self._writing:
-            if not write.done:
-                self._commit([self._waiting.popleft() for _ in range(len(self._waiting))])
+        with self._committed:
+            self._waiting.append(write)
+            self._committed.wait_for(lambda: write.done or not self._committing)
+            if leads := not write.done:
+                self._committing = True
+        if leads:
+            try:
+                self._commit()
+            finally:
+                with self._committed:
+                    self._committing = False
+                    self._committed.notify_all()
         if write.error:
             raise write.error
         return write.result  # type: ignore[no-any-return]
@@ -141,14 +149,17 @@ class SQLiteDatabase:
         self.disconnect()
 
     def disconnect(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().close()
+        for idle in (self._idle, self._idle_queue_files):
+            with suppress(IndexError):
+                while True:
+                    idle.pop().close()
 
     def start_afresh(self) -> None:
         self._idle: deque[sqlite3.Connection] = deque()
         self._waiting: deque[_Write] = deque()
-        self._writing = threading.Lock()
+        self._committed = threading.Condition(threading.Lock())
+        self._committing = False
+        self._idle_queue_files: deque[IO[bytes]] = deque()
 
     def _make_room(self) -> None:
         # Only a log that has been copied into the database is reused.
@@ -166,11 +177,14 @@ class SQLiteDatabase:
                 return
         raise StoreError(f"{self.name} was deleted or replaced while in use; restore it and start again")
 
-    def _commit(self, batch: list[_Write]) -> None:
+    def _commit(self) -> None:
+        batch: list[_Write] = []
         try:
-            with self._connection() as connection:
+            with self._connection() as connection, self._at_front_of_queue():
                 self._require_same_file()
                 self._begin(connection)
+                # Only now, so that the writes which came while another process was syncing are in it.
+                batch = self._take_waiting()
                 if len(batch) == 1:
                     batch[0].result = batch[0].work(connection)
                 else:
@@ -178,6 +192,7 @@ class SQLiteDatabase:
                         _run_apart(write, connection)
                 connection.execute("COMMIT")
         except BaseException as error:
+            batch = batch or self._take_waiting()
             shared = error if isinstance(error, Exception) else StoreError(f"a write to {self.name} was interrupted")
             for write in batch:
                 write.error = write.error or shared
@@ -186,6 +201,24 @@ class SQLiteDatabase:
         finally:
             for write in batch:
                 write.done = True
+
+    def _take_waiting(self) -> list[_Write]:
+        return [self._waiting.popleft() for _ in range(len(self._waiting))]
+
+    @contextmanager
+    def _at_front_of_queue(self) -> Iterator[None]:
+        """SQLite waits for another process by sleeping, up to 100 ms at a time. A file lock wakes the next at once."""
+        try:
+            file = self._idle_queue_files.pop()
+        except IndexError:
+            self._locks.mkdir(mode=0o700, exist_ok=True)
+            file = open_private(self._locks / "writing")
+        try:
+            portalocker.lock(file, portalocker.LOCK_EX)
+            yield
+        finally:
+            portalocker.unlock(file)
+            self._idle_queue_files.append(file)
 
     def _begin(self, connection: sqlite3.Connection) -> None:
         try:

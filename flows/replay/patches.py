@@ -9,6 +9,7 @@ A patch is a list of operations, each safe to apply twice:
 from __future__ import annotations
 
 import copy
+import marshal
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -22,6 +23,8 @@ _LONG_TEXT = 200
 
 
 def diff(old: Tree, new: Tree, path: Path) -> Iterator[list[Any]]:
+    if _same(old, new):
+        return
     before, after = fields(old), fields(new)
     if before is not None and after is not None and old.get("class") == new.get("class"):
         yield from (["del", [*path, name]] for name in before if name not in after)
@@ -33,8 +36,6 @@ def diff(old: Tree, new: Tree, path: Path) -> Iterator[list[Any]]:
                 yield from diff(item, new[index], [*path, index])
         if len(new) > len(old):
             yield ["tail", path, len(old), new[len(old) :]]
-    elif _same(old, new):
-        return
     elif type(old) is type(new) is str and len(old) > _LONG_TEXT and new.startswith(old):
         yield ["tail", path, len(old), new[len(old) :]]
     else:
@@ -89,9 +90,9 @@ def _assign(parent: Any, name: Any, value: Any) -> None:
 
 
 def _same(old: Tree, new: Tree) -> bool:
-    # 0, 0.0 and False are equal, but their JSON is not.
+    # 0, 0.0 and False are equal, but their bytes are not. Format 2 does not depend on which objects are shared.
     return (
         type(old) is type(new)
         and old == new
-        and (type(old) not in (list, dict) or codec.dumps(old) == codec.dumps(new))
+        and (type(old) not in (list, dict) or marshal.dumps(old, 2) == marshal.dumps(new, 2))
     )

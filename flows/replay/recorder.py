@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 from crewledger.flows import wire
@@ -15,9 +17,11 @@ from crewledger.receipts import StoreError
 from crewledger.receipts.database import Transaction
 from crewledger.receipts.errors import Fenced
 
-# The first held write waits this long for company. Later ones wait longer, which merges more tokens into an event.
+# A held write waits this long for a sync to ride with. In a stream the wait grows, which merges more tokens.
 _FIRST_LINGER = 0.01
 _LONGEST_LINGER = 0.05
+# Someone is waiting for a call's first token.
+_FIRST_TOKEN_LINGER = 0.001
 _CHUNK_CHARACTERS = 64 * 1024
 
 
@@ -33,23 +37,28 @@ class Recorder:
         self._states = states
         self._on_saved = on_saved
         self._on_lost = on_lost
-        self._rows: dict[int, tuple[Any, ...]] = {}
+        self._records: dict[int, Record] = {}
         self._replayed: list[int] = []
         self._tokens_counted, self._tokens_saved = job.usage.total_tokens, 0
         self._events: list[Event] = []
         self._open_chunks: dict[str, dict[str, Any]] = {}
         self._saving = threading.Lock()
-        self._lingering = False
-        self._closed = threading.Event()
+        self._streamed_calls: set[str] = set()
+        self._linger = _FIRST_LINGER
+        #: When what is held must be saved, and when the thread that does so will next look, if there is one.
+        self._due = inf
+        self._next_look: float | None = None
+        self._hurry = threading.Condition(self.lock)
+        self._closed = False
 
     @property
     def holds_records(self) -> bool:
-        return bool(self._rows) or self._saving.locked()
+        return bool(self._records) or self._saving.locked()
 
     def put(self, record: Record) -> None:
         with self.lock:
-            self._rows[record.began] = record.row(self.job.id)
-            self._save_soon()
+            self._records[record.began] = record
+            self._save_within(self._linger)
 
     def count_replay(self, record: Record, tokens_saved: int) -> None:
         with self.lock:
@@ -59,7 +68,7 @@ class Recorder:
     def emit(self, name: str, data: dict[str, Any]) -> None:
         with self.lock:
             self._events.append(Event(name, data))
-            self._save_soon()
+            self._save_within(self._linger)
 
     def stream(self, call_id: str, text: str, fields: dict[str, Any]) -> None:
         """Add a model's text to the log, merged with the text of the same call that has no number yet."""
@@ -71,6 +80,10 @@ class Recorder:
                     chunk = self._open_chunks[call_id] = {"content": "", **fields, "call_id": call_id}
                     self.emit("chunk", chunk)
                 chunk["content"] += text[start : start + _CHUNK_CHARACTERS]
+            if self.job.stream and call_id not in self._streamed_calls:
+                self._streamed_calls.add(call_id)
+                self._linger = _FIRST_LINGER
+                self._save_within(_FIRST_TOKEN_LINGER)
 
     def save(self, step: str = "perform") -> None:
         """Sync everything so far. A failure is final: what was held is gone, so nothing after it may be written."""
@@ -78,8 +91,10 @@ class Recorder:
             if self.lost:
                 raise self.lost
             with self.lock:
-                rows, replayed, events = list(self._rows.values()), self._replayed, self._events
-                self._rows, self._replayed, self._events, self._open_chunks = {}, [], [], {}
+                rows = [record.row(self.job.id) for record in self._records.values()]
+                replayed, events = self._replayed, self._events
+                self._linger = min(self._linger * 1.5, _LONGEST_LINGER) if self._open_chunks else _FIRST_LINGER
+                self._records, self._replayed, self._events, self._open_chunks, self._due = {}, [], [], {}, inf
                 self.job.event_count += len(events)
                 job = self.job.model_copy(update={"usage": self.job.usage.model_copy()})
                 spent = job.usage.total_tokens - self._tokens_counted
@@ -106,20 +121,34 @@ class Recorder:
 
     def close(self) -> None:
         """Stop saving in the background; the attempt's last write is its own."""
-        self._closed.set()
+        with self.lock:
+            self._closed = True
+            self._hurry.notify()
 
-    def _save_soon(self) -> None:
-        if not self._lingering and not self._closed.is_set():
-            self._lingering = True
-            threading.Thread(target=self._linger, name="crewledger-recorder", daemon=True).start()
+    def _save_within(self, seconds: float) -> None:
+        self._due = min(self._due, time.monotonic() + seconds)
+        if self._closed:
+            return
+        if self._next_look is None:
+            self._next_look = self._due
+            threading.Thread(target=self._save_when_due, name="crewledger-recorder", daemon=True).start()
+        elif self._due < self._next_look:
+            self._hurry.notify()
 
-    def _linger(self) -> None:
-        linger = _FIRST_LINGER
+    def _save_when_due(self) -> None:
         with suppress(Fenced, StoreError):
-            while not self._closed.wait(linger):
-                with self.lock:
-                    if not (self._rows or self._events):
-                        self._lingering = False
-                        return
+            while self._wait_until_due():
                 self.save()
-                linger = min(linger * 1.5, _LONGEST_LINGER)
+
+    def _wait_until_due(self) -> bool:
+        """False once the recorder is closed, or has held nothing at two looks in a row."""
+        idle = False
+        with self.lock:
+            while not self._closed and not (idle and self._due == inf):
+                if self._due <= (now := time.monotonic()):
+                    return True
+                idle = self._due == inf
+                self._next_look = now + self._linger if idle else self._due
+                self._hurry.wait(self._next_look - now)
+            self._next_look = None
+            return False

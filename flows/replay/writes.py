@@ -61,7 +61,8 @@ class Holder:
             objects[name,] = value
             members = codec.members(value) if isinstance(value, BaseModel) else value if type(value) is dict else {}
             objects |= {(name, key): member for key, member in list(members.items()) if type(key) is str}
-        return Snapshot({name: codec.encode(value, stand_in=_by_identity) for name, value in values.items()}, objects)
+        trees = codec.encode(list(values.values()), stand_in=_by_identity)
+        return Snapshot(dict(zip(values, trees, strict=True)), objects)
 
     def at(self, path: list[str]) -> Any:
         return reduce(patches.member, path, self.values)

@@ -37,6 +37,7 @@ SEAMS = (
     "flow_wiring",
     "file_store",
     "event_bus",
+    "openai_sdk",
 )
 
 _NO_EGRESS = {

@@ -13,7 +13,6 @@ from crewai.events import crewai_event_bus as bus
 from crewai.events.event_listener import event_listener
 from crewai.events.listeners.tracing import trace_listener
 from crewai.events.stream_context import _stream_sinks
-from crewai.events.types import flow_events
 from crewai.events.utils.console_formatter import should_suppress_console_output
 from crewai.execution import get_execution_uuid
 from crewai.flow.runtime import Flow
@@ -26,21 +25,36 @@ Handler = Callable[..., Any]
 _CONSOLE, _TRACE = type(event_listener).__module__, trace_listener.__name__
 #: Adds a model call's tokens to a Flow's totals.
 _TALLY = f"{Flow._attach_usage_aggregation_listener.__qualname__}.<locals>._accumulate"
-_EVENTS_WITH_STATE = [
-    kind for kind in vars(flow_events).values() if "state" in getattr(kind, "__pydantic_fields__", ())
-]
+
+#: The kinds of event that anyone but CrewAI's console, tracer and tally has ever listened to.
+_wanted: set[type] = set()
 
 
 def install() -> None:
     bus._prepare_event, bus._sync_handlers, bus._async_handlers, event_listener._telemetry.ready  # noqa: B018
+    register = type(bus)._register_handler
+
+    def register_and_note(self: Any, event_type: type, handler: Handler, *args: Any, **kwargs: Any) -> None:
+        _note(event_type, handler)
+        register(self, event_type, handler, *args, **kwargs)
+
+    type(bus)._register_handler = register_and_note  # type: ignore[method-assign, assignment]
+    for kind, handlers in [*bus._sync_handlers.items(), *bus._async_handlers.items()]:
+        for handler in handlers:
+            _note(kind, handler)
     instead(type(bus), "emit", _emit)
     instead(type(bus), "_call_handlers", _call_handlers)
+    instead(type(bus), "_record_event", _record)
     instead(Flow, "_copy_and_serialize_state", _copy_state)
 
 
-def is_heard(kind: type) -> bool:
-    """Whether any handler would do something with an event of this kind."""
-    return kind in bus._async_handlers or bool(_at_work(bus._sync_handlers.get(kind, ())))
+def _note(kind: type, handler: Handler) -> None:
+    if getattr(handler, "__module__", None) not in (_CONSOLE, _TRACE) and not _is_tally(handler):
+        _wanted.add(kind)
+
+
+def _is_tally(handler: Handler) -> bool:
+    return getattr(handler, "__qualname__", None) == _TALLY
 
 
 def _at_work(handlers: Any) -> list[Handler]:
@@ -55,7 +69,7 @@ def _at_work(handlers: Any) -> list[Handler]:
 
 def _emit(_: Scope, original: Callable[..., Any], __: object, source: Any, event: Any) -> Any:
     handlers = _at_work(bus._sync_handlers.get(type(event), ()))
-    if type(event) in bus._async_handlers or any(getattr(each, "__qualname__", "") != _TALLY for each in handlers):
+    if type(event) in bus._async_handlers or not all(map(_is_tally, handlers)):
         return original(bus, source, event)
     bus._prepare_event(source, event)
     if handlers:
@@ -73,6 +87,12 @@ def _call_handlers(
 def _copy_state(scope: Scope, original: Callable[[Any], Any], flow: Any) -> Any:
     """Two deep copies of the state for each step, for events that nobody may read. Steps and checkpoints get theirs."""
     for_event = scope.subject is flow or flow.is_crewai_internal
-    if for_event and not _stream_sinks.get() and not any(map(is_heard, _EVENTS_WITH_STATE)):
-        return {}
-    return original(flow)
+    # The console reads no state, and the tracer is idle inside a kickoff.
+    unread = not _wanted and not _stream_sinks.get() and get_execution_uuid()
+    return {} if for_event and unread else original(flow)
+
+
+def _record(_: Scope, original: Callable[..., None], __: object, event: Any) -> None:
+    """A kickoff keeps all its events, each token included, for handlers and checkpoints to look back on."""
+    if _wanted:
+        original(bus, event)

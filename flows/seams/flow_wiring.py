@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, finalize
 from crewai.flow.flow_wrappers import FlowMethod
 from crewai.flow.runtime import Flow, _condition_satisfied, _iter_condition_events
 
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.seams.patching import instead, require_private
 
 #: The listeners that an event can trigger, by its name and whether they are routers.
@@ -27,6 +27,17 @@ def install() -> None:
     Flow._listener_methods, Flow._condition_met  # noqa: B018
     instead(Flow, "_find_triggered_methods", lambda _, __, *args, **kwargs: find_triggered(*args, **kwargs))
     instead(FlowMethod, "__get__", _bind)
+    look_up = Flow.__getattr__  # type: ignore[attr-defined]
+
+    # Pydantic takes a microsecond to find a private attribute, and a step reads thirty.
+    def read_private(flow: Any, name: str) -> Any:
+        if name != "__pydantic_private__" and current_scope.get():
+            private = getattr(flow, "__pydantic_private__", None)
+            if private and name in private:
+                return private[name]
+        return look_up(flow, name)
+
+    Flow.__getattr__ = read_private  # type: ignore[attr-defined]
 
 
 def find_triggered(flow: Any, trigger_method: Any, router_only: bool) -> Any:

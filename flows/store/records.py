@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
 from crewledger.receipts import codec
@@ -38,6 +39,7 @@ _COLUMNS = (
     *("began", "ended", "key", "kind", "name", "status", "repeatable"),
     *("attempt", "replays", "ref", "started_at", "finished_at"),
 )
+_column_values = attrgetter(*_COLUMNS)
 _UPSERT = (
     f"INSERT INTO journal (state_id, {', '.join(_COLUMNS)}, body_json) VALUES ({', '.join('?' * (len(_COLUMNS) + 2))}) "
     "ON CONFLICT (state_id, began) DO UPDATE SET "
@@ -75,8 +77,8 @@ class Record:
         return self.key.rpartition("/")[0]
 
     def row(self, state_id: str) -> tuple[Any, ...]:
-        values = (getattr(self, column) for column in _COLUMNS)
-        return state_id, *(int(value) if type(value) is bool else value for value in values), codec.dumps(self.body)
+        values = [int(value) if type(value) is bool else value for value in _column_values(self)]
+        return state_id, *values, codec.dumps(self.body)
 
 
 def enclosing(key: str) -> Iterator[str]:
@@ -91,7 +93,8 @@ def write_records(transaction: Transaction, rows: Iterable[tuple[Any, ...]]) -> 
 
 def count_replays(transaction: Transaction, state_id: str, began: Iterable[int]) -> None:
     sql = "UPDATE journal SET replays = replays + 1 WHERE state_id = ? AND began = ?"
-    transaction.executemany(sql, [(state_id, tick) for tick in began])
+    if rows := [(state_id, tick) for tick in began]:
+        transaction.executemany(sql, rows)
 
 
 def read_records(database: Database, state_id: str) -> list[Record]:
