@@ -10,9 +10,10 @@ from crewledger.flows import waits, wire
 from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
 from crewledger.flows.job import Event, JobState
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.principal import SYSTEM, current_actor
 from crewledger.flows.request import checked_id
 from crewledger.flows.store.records import Record, write_records
-from crewledger.receipts import StoreError
+from crewledger.receipts import StoreError, audit
 from crewledger.receipts.database import Transaction
 
 MAX_FEEDBACK_BYTES = 1024 * 1024
@@ -63,6 +64,10 @@ def _settle(jobs: Jobs, seen: JobState, request_id: str, answer: str | None) -> 
             return None
         if (events := waits.release(job, transaction, request_id)) is not None:
             write_records(transaction, [question.row(job.id)])
+            actor = SYSTEM if answer is None else current_actor()
+            audit.record(
+                transaction, actor, "answered", action_id=job.action_id, crew_id=job.crew_id, subject=request_id
+            )
         return events
 
     records = jobs.records(seen)

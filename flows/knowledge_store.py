@@ -44,7 +44,7 @@ class SharedKnowledge(BaseKnowledgeStorage):
     embedder_id: str
     make_embedder: Callable[[], Embed] = Field(exclude=True)
     #: With sources of its own, it does not see the chunks of other sources: an old edition, or another job's document.
-    source_ids: set[str] | None = Field(None, exclude=True)
+    source_ids: set[str] | None = Field(default=None, exclude=True)
 
     def save(self, documents: list[str]) -> None:
         reader = reading_sources.get()
@@ -55,8 +55,8 @@ class SharedKnowledge(BaseKnowledgeStorage):
                 "ON CONFLICT DO UPDATE SET of_source = 0 WHERE of_source AND NOT excluded.of_source",
                 [(storage.collection_name, key, text, reader is not None) for key, text in chunks.items()],
             )
-        if reader:
-            reader.source_ids = (reader.source_ids or set()) | chunks.keys()
+        if reader and reader.source_ids is not None:
+            reader.source_ids.update(chunks)
 
     def search(
         self,

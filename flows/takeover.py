@@ -87,7 +87,7 @@ def _job(record: dict[str, Any]) -> tuple[JobState, list[Event]]:
     )
     stored = record["events"] if isinstance(record.get("events"), list) else []
     events = [
-        Event(" ".join(str(event.get("event") or "unknown").replace("\0", "").split()), event.get("data"))
+        Event(" ".join(str(event.get("event") or "unknown").replace("\0", "").split()), event.get("data", {}))
         for event in stored
         if isinstance(event, dict)
     ]

@@ -142,7 +142,7 @@ def state_directory(state_dir: Path | None, state_file: Path | None) -> Path | N
 def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch: Callable[[], Path]) -> Settings:
     """Check the options against each other. With a `fallback_dir`, the state directory and the token are optional."""
     if not options["registry"]:
-        raise BadSetting("REGISTRY", "is required: name your crews as module:attribute")
+        raise BadSetting("REGISTRY", "is required: name your crews as module:attribute, or start in a CrewAI project")
     for name in ("ALLOW_UNAUTHENTICATED", "ALLOW_EPHEMERAL"):
         if options[name.lower()] and not is_loopback(options["host"]):
             raise BadSetting(name, f"needs a loopback {PREFIX}HOST, not {options['host']!r}")
@@ -169,6 +169,8 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
     if needs_token:
         token_file = _own_token_file(state_dir / "token")
     training_dir = options["training_dir"] and _folder("TRAINING_DIR", options["training_dir"], "training directory")
+    if training_dir and training_dir.resolve() in (state_dir.resolve(), Path.cwd()):
+        raise BadSetting("TRAINING_DIR", "must be a folder of its own, since callers name the files written there")
     return Settings(
         **{name: options[name] for name in ("registry", "host", "port", "max_concurrency", "workers")},
         **{

@@ -134,7 +134,9 @@ class Scope:
         `guard`, unless those belong to calls that run beside it and are about to arrive.
         """
         stem = f"{self.key}/{kind}:{stem}".removeprefix("/")
-        self.check()
+        # A job that is stopping to wait for one answer may as well list the other questions that it has.
+        if not (kind in ("review", "feedback") and (halt := self.run.control.halt) and halt.waiting_for):
+            self.check()
         if exact and (self.kind in SKIPPED or kind == "delegation"):
             yield from self._let_exact_matches_go_first(stem, exact)
         record = self._reach(stem, exact)

@@ -69,7 +69,10 @@ def _identity(spec: Any) -> Any:
 
 
 def _read_sources(_: Scope, original: Callable[..., Any], knowledge: Knowledge) -> Procedure[Any]:
-    token = reading_sources.set(knowledge.storage if isinstance(knowledge.storage, SharedKnowledge) else None)
+    storage = knowledge.storage if isinstance(knowledge.storage, SharedKnowledge) else None
+    if storage and knowledge.sources:
+        storage.source_ids = storage.source_ids or set()
+    token = reading_sources.set(storage)
     try:
         return (yield partial(original, knowledge))
     finally:

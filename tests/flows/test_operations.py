@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from crewai import Crew, Task
@@ -11,7 +12,7 @@ from crewai.knowledge.knowledge import Knowledge
 from crewai.memory.unified_memory import Memory
 from pydantic import BaseModel
 
-from crewledger.flows import Conflict, Entry, InvalidRequest, RegistryError, Runtime, UnknownId
+from crewledger.flows import Conflict, Entry, InvalidRequest, RegistryError, Runtime, UnknownId, effect
 from crewledger.flows.operations.inputs import require_valid
 from support.world import script
 
@@ -289,3 +290,38 @@ def test_resetting_a_store_that_the_crew_lacks_says_so(open_runtime, store):
 
 def test_a_flow_cannot_be_trained(open_runtime, tag):
     assert "is a Flow" in open_runtime().start("rounds", training(tag), operation="train").error.message
+
+
+def test_a_batch_lists_the_questions_of_all_its_items(open_runtime, world, tag):
+    runtime, points = open_runtime(), [f"model:{tag}-{index}:0" for index in range(3)]
+    for point in points:
+        world.hold(point)
+    with ThreadPoolExecutor(1) as pool:
+        inputs = [{"a": script(f"{tag}-{index}")} for index in range(3)]
+        starting = pool.submit(runtime.start, "reviewed", {"inputs": inputs}, operation="batch_run", action_id=tag)
+        for point in points:
+            world.reached(point)
+        for point in points:
+            world.release(point)
+    jobs = [runtime.feedback(tag, "", request_id=entry["request_id"]) for entry in starting.result().waiting_for]
+    assert [(job.phase, job.attempt) for job in jobs] == [("awaiting_feedback", 1)] * 2 + [("done", 2)]
+
+
+def test_feedback_cannot_stand_in_for_an_approval(open_runtime):
+    paid = []
+
+    @effect(approval=True)
+    def pay():
+        paid.append(True)
+
+    class Paying(Flow):
+        @start()
+        def settle(self):
+            self.ask("Pay?")
+            pay()
+
+    runtime = open_runtime(paying=Paying)
+    job = runtime.feedback(runtime.start("paying").action_id, "approved")
+    with pytest.raises(Conflict, match="needs an approval"):
+        runtime.feedback(job.action_id, "approved", request_id=job.waiting_for[0]["request_id"])
+    assert (job.phase, paid) == ("awaiting_approval", [])

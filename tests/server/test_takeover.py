@@ -1,0 +1,86 @@
+"""Importing the journal of the reference sidecar."""
+
+import json
+from contextlib import closing
+
+import portalocker
+import pytest
+
+from crewledger.flows.errors import Conflict, UnknownId
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.takeover import import_journal
+from crewledger.receipts import StoreError
+
+# The gateway contract's test vector: act_1, crew one, key k, input {"q": "hi"}.
+HASH = "003b580100f62f004a3eaad3d13ac75a82098a3c5f5353bd7ab40e9f72e71cf9"
+OUTPUT = {"raw": "as before", "token_usage": {}}
+STARTED = {"event": "started", "sequence": 0, "data": {"status": "running", "operation": "run"}}
+COMPLETED = {"event": "completed", "sequence": 1, "data": OUTPUT}
+DONE = {"action_id": "act_1", "crew_id": "one", "input_hash": HASH, "status": "completed"}
+RECORDS = [
+    DONE | {"operation": "run", "events": [STARTED, COMPLETED], "output": OUTPUT},
+    {
+        "action_id": "cut",
+        "crew_id": "one",
+        "input_hash": "qualification-seed",
+        "status": "running",
+        "events": [STARTED],
+    },
+]
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with closing(Jobs.open(tmp_path / "state")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def journal(tmp_path):
+    (tmp_path / "state").mkdir(mode=0o700, exist_ok=True)
+    path = tmp_path / "state" / "runs.json"
+    path.write_text(json.dumps(RECORDS))
+    return path
+
+
+def test_old_ids_answer_as_before(journal, launch):
+    before = journal.read_bytes()
+    server = launch()
+    assert server.run("act_1", {"q": "hi"}).json() == OUTPUT
+    assert server.run("act_1", {"q": "other"}).status_code == 409
+    streamed = [{name: event[name] for name in STARTED} for event in server.stream("act_1", {"q": "hi"})]
+    assert streamed == [STARTED, COMPLETED]
+
+    ending = server.events("cut")[-1]
+    assert (ending["event"], ending["sequence"], ending["data"]["uncertain_outcome"]) == ("failed", 1, True)
+    assert [server.http.post(f"/jobs/cut/{verb}").status_code for verb in ("resume", "fork")] == [409, 409]
+    assert journal.read_bytes() == before
+
+
+def test_a_changed_journal_adds_only_ids_that_were_never_seen(jobs, journal):
+    import_journal(jobs, journal)
+    jobs.states.archive("act_1")
+    journal.write_text(json.dumps([*RECORDS, DONE | {"action_id": "later"}]))
+    import_journal(jobs, journal)
+    assert [job.action_id for job in jobs.states.page()] == ["later", "cut"]
+    with pytest.raises(UnknownId):
+        jobs.states.get("act_1")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_odd_records_are_read_leniently(jobs, journal, encoding):
+    odd = [7, {"status": "completed"}, DONE | {"output": {"score": float("nan")}}, DONE, {"action_id": "a/b"}]
+    journal.write_text(json.dumps(odd), encoding=encoding)
+    import_journal(jobs, journal)
+    job = jobs.states.get("act_1")
+    assert (job.output, [event.name for event in jobs.events(job)]) == ({"score": None}, ["completed"])
+    assert jobs.states.get("a/b").phase == "needs_review"
+
+
+def test_a_journal_that_is_in_use_or_damaged_stops_start_up(jobs, journal):
+    with portalocker.Lock(f"{journal}.lock"), pytest.raises(Conflict, match="still using"):
+        import_journal(jobs, journal)
+    journal.write_text(json.dumps(RECORDS)[:-9])
+    with pytest.raises(StoreError, match="could run again"):
+        import_journal(jobs, journal)
+    assert jobs.states.page() == []
