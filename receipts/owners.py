@@ -99,8 +99,9 @@ class Owners:
             self._idle.pop().end()
 
     def _sweep(self) -> None:
-        self._swept = True
+        # The folder comes first: another thread takes the flag to mean that it is there.
         self._folder.mkdir(mode=0o700, exist_ok=True)
+        self._swept = True
         for path in self._folder.iterdir():
             with suppress(FileNotFoundError):
                 if time.time() - path.stat().st_mtime > _SWEEP_AFTER_SECONDS and not self.alive(path.name):
