@@ -1,0 +1,107 @@
+"""A bad setting stops start-up with one line that names it."""
+
+import os
+import sys
+
+import pytest
+
+from crewledger.server import cli, service
+
+REQUIRED = {"REGISTRY": "crews:crews", "STATE_FILE": "state/runs.json", "BEARER_TOKEN": "token"}
+FROM_FILE = {"BEARER_TOKEN": None, "BEARER_TOKEN_FILE": "token"}
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch, capsys):
+    """Run a program up to the point where it would serve. Gives its settings, or else its refusal."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in [name for name in os.environ if name.startswith("AIP_CREWAI_")]:
+        monkeypatch.delenv(name)
+
+    def run(*flags, program=cli.sidecar, **variables):
+        served = []
+        monkeypatch.setattr(service, "serve_until_stopped", lambda settings, *_, **__: served.append(settings))
+        monkeypatch.setattr(sys, "argv", ["program", *flags])
+        for name, value in (REQUIRED | variables).items():
+            if value is not None:
+                monkeypatch.setenv(f"AIP_CREWAI_{name}", value)
+        with pytest.raises(SystemExit) as ended:
+            program()
+        if served:
+            return served[0]
+        [line] = capsys.readouterr().err.splitlines()
+        assert ended.value.code == 2
+        return line
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, None) for name in REQUIRED),
+        *(("PORT", value) for value in ("http", "65536", "8\n0")),
+        *(("MAX_CONCURRENCY", value) for value in ("0", "1025", "1.5")),
+        *(("BEARER_TOKEN", value) for value in (" ", "two words", "x" * 16_385)),
+        *(("ALLOWED_OPERATIONS", value) for value in ("run,status", "dance", ",")),
+        *(("STATE_FILE", value) for value in (".", f"{os.devnull}/state/runs.json", f"{os.devnull}/a\nb/runs.json")),
+        *(("DRAIN_SECONDS", value) for value in ("-1", "nan")),
+        ("STATE_DIR", "elsewhere"),
+        ("TRAINING_DIR", f"{os.devnull}/training"),
+        ("WORKERS", "0"),
+        ("AUTO_RESUME", "perhaps"),
+        ("BEARER_TOKEN_FILE", "and-a-token"),
+        ("ALLOW_UNAUTHENTICATED", "1"),
+        ("ALLOW_EPHEMERAL", "true"),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_a_bad_setting_is_named(start, name, value):
+    assert f"AIP_CREWAI_{name}" in start(**{name: value})
+
+
+def test_training_needs_its_folder(start):
+    assert "AIP_CREWAI_TRAINING_DIR" in start(ALLOWED_OPERATIONS="run, train")
+
+
+def test_the_sidecars_defaults(start):
+    settings = start(MAX_EVENTS_PER_RUN="junk", CREWS_FILE="the host's")
+    assert (settings.host, settings.port, settings.allowed_operations) == ("0.0.0.0", 8090, ("run",))
+    assert (settings.max_concurrency, settings.workers, settings.auto_resume) == (4, 8, True)
+
+
+def test_a_flag_wins_over_its_variable(start):
+    settings = start("--port", "1", "--no-auto-resume", PORT="2", AUTO_RESUME="1")
+    assert (settings.port, settings.auto_resume) == (1, False)
+
+
+def test_serve_stays_on_loopback_and_keeps_the_token_that_it_made(start, tmp_path):
+    first, again = (start("serve", program=cli.main, STATE_FILE=None, BEARER_TOKEN=None) for _ in range(2))
+    file = tmp_path / ".crewledger" / "token"
+    assert first.host == "127.0.0.1" and first.token == again.token == file.read_bytes().strip()
+    assert file.stat().st_mode & 0o777 == 0o600 and first.token.decode() not in repr(first)
+
+
+def test_on_loopback_the_token_and_the_state_can_be_done_without(start):
+    allowed = {"ALLOW_UNAUTHENTICATED": "1", "ALLOW_EPHEMERAL": "true"}
+    settings = start(HOST="127.0.0.1", STATE_FILE=None, BEARER_TOKEN=None, **allowed)
+    assert (settings.token, settings.ephemeral, settings.state_dir.exists()) == (None, True, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_token_file_as_editors_save_it(start, tmp_path, encoding):
+    (tmp_path / "token").touch(0o600)
+    (tmp_path / "token").write_bytes("secret\r\n".encode(encoding))
+    assert start(**FROM_FILE).token == b"secret"
+
+
+@pytest.mark.parametrize("fault", ["absent", "readable", "link", "empty"])
+def test_an_unsafe_token_file_is_refused(start, tmp_path, fault):
+    if fault != "absent":
+        file = tmp_path / ("target" if fault == "link" else "token")
+        file.write_text("" if fault == "empty" else "secret")
+        file.chmod(0o640 if fault == "readable" else 0o600)
+    if fault == "link":
+        (tmp_path / "token").symlink_to(file)
+    assert "AIP_CREWAI_BEARER_TOKEN_FILE" in start(**FROM_FILE)
