@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel
@@ -32,8 +33,11 @@ def text(value: str) -> str:
 
 def coerce(value: Any, depth: int = 0) -> Any:
     """The nearest thing to `value` that the gateway accepts. For results, which must not be lost over their form."""
-    if value is None or type(value) in (bool, int):
+    if value is None or type(value) is bool:
         return value
+    if type(value) is int:
+        # The gateway refuses a number that no float can hold.
+        return value if value.bit_length() < 1024 else str(Decimal(value))
     if type(value) is str:
         return text(value)
     if isinstance(value, float):

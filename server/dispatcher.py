@@ -94,7 +94,12 @@ class LocalDispatcher:
             await asyncio.sleep(self.sweep_seconds)
             if self._stalled:
                 await self._look_for_room()
-            await self._sweep()
+            try:
+                await self._sweep()
+            except Exception:
+                # Every timeout depends on this loop.
+                log.exception("the sweep met a fault in crewledger")
+                await asyncio.sleep(_BACK_OFF_SECONDS)
 
     async def _look_for_room(self) -> None:
         try:

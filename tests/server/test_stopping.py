@@ -82,7 +82,9 @@ def test_a_tool_that_returns_in_time_gets_its_receipt_and_nothing_follows(server
     assert world.count[f"model:{tag}:1"] == world.count[f"effect:{tag}-next"] == 0
 
 
-@pytest.mark.parametrize("kind", ["attached", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("detached", "frozen"))])
+@pytest.mark.parametrize(
+    "kind", ["attached", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("detached", "frozen"))]
+)
 def test_cancel_kills_a_stuck_tool_and_the_program_it_started(server, world, tag, kind):
     program = stuck_program(server, world, name := f"{tag}-{kind}")
     view = wait_until(lambda: (reply := server.cancel(name, "tools")).status_code != 504 and reply.json())
