@@ -31,8 +31,11 @@ def _prepare(record: logging.LogRecord) -> bool:
     fields: dict[str, Any] = vars(record)
     if action_id := current_action.get():
         fields.setdefault("action_id", action_id)
-    if record.name == "crewledger" and record.exc_info and (error := record.exc_info[1]):
-        # An exception's text can quote a prompt or an argument. Its type and its frames cannot.
+    if record.name == "asyncio":
+        # The lines after the first show a task's result or exception.
+        record.msg, record.args = record.getMessage().partition("\n")[0], ()
+    if record.name in ("crewledger", "asyncio", "aiohttp.server") and record.exc_info and (error := record.exc_info[1]):
+        # An exception's text can quote a prompt, an argument or a token. Its type and its frames cannot.
         frames = traceback.extract_tb(error.__traceback__)
         record.exc_text = "\n".join([type(error).__name__, *(f"  {f.filename}:{f.lineno} in {f.name}" for f in frames)])
         record.exc_info = None

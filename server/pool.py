@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from crewledger.flows.errors import RegistryError
+from crewledger.server.reaper import Reaper
 from crewledger.server.settings import Settings
 from crewledger.server.worker import kill_tree, work
 
@@ -47,14 +48,15 @@ class Assignment:
 
 
 class Worker:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_pid: Callable[[], None]) -> None:
         self.assignments: dict[int, Assignment] = {}
         #: A retired worker takes no more jobs, and is killed as soon as no healthy job is on it.
         self.retired = False
         self.crews: list[str] | None = None
         self.refusal = "a worker died while loading the registry"
         self.answered = asyncio.Event()
-        self._pid: int | None = None
+        self.pid: int | None = None
+        self._on_pid = on_pid
         self._doomed = False
         self._writer: asyncio.StreamWriter | None = None
         self._unsent: list[bytes] = []
@@ -71,8 +73,8 @@ class Worker:
 
     def kill(self) -> None:
         self.retired = self._doomed = True
-        if self._pid:
-            kill_tree(self._pid)
+        if self.pid:
+            kill_tree(self.pid)
 
     async def _live(self, settings: Settings) -> None:
         loop = asyncio.get_running_loop()
@@ -82,7 +84,8 @@ class Worker:
                 with theirs:
                     process = _processes.Process(target=work, args=(theirs, settings), name="crewledger-worker")
                     await asyncio.to_thread(process.start)
-                self._pid = process.pid
+                self.pid = process.pid
+                self._on_pid()
                 if self._doomed:
                     self.kill()
                 reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
@@ -101,7 +104,8 @@ class Worker:
         except (OSError, EOFError) as error:
             self.refusal = f"cannot start a worker: {error}"
         finally:
-            self._pid, self._writer, self.retired = None, None, True
+            self.pid, self._writer, self.retired = None, None, True
+            self._on_pid()
             self.answered.set()
             if self.crews is None and self.assignments:
                 log.error("%s", self.refusal)
@@ -143,6 +147,7 @@ class Pool:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._workers: list[Worker] = []
+        self._reaper = Reaper()
 
     async def start(self) -> list[str]:
         """Start the first worker, and return the crew ids of the registry that it loaded."""
@@ -172,9 +177,13 @@ class Pool:
         for worker in workers:
             worker.kill()
         await asyncio.gather(*(worker.life for worker in workers))
+        self._reaper.close()
 
     def _spawn(self) -> Worker:
-        worker = Worker(self._settings)
+        worker = Worker(self._settings, self._tell_reaper)
         self._workers.append(worker)
         worker.life.add_done_callback(lambda _: self._workers.remove(worker))
         return worker
+
+    def _tell_reaper(self) -> None:
+        self._reaper.watch(worker.pid for worker in self._workers if worker.pid)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import json
+import math
 import secrets
 import stat
 from collections.abc import Callable
@@ -25,7 +26,7 @@ class BadSetting(click.ClickException):
     exit_code = 2
 
     def __init__(self, name: str, problem: str) -> None:
-        super().__init__(f"{PREFIX}{name} (--{name.lower().replace('_', '-')}) {problem}")
+        super().__init__(f"{PREFIX}{name} (--{name.lower().replace('_', '-')}) {' '.join(problem.splitlines())}")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,13 @@ class _Setting(click.Option):
         return f"{self.envvar} ({self.opts[0]})"
 
 
+class _Amount(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(amount := super().convert(value, param, ctx)):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return amount
+
+
 def setting(name: str, description: str, **options: Any) -> Callable[[Command], Command]:
     flag = name.lower().replace("_", "-")
     declaration = f"--{flag}/--no-{flag}" if isinstance(options.get("default"), bool) else f"--{flag}"
@@ -81,7 +89,7 @@ retention_option = setting(
     "RETENTION_DAYS",
     "How long a finished job keeps its content; 0 is for ever.",
     default=30.0,
-    type=click.FloatRange(0, 36_500),
+    type=_Amount(0, 36_500),
 )
 registry_option = setting("REGISTRY", "The crews and Flows to run, as module:attribute.")
 state_dir_option = setting(
@@ -118,9 +126,7 @@ def server_options(*, host: str) -> Callable[[Command], Command]:
         setting("AUTO_RESUME", "Resume a crashed job when that is provably safe.", default=True),
         retention_option,
         setting("LOG_FORMAT", "With auto, text on a terminal and JSON elsewhere.", default="auto", type=_LOG_FORMATS),
-        setting(
-            "DRAIN_SECONDS", "How long SIGTERM waits for safe points.", default=8.0, type=click.FloatRange(0, 3600)
-        ),
+        setting("DRAIN_SECONDS", "How long SIGTERM waits for safe points.", default=8.0, type=_Amount(0, 3600)),
     ]
 
     def decorate(command: Command) -> Command:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
+
+import psutil
 
 T = TypeVar("T")
 
@@ -16,3 +19,9 @@ def wait_until(condition: Callable[[], T], timeout: float = 90) -> T:
         assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
         time.sleep(0.05)
     return value
+
+
+def gone(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
