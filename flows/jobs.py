@@ -252,6 +252,7 @@ class Jobs:
         task_id = request.input["task_id"].strip()
         source = self.states.get(origins.job_of_task(self.database, job.crew_id, task_id))
         self._settled_receipts(source)
+        job.started_by = list(source.started_by)
         row = origins.origin_in(source, self.states.input(source), self.records(source), task_id).record().row(job.id)
 
         def write(transaction: Transaction) -> None:

@@ -143,6 +143,23 @@ def test_a_token_for_one_crew_finds_nothing_of_another(server, holder, tag):
     assert server.http.get(f"/approvals/{ids['approval_id']}", headers=own).json()["status"] == "pending"
 
 
+def test_a_batch_asks_for_each_item_and_a_replay_asks_again(server, holder, world, tag):
+    starter, approver = holder("starter", "caller", "approver"), holder("approver", "approver")
+    inputs = [{"a": script(f"{tag}-{n}", pay=f"{tag}-{n}")} for n in range(2)]
+    server.submit(f"{tag}-batch", {"inputs": inputs}, operation="batch_run")
+    for _ in inputs:
+        assert decide(server, awaited(server, f"{tag}-batch"), approver).status_code == 200
+    assert server.settled(f"{tag}-batch")["status"] == "completed"
+    assert [world.count[f"effect:{tag}-{n}"] for n in range(2)] == [1, 1]
+
+    server.http.post("/jobs", json={"crew_id": "one", "action_id": tag, "input": inputs[0]}, headers=starter)
+    decide(server, awaited(server, tag), approver)
+    server.settled(tag)
+    [task_id] = {event["data"]["task_id"] for event in server.events(tag) if event["event"] == "task_started"}
+    server.submit(f"{tag}-again", {"task_id": task_id}, operation="replay")
+    assert decide(server, awaited(server, f"{tag}-again"), starter).status_code == 403
+
+
 def test_expiry_ends_a_job_that_nobody_asks_about(server, world, tag):
     events = list(server.stream(tag, {"a": script(tag, pay=tag, tool="pay_soon")}))
     assert events[-1]["data"].items() >= {"phase": "rejected", "error_type": "ApprovalExpired"}.items()
