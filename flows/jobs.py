@@ -244,7 +244,7 @@ class Jobs:
             raise
 
     def _origin(self, job: JobState, request: Request) -> Callable[[Transaction], None] | None:
-        """The write that gives a new `replay` the outputs that it keeps."""
+        """The write that gives a new `replay` the outputs that it keeps. Like a fork, it is erased with its source."""
         # A repeated request gets its job, whatever has become of the task since.
         with suppress(UnknownId):
             self.states.get(job.action_id, to_continue=True)
