@@ -6,19 +6,45 @@ from contextlib import suppress
 
 from crewledger.flows import seams
 
+# A job makes several thousand, and nearly all go without the collector's help.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+
 
 def preload(*modules: str) -> None:
     """Nothing of the user's may be among `modules`, and no Flow may have run: a child would hang."""
+    # Importing makes little garbage, and a fifth of its time would go on looking for it.
+    gc.disable()
+    try:
+        _load(modules)
+    finally:
+        # The collector would otherwise touch, and so copy, every page that the children share.
+        gc.freeze()
+        gc.enable()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+def _load(modules: tuple[str, ...]) -> None:
     seams.install()
     for module in (
         "crewledger.flows.action_flow",
         "crewai.llms.providers.openai.completion",
+        "crewai.hooks.contexts",
         "openai.resources",
+        "httpcore",
         *modules,
     ):
         importlib.import_module(module)
+    from crewai.agents.agent_executor import AgentExecutor
+    from crewai.events import AgentExecutionCompletedEvent, AgentExecutionStartedEvent
+
+    from crewledger.flows.action_flow import ActionFlow
+
+    # What each child's first job would otherwise build for itself.
+    for flow in (ActionFlow, AgentExecutor):
+        flow.model_rebuild()
+        flow.flow_definition()
+    for event in (AgentExecutionStartedEvent, AgentExecutionCompletedEvent):
+        event.model_rebuild(raise_errors=False)
     # A child meets a damaged CA bundle again, in the job that needs it.
     with suppress(OSError):
         importlib.import_module("crewledger.flows.seams.tls_context").shared_context()
-    # The collector would otherwise touch, and so copy, every page that the children share.
-    gc.freeze()

@@ -35,6 +35,7 @@ SEAMS = (
     "task_outputs",
     "flow_loop",
     "flow_wiring",
+    "flow_definitions",
     "file_store",
     "event_bus",
     "openai_sdk",

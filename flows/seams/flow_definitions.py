@@ -1,0 +1,23 @@
+"""A Flow class works out its definition on first use, and fails if another thread finishes doing so meanwhile."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from crewai.flow.runtime import Flow
+
+_building = threading.RLock()
+
+
+def install() -> None:
+    define = vars(Flow)["flow_definition"].__func__
+
+    # Not only in a run, as the action Flow is built before there is one. Taking turns changes no result.
+    def flow_definition(kind: type) -> Any:
+        if vars(kind).get("_flow_definition") is not None:
+            return define(kind)
+        with _building:
+            return define(kind)
+
+    Flow.flow_definition = classmethod(flow_definition)  # type: ignore[method-assign, assignment]
