@@ -6,16 +6,23 @@ import importlib.util
 import io
 import os
 import pickle
+import re
 import sys
+import threading
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
+from types import FunctionType
 from typing import Any
+from unittest.mock import NonCallableMock
 
 import cloudpickle  # type: ignore[import-untyped]
 from pydantic import BaseModel
 
 from crewledger.receipts.codec import subclasses
+
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_TEST_FILE = re.compile(r"/(test_[^/]*|[^/]*_test|conftest)\.py$")
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,22 @@ class Parcel:
         return ModuleSpec(name, None, is_package=True) if is_package else None
 
 
+def patches_left_behind() -> list[str]:
+    """Names in the modules under test that now hold a mock, or a function made by a test."""
+
+    def is_patch(value: object) -> bool:
+        made_by_test = type(value) is FunctionType and _TEST_FILE.search(value.__code__.co_filename)
+        return bool(made_by_test) or NonCallableMock in type(value).__mro__
+
+    return [
+        f"{module_name}.{name}"
+        for module_name, module in list(sys.modules.items())
+        if (file := getattr(module, "__dict__", {}).get("__file__")) and not _TEST_FILE.search(file)
+        for name, value in list(vars(module).items())
+        if is_patch(value)
+    ]
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends by name what a module holds and a copy would not stand in for: a crew, a tool, a marker."""
 
@@ -79,6 +102,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if name := self._names.get(id(value)):
             return _look_up, tuple(name.split(":"))
+        if type(value) in _LOCKS:
+            # Every tool holds one, and no thread of the new process can be holding it.
+            return _LOCKS[type(value)], ()
         return super().reducer_override(value)
 
 

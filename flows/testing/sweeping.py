@@ -7,6 +7,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from crewledger.flows.job import Job
@@ -15,6 +16,7 @@ from crewledger.flows.request import checked_input
 from crewledger.flows.testing.points import Point, named
 from crewledger.flows.testing.processes import ProcessFailed, each_in_clean_process
 from crewledger.flows.testing.report import Outcome, Report, SweepError, SweepFailed
+from crewledger.flows.testing.shipping import patches_left_behind
 from crewledger.flows.testing.trial import OnStop, Plan, Trial, run_trial
 from crewledger.flows.testing.verdicts import Judge
 
@@ -29,6 +31,7 @@ def sweep(
     points: Choice = "*",
     on_stop: OnStop | None = None,
     setup: Callable[[], object] | None = None,
+    copy: Sequence[str | os.PathLike[str]] = (),
     output: Callable[[Job], object] | None = None,
     ignore: str | Sequence[str] = (),
     expect: str = "completed",
@@ -39,7 +42,8 @@ def sweep(
 ) -> Report:
     """Run `target`, anything that a registry takes, then once more for each point with a SIGKILL there.
 
-    Each run has new processes, new state and an empty working directory, in which `setup` is called first.
+    Each run has new processes, new state and a working directory that holds only the files and folders of `copy`.
+    `setup` is called once before each run, and both of its processes inherit what that patches.
     `on_stop(runtime, job)` is called there whenever the job waits or needs review, and may get it going again.
     `output` picks what to compare of a completed job, and `ignore` names effects that may repeat. `expect` is the
     status or phase in which a clean run ends. Raises `SweepFailed` if any point is wrong, unless `check` is false.
@@ -47,9 +51,15 @@ def sweep(
     __tracebackhide__ = True
     began = time.monotonic()
     Registry({"target": target})
+    if patched := patches_left_behind():
+        raise SweepError(
+            f"this test has patched {', '.join(patched)}, but a sweep runs in new processes, which would call the "
+            "real thing; apply the patch in a function, and pass that as setup="
+        )
     if timeout <= 0 or (workers is not None and workers < 1):
         raise SweepError("timeout and workers must be above zero")
-    plan = Plan(target, checked_input({} if inputs is None else inputs), setup, on_stop, output, timeout)
+    files = tuple(Path(path).resolve(strict=True) for path in copy)
+    plan = Plan(target, checked_input({} if inputs is None else inputs), setup, files, on_stop, output, timeout)
     run = partial(_run, plan, workers or min(os.cpu_count() or 1, 8))
 
     clean, again = (_as_expected(trial, expect) for _, trial in list(run([None, None])))

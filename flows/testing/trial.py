@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import os
 import pickle
+import shutil
 import signal
 import sys
 import tempfile
@@ -36,6 +37,7 @@ class Plan:
     target: Any
     inputs: dict[str, Any]
     setup: Callable[[], object] | None
+    copy: tuple[Path, ...]
     on_stop: OnStop | None
     output: Callable[[Job], object] | None
     timeout: float
@@ -60,7 +62,11 @@ def run_trial(plan: Plan, aim: Point | None) -> Trial:
         folder = Path(name)
         (folder / "work").mkdir()
         os.chdir(folder / "work")
+        for path in plan.copy:
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, path.name)
         os.environ.update(AIP_CREWAI_STATE_DIR=str(folder / "state"), CREWAI_STORAGE_DIR=str(folder / "crewai"))
+        if plan.setup:
+            plan.setup()
         tally = Tally(folder / "tally")
         code = exit_code(fork(partial(_live, plan, folder, tally, aim, first=True)))
         if killed := code == -signal.SIGKILL and aim is not None:
@@ -91,8 +97,6 @@ def _live(plan: Plan, folder: Path, tally: Tally, aim: Point | None, *, first: b
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     os.dup2(log, sys.stderr.fileno())
     faulthandler.dump_traceback_later(plan.timeout, exit=True, file=log)
-    if first and plan.setup:
-        plan.setup()
     tally.start()
     unrecorded.watch()
     trial = Trial()

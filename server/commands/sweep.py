@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -44,7 +43,6 @@ def sweep(
     registry: str | None,
     points: Sequence[str],
     go_on: bool,
-    copy: Sequence[Path],
     as_json: bool,
     **options: Any,
 ) -> Exit:
@@ -76,7 +74,6 @@ def sweep(
             inputs,
             points=points or "*",
             on_stop=testing.review if go_on else None,
-            setup=partial(_copy_here, copy),
             check=False,
             progress=lambda _, total: bar.update(task, total=total, advance=1),
             **options,
@@ -94,11 +91,6 @@ def sweep(
 def _build(reference: str, crew_id: str) -> Any:
     target = Registry.load(reference).entry(crew_id).target
     return target() if callable(target) else target
-
-
-def _copy_here(paths: Sequence[Path]) -> None:
-    for path in paths:
-        (shutil.copytree if path.is_dir() else shutil.copy)(path, path.name)
 
 
 def _described(outcome: Outcome) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The test kit itself: that it passes what is safe, and catches what is not."""
 
 import asyncio
+import getpass
 import os
 import threading
 import urllib.request
@@ -150,6 +151,20 @@ def test_classes_and_effects_defined_inside_a_test_are_swept():
     assert [outcome.verdict for outcome in report] == ["recovered"] * len(report)
 
 
+def test_a_crew_object_with_a_tool_made_inside_a_test_is_swept():
+    @tool("refund")
+    @effect(reconcile=lambda order: "refunded")
+    def refund(order: str) -> str:
+        """Refund an order."""
+        return "refunded"
+
+    report = sweep(crew_of(call("refund", order="1"), "{results}", tools=[refund]), points="after-effect")
+
+    assert [(each.job.output["raw"], each.effects) for each in report.recovered] == [
+        ("refunded", {"refund(order='1')": 1})
+    ]
+
+
 def test_a_recovery_that_hangs_is_wrong_and_shows_where():
     def hangs_the_second_time():
         if Path("seen").exists():
@@ -175,9 +190,21 @@ def test_a_pattern_that_matches_nothing_is_refused_with_the_points():
 
 
 def test_a_target_that_cannot_be_sent_is_refused():
-    lock = threading.Lock()
+    numbers = (number for number in range(3))
     with pytest.raises(SweepError, match="cannot be sent to another process"):
-        sweep(one_step(lambda: lock.locked()))
+        sweep(one_step(lambda: next(numbers)))
+
+
+def test_a_patch_that_would_not_reach_the_runs_is_refused_and_one_made_in_setup_does(monkeypatch):
+    flow = one_step(lambda: getpass.getuser())
+    monkeypatch.setattr(getpass, "getuser", lambda: "fake")
+    with pytest.raises(SweepError, match=r"patched getpass\.getuser"):
+        sweep(flow)
+    monkeypatch.undo()
+
+    report = sweep(flow, points="after-step", setup=lambda: setattr(getpass, "getuser", lambda: "fake"))
+
+    assert report.recovered[0].job.output["raw"] == "fake"
 
 
 def test_a_script_is_chosen_by_the_earliest_cue_in_the_prompt():
