@@ -5,7 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-browser test-cluster lint lock
+.PHONY: demo test test-slow test-strict test-browser test-cluster lint lock
 
 demo: $(READY)
 	$(BIN)/crewledger serve --demo $(ARGS)
@@ -19,6 +19,11 @@ test-slow: $(READY)
 # Needs chromium on PATH.
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser tests/console $(ARGS)
+
+# The library without its asserts, and with warnings from its own modules as errors.
+test-strict: $(READY)
+	PYTHONOPTIMIZE=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
+		-o 'filterwarnings=error:::crewledger\..*' tests/receipts tests/flows $(ARGS)
 
 # Needs PostgreSQL's server programs and `temporal`. Without them the tests fail; none is skipped.
 test-cluster: $(READY)

@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 import threading
+import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
@@ -35,13 +36,17 @@ class Parcel:
     path: list[str]
     #: Where each loaded module came from. pytest imports test modules under names that no path leads to.
     files: dict[str, str | None]
+    #: Pickled, since their categories may need the path.
+    warning_filters: bytes
 
     @classmethod
     def of(cls, value: Any) -> Parcel:
         buffer = io.BytesIO()
         _Pickler(buffer).dump(value)
         files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-        return cls(buffer.getvalue(), dict(os.environ), os.getcwd(), [os.path.abspath(p) for p in sys.path], files)
+        path = [os.path.abspath(folder) for folder in sys.path]
+        filters = cloudpickle.dumps([each for each in warnings.filters if each[0] in ("error", "ignore")])
+        return cls(buffer.getvalue(), dict(os.environ), os.getcwd(), path, files, filters)
 
     def move_in(self) -> None:
         os.environ.clear()
@@ -57,6 +62,7 @@ class Parcel:
 
         known = {*subclasses(BaseTool), *subclasses(BaseLLM)}
         value = pickle.loads(self.pickled)
+        warnings.filters[:0] = pickle.loads(self.warning_filters)  # type: ignore[index]
         for kind in {*subclasses(BaseTool), *subclasses(BaseLLM)} - known:
             # A class sent by value gets its methods after it is made, which is too late for the seams to see them.
             kind.__init_subclass__()
