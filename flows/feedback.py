@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from crewledger.flows import waits, wire
 from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
@@ -27,7 +28,9 @@ def give_feedback(jobs: Jobs, action_id: str, request_id: str | None, feedback: 
     if len(feedback.encode()) > MAX_FEEDBACK_BYTES:
         raise TooLarge(f"feedback is over the limit of {MAX_FEEDBACK_BYTES} bytes")
     job = jobs.states.get(action_id, to_continue=True)
-    request_id = _only_question(job) if request_id is None else checked_id(request_id, "request_id").strip()
+    if request_id is None:
+        request_id = only_question(job.view().model_dump(exclude={"output"}))
+    request_id = checked_id(request_id, "request_id").strip()
     if (entry := waits.entry_for(job, request_id)) and entry["kind"] != "feedback":
         raise Conflict(f"request {request_id!r} needs an approval, which feedback cannot give")
     if entry and not feedback.strip() and entry.get("options") and not entry.get("default"):
@@ -36,7 +39,7 @@ def give_feedback(jobs: Jobs, action_id: str, request_id: str | None, feedback: 
         job = _settle(jobs, job, request_id, feedback)
     question = _question(jobs.records(job), job, request_id)
     if not question.finished:
-        raise Conflict(f"job {action_id!r} is not waiting for feedback: it is {job.status}, in phase {job.phase}")
+        raise _not_waiting(action_id, job.phase)
     if question.body["result"] != feedback:
         raise Conflict(f"request {request_id!r} has already been settled with another answer")
     return job
@@ -77,13 +80,18 @@ def _settle(jobs: Jobs, seen: JobState, request_id: str, answer: str | None) -> 
     return jobs.states.change(seen.action_id, "feedback", settle)
 
 
-def _only_question(job: JobState) -> str:
-    request_ids = [str(entry["request_id"]) for entry in job.waiting_for if entry["kind"] == "feedback"]
+def only_question(view: dict[str, Any]) -> str:
+    """The request id of the one question in a job view."""
+    request_ids = [str(entry["request_id"]) for entry in view["waiting_for"] if entry["kind"] == "feedback"]
     if not request_ids:
-        raise Conflict(f"job {job.action_id!r} is not waiting for feedback: it is {job.status}, in phase {job.phase}")
+        raise _not_waiting(view["action_id"], view["phase"])
     if len(request_ids) > 1:
-        raise InvalidRequest(f"job {job.action_id!r} has several questions; name one of {', '.join(request_ids)}")
+        raise InvalidRequest(f"job {view['action_id']!r} has several questions; name one of {', '.join(request_ids)}")
     return request_ids[0]
+
+
+def _not_waiting(action_id: str, phase: str) -> Conflict:
+    return Conflict(f"job {action_id!r} is not waiting for this feedback; its phase is {phase}")
 
 
 def _question(records: list[Record], job: JobState, request_id: str) -> Record:

@@ -118,8 +118,11 @@ class RemoteDesk:
         return self._get("audit", **filters)
 
     def feedback(self, job_id: str, request_id: str | None, feedback: str) -> Document:
-        named = {} if request_id is None else {"request_id": request_id}
-        return self._post(f"{self._job_path(job_id)}/feedback", feedback=feedback, **named)
+        from crewledger.flows.feedback import only_question
+
+        job = self._job(job_id)
+        request_id = only_question(job) if request_id is None else request_id
+        return self._post(f"jobs/{_segment(job['action_id'])}/feedback", request_id=request_id, feedback=feedback)
 
     def go_on(self, how: Literal["resume", "fork"], job_id: str, **body: Any) -> Document:
         """Have the server resume or fork a job, and inspect the outcome once that ends or waits for a person."""

@@ -2,7 +2,7 @@
 
 import pytest
 from crewai import LLM, Agent, Crew, Task
-from crewai.flow import Flow, HumanFeedbackPending, and_, human_feedback, listen, start
+from crewai.flow import Flow, HumanFeedbackPending, and_, human_feedback, listen, or_, start
 
 from crewledger.flows import Runtime
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
@@ -160,3 +160,41 @@ def test_a_question_whose_time_is_up_gets_none(tmp_path):
         job = runtime.start("flow")
         assert [entry["message"] for entry in job.waiting_for] == ["Now?"]
         assert answer(runtime, job, "yes").output["raw"] == '[null,"yes"]'
+
+
+def test_a_crew_in_an_async_step_is_reviewed(world, model, tag, tmp_path):
+    class Writing(Flow):
+        @start()
+        async def write(self):
+            return (await reviewed_crew(model).akickoff({"a": script(tag)})).raw
+
+    with Runtime({"flow": Writing}, tmp_path) as runtime:
+        job = runtime.start("flow")
+        assert (job.waiting_for[0]["step"], job.waiting_for[0]["task_name"]) == ("write", "task 1")
+        assert [answer(runtime, answer(runtime, job, "shorter"), "").output["raw"]] == world.answers[tag][1:]
+
+
+def test_a_model_reads_the_route_from_other_words_once(world, model, tag, tmp_path):
+    drafts = []
+
+    class Revising(Flow):
+        @start()
+        def begin(self):
+            pass
+
+        # "be brief" is the text that the scripted model gives for any schema.
+        @listen(or_(begin, "be brief"))
+        @human_feedback("Good?", emit=["be brief", "approved"], llm=model, default_outcome="approved")
+        def draft(self):
+            drafts.append(len(drafts))
+            return f"draft {drafts[-1]}"
+
+        @listen("approved")
+        def publish(self):
+            return [result.feedback for result in self.human_feedback_history]
+
+    with Runtime({"flow": Revising}, tmp_path) as runtime:
+        job = answer(runtime, runtime.start("flow"), script(tag))
+        assert job.waiting_for[0]["output"] == "draft 1"
+        assert answer(runtime, job, "").output["raw"] == f'["{script(tag)}",""]'
+    assert (drafts, world.count[f"model:{tag}:0"]) == ([0, 1], 1)

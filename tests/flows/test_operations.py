@@ -9,6 +9,7 @@ import pytest
 from crewai import Crew, Task
 from crewai.flow import Flow, start
 from crewai.knowledge.knowledge import Knowledge
+from crewai.knowledge.source.string_knowledge_source import StringKnowledgeSource
 from crewai.memory.unified_memory import Memory
 from pydantic import BaseModel
 
@@ -325,3 +326,17 @@ def test_feedback_cannot_stand_in_for_an_approval(open_runtime):
     with pytest.raises(Conflict, match="needs an approval"):
         runtime.feedback(job.action_id, "approved", request_id=job.waiting_for[0]["request_id"])
     assert (job.phase, paid) == ("awaiting_approval", [])
+
+
+def test_an_agents_knowledge_reaches_its_prompt_and_can_be_reset(open_runtime, crews, tag):
+    agents = []
+
+    def informed():
+        agents.append(crews.clerk(knowledge_sources=[StringKnowledgeSource(content=f"{tag} means otter")]))
+        return crews.crew_with(agents[-1], embedder=crews.EMBEDDER)
+
+    runtime = open_runtime(informed=informed)
+    runtime.start("informed", {"a": script(tag, words=9)})
+    assert "means otter" in str(agents[0].last_messages)
+    runtime.start("informed", {"command_type": "agent_knowledge"}, operation="memory_reset")
+    assert agents[0].knowledge.query([tag]) == []

@@ -127,10 +127,12 @@ def test_refusals_leave_no_job(server, tag):
     assert server.http.get(f"/jobs/{tag}").status_code == 404
 
 
-def test_the_command_answers_and_leaves_the_job_to_the_server(server, world, tag):
+@pytest.mark.parametrize("remote", [False, True])
+def test_the_command_answers_and_leaves_the_job_to_the_server(server, world, tag, remote):
     server.submit(tag, {"a": script(tag)}, "reviewed")
     request_id = waiting(server, tag)["request_id"]
     command = [Path(sys.executable).with_name("crewledger"), "feedback", tag, "", "--json"]
+    command += ["--url", server.url] if remote else []
     printed = subprocess.run(command, env=server.env, cwd=server.folder, capture_output=True, check=True).stdout
     assert json.loads(printed)["waiting_for"] == []
     assert server.settled(tag)["output"]["raw"] == world.answers[tag][0]
