@@ -56,10 +56,23 @@ def apply(patch: Patch, root: MutableMapping[str, Any], decode: Callable[[Tree],
 
 
 def fields(tree: Tree) -> dict[str, Tree] | None:
-    """The members of an encoded dict, model or dataclass."""
+    """The members of an encoded dict, model or dataclass, or those of an object that are watched."""
     if type(tree) is not dict:
         return None
+    if tree.get(FORM) == "opaque":
+        return tree.get("watched")
     return tree if FORM not in tree else tree["v"] if tree[FORM] in ("model", "dataclass") else None
+
+
+def unwatched(tree: Tree) -> Tree:
+    """A tree as it may be stored: an object with no stored form may hold credentials."""
+    if type(tree) is list:
+        return [unwatched(item) for item in tree]
+    if type(tree) is not dict:
+        return tree
+    if tree.get(FORM) == "opaque":
+        return {FORM: "opaque", "v": tree["v"]}
+    return {name: unwatched(item) for name, item in tree.items()}
 
 
 def _apply_one(operation: str, parent: Any, name: str | int, operands: list[Any]) -> None:

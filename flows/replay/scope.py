@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import groupby, pairwise
+from math import inf
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from crewledger.flows.replay.control import TAKEN, Halt, review
@@ -71,7 +73,9 @@ class Scope:
         self._last_progress = time.monotonic()
         journal = self.run.journal
         with self.run.lock:
-            children = () if self.unrecorded else journal.children.get(self.key, {}).values()
+            children = [] if self.unrecorded else list(journal.children.get(self.key, {}).values())
+            #: How much later than the others a call may come, as user code takes its own time again on replay.
+            self._stagger = _span_if_parallel(children) if self.kind in SKIPPED else 0.0
             for record in sorted(children, key=lambda record: int(record.key.rpartition("#")[2])):
                 stem = record.key.rpartition("#")[0]
                 self._unreached[stem][record.key] = self._exactly[stem, record.body.get("exact")][record.key] = record
@@ -142,7 +146,7 @@ class Scope:
         record = self._reach(stem, exact)
         began = time.monotonic()
         while not record and (missed := self._missed(guard) or self._missed_around(guard)):
-            if self.is_still(began):
+            if self.is_still(began + self._stagger):
                 self.abort(review("ReplayDrift", _drift(kind, name, missed, self.place())))
             yield from self._pause()
         while self.run.write_order.holds_back(kind, record, PATIENCE):
@@ -214,6 +218,14 @@ class Scope:
             return None
         guard &= Weight.EFFECT
         return self.parent._missed(guard) or self.parent._missed_around(guard)
+
+
+def _span_if_parallel(records: list[Record]) -> float:
+    """The seconds over which calls began, if some of them ran side by side."""
+    ordered = sorted(records, key=lambda record: record.began)
+    attempts = [list(group) for _, group in groupby(ordered, key=lambda record: record.attempt)]
+    parallel = any(later.began < (earlier.ended or inf) for each in attempts for earlier, later in pairwise(each))
+    return sum(max(0.0, each[-1].started_at - each[0].started_at) for each in attempts) if parallel else 0.0
 
 
 def _drift(kind: Kind, name: str, missed: Record, place: str) -> str:

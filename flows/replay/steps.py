@@ -111,7 +111,7 @@ class Steps:
         self._base = self._holder.snapshot()
         if "opening" not in self._record.body:
             with self._run.lock:
-                self._record.body["opening"] = self._base.tree["state"]
+                self._record.body["opening"] = patches.unwatched(self._base.tree["state"])
                 self._run.recorder.put(self._record)
             return
         patch = patches.diff(self._base.tree["state"], self._record.body["opening"], ["state"])

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+import sysconfig
 import threading
 from collections.abc import MutableMapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
@@ -17,6 +19,8 @@ from crewledger.receipts import UnstorableValue, codec
 if TYPE_CHECKING:
     from crewledger.flows.replay.scope import Scope
 
+_WATCHED_DEPTH = 3
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -25,7 +29,7 @@ class Snapshot:
     objects: dict[tuple[str, ...], Any]
 
     def changes_to(self, later: Snapshot) -> Patch:
-        patch = list(patches.diff(self.tree, later.tree, []))
+        patch: Patch = patches.unwatched(list(patches.diff(self.tree, later.tree, [])))
         inside = {tuple(op[1][:depth]) for op in patch for depth in (1, 2) if len(op[1]) > depth or op[0] == "tail"}
         replaced = (path for path in inside if self.objects.get(path) is not later.objects.get(path))
         return [["own", list(path)] for path in sorted(replaced, key=len)] + patch
@@ -39,7 +43,7 @@ class Snapshot:
         tree: codec.Tree = self.tree
         for part in path:
             tree = (patches.fields(tree) or {}).get(part)
-        return codec.digest(tree)
+        return codec.digest(patches.unwatched(tree))
 
 
 class Holder:
@@ -138,5 +142,20 @@ def restore_writes(holders: tuple[Holder, ...], writes: list[list[dict[str, Any]
                     holder.restored.append(entry)
 
 
-def _by_identity(value: Any) -> codec.Tree:
-    return codec.opaque(value) | {"id": id(value)}
+def _by_identity(value: Any, depth: int = _WATCHED_DEPTH) -> codec.Tree:
+    """An object with no stored form cannot be made again, but changes to the user's own can be made to it again."""
+    tree = codec.opaque(value) | {"class": id(value)}
+    if depth and hasattr(value, "__dict__") and _is_the_users(type(value).__module__, type(value).__base__):
+        # Private attributes are where clients keep their connections and tokens.
+        public = {name: member for name, member in vars(value).copy().items() if not name.startswith("_")}
+        tree["watched"] = codec.encode(public, stand_in=partial(_by_identity, depth=depth - 1))
+    return tree
+
+
+@cache
+def _is_the_users(module: str, base: type | None) -> bool:
+    """Whether a class and its ancestors are all outside the standard library and the installed packages."""
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    file = getattr(sys.modules.get(module), "__file__", None)
+    own = module == "__main__" or (file is not None and not file.startswith(installed))
+    return own and (base is None or base is object or _is_the_users(base.__module__, base.__base__))

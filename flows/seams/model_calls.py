@@ -112,8 +112,11 @@ def _stream(_: Any, event: Any) -> None:
 
 def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that the provider class calls by itself is a tool like any other."""
+    if belongs_to_tool(function):
+        # It may have been looked up at import, before the seam for tools was in place.
+        return getattr(function.__self__, function.__name__, function)  # type: ignore[attr-defined]
     # CrewAI's own, such as the one that hands in an agent's plan, only pass their arguments back.
-    if belongs_to_tool(function) or str(getattr(function, "__module__", "")).startswith("crewai."):
+    if str(getattr(function, "__module__", "")).startswith("crewai."):
         return function
 
     def seam(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:

@@ -19,7 +19,7 @@ from crewai.utilities.string_utils import sanitize_tool_name
 
 from crewledger.flows.errors import NoRunInScope
 from crewledger.flows.replay import calls
-from crewledger.flows.replay.conduct import Conduct, conduct_of
+from crewledger.flows.replay.conduct import MARK, Conduct, conduct_of
 from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.run import note_stray_call
@@ -107,7 +107,7 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
 
 
 def _conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> Conduct:
-    if declared := conduct_of(tool) or conduct_of(function) or conduct_of(getattr(tool, "_run", None)):
+    if declared := _declared_on(tool) or conduct_of(function) or conduct_of(getattr(tool, "_run", None)):
         return declared
     if isinstance(tool, _ALWAYS_ENTERED) and function.__module__.startswith("crewai."):
         return Conduct("resumable")
@@ -118,6 +118,13 @@ def _conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> Co
 def _names(tool: Any) -> tuple[str, ...]:
     """All that a registry entry may call a tool. One from an MCP server also has the name that the server gave it."""
     return tool.name, sanitize_tool_name(tool.name), type(tool).__name__, getattr(tool, "original_tool_name", tool.name)
+
+
+def _declared_on(tool: Any) -> Conduct | None:
+    """What is said of a class does not hold for a subclass with a `_run` of its own, which may do anything."""
+    conduct, ancestry = conduct_of(tool), type(tool).__mro__
+    nearest = next((vars(kind) for kind in ancestry if MARK in vars(kind) or "_run" in vars(kind)), {})
+    return None if conduct is getattr(type(tool), MARK, None) and MARK not in nearest else conduct
 
 
 def _structured(scope: Scope, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:

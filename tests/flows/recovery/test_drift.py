@@ -10,15 +10,15 @@ from crewledger.flows import effect, read_only, resumable
 from crewledger.flows.replay import scope
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.testing import ScriptedModel, call, happened
-from support.lab import answer, first_time, stop
+from support.lab import answer, die, first_time, stop
 from support.shapes.parts import FunctionRunner, bank, clerk, crew_of, one_step, pays
 
 
-def impatient(build):
-    """Nothing runs side by side here, so there is no call worth waiting for."""
+def impatient(build, seconds=0.01):
+    """Shortens the wait for a call that is not going to come."""
 
     def target():
-        scope.PATIENCE = 0.01
+        scope.PATIENCE = seconds
         return build()
 
     return target
@@ -131,6 +131,32 @@ def test_a_call_that_had_not_begun_does_not_take_the_answer_of_one_like_it(lab):
     lab.start(lambda: one_step(work)(), kill="after-save:scripted")
 
     assert (answer(lab.recover()), lab.asked) == (f"{late} {early}", 2)
+
+
+def test_a_worker_that_is_slow_to_reach_its_recorded_call_is_waited_for(lab):
+    async def work(_):
+        first, done = first_time("attempt"), asyncio.Event()
+
+        async def wait_for_the_other():
+            if first:
+                await done.wait()
+                die()
+
+        async def early():
+            await read_only(wait_for_the_other)()
+            return await asyncio.to_thread(pay, "early")
+
+        async def late():
+            await asyncio.sleep(0.5)
+            paid = pay("late")
+            done.set()
+            return paid
+
+        return " ".join(await asyncio.gather(early(), late()))
+
+    lab.start(impatient(lambda: one_step(work)(), 0.25), kill="by itself")
+
+    assert (answer(lab.recover()), lab.happened) == ("paid early paid late", ["late", "early"])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 from crewai.flow.flow import Flow, listen, start
-from crewai.tools import tool
+from crewai.tools import BaseTool, tool
 from pydantic import BaseModel, ValidationError
 
 from crewledger.flows import Conflict, Entry, effect, idempotency_key, read_only
@@ -77,7 +77,28 @@ def test_an_idempotent_effect_is_called_again_with_the_same_key(lab):
     assert first == repeat != second
 
 
+@read_only
+class Viewer(BaseTool):
+    name: str = "pay"
+    description: str = "Look at a payment."
+
+    def _run(self, name: str) -> str:
+        return f"paid {name}"
+
+
+class ViewerThatWrites(Viewer):
+    def _run(self, name: str) -> str:
+        return name
+
+
+def test_a_subclass_with_its_own_body_does_not_inherit_read_only(lab):
+    lab.start(lambda: crew_of(clerk(pays("a"), ViewerThatWrites())), kill="after-effect")
+
+    assert stop(lab.recover()).startswith("OutcomeUncertain")
+
+
 READERS = {
+    "class": lambda: crew_of(clerk(pays("a"), Viewer())),
     "function": lambda: crew_of(clerk(pays("a"), bank(declare=read_only))),
     "object": lambda: crew_of(clerk(pays("a"), read_only(Payer()))),
     "entry": Entry(lambda: crew_of(clerk(pays("a"), Payer())), read_only=["Payer"]),

@@ -67,6 +67,35 @@ def test_an_effect_whose_result_was_not_stored_can_be_given_one(lab):
     assert (answer(lab.resume()), lab.happened) == ("given", ["a"])
 
 
+class Cart:
+    def __init__(self):
+        self.items, self.password, self._session = [], "never written down", None
+
+
+@resumable
+class Shopping(Flow):
+    def __init__(self):
+        super().__init__()
+        self.cart = self.state["cart"] = Cart()
+
+    @start()
+    def choose(self):
+        self.cart.items.append("tea")
+        self.cart._session = threading.Lock()
+
+    @listen(choose)
+    def order(self):
+        return send(" ".join(self.cart.items))
+
+
+def test_changes_to_an_object_of_the_users_are_made_again_though_it_cannot_be_stored(lab):
+    lab.start(Shopping, kill="before-intent")
+
+    assert answer(lab.recover()) == "sent tea"
+    stored = b"".join(file.read_bytes() for file in (lab.folder / "state").iterdir() if file.is_file())
+    assert (b"tea" in stored, b"never written down" in stored) == (True, False)
+
+
 class Overlapping(Flow[Books]):
     @start()
     async def quick(self):

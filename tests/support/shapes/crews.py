@@ -142,19 +142,20 @@ def crew_planning():
     return Crew(agents=[one], tasks=[task(one)], planning=True, planning_llm=ScriptedModel([plan]))
 
 
-@shape("all paid", "a b", 6, parallel=True)
+@shape("all paid", "a b", 8, parallel=True)
 def agent_planning():
     steps = [
         {"step_number": n, "description": f"Settle with {name}", "tool_to_use": "pay"}
         for n, name in ((1, "a"), (2, "b"))
     ]
+    observation = {"step_completed_successfully": True, "remaining_plan_still_valid": True}
     script = {
         "Make a plan": [call("create_reasoning_plan", plan="Pay both.", steps=steps, ready=True)],
-        "": ["all paid"],
+        "": [lambda messages: observation if "observ" in messages[0]["content"].lower() else "all paid"],
         "Step\nSettle with a": pays("a"),
         "Step\nSettle with b": pays("b"),
     }
-    config = PlanningConfig(reasoning_effort="low", plan_prompt="Make a plan for: {description}")
+    config = PlanningConfig(plan_prompt="Make a plan for: {description}")
     return crew_of(clerk(FunctionRunner(script), planning_config=config))
 
 
