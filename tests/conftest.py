@@ -24,6 +24,14 @@ def pytest_addoption(parser):
     parser.addoption("--cluster", action="store_true", help="run `sidecar` and `launch` on PostgreSQL and Temporal")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("cluster"):
+        report.outcome, report.longrepr = "failed", "a cluster test may not be skipped"
+    return report
+
+
 def pytest_unconfigure():
     _crewai_storage.cleanup()
 

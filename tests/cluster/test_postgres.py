@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
+from crewledger.flows import Runtime, demo
 from crewledger.flows.jobs import Jobs
-from crewledger.receipts import IncompatibleStore, NotApplied, OutcomeUncertain, StoreError
+from crewledger.receipts import IncompatibleStore, Ledger, NotApplied, OutcomeUncertain, StoreError
 from crewledger.receipts.errors import StoreUnavailable
 from support.servers import PASSWORD, query
 from support.waiting import wait_until
@@ -191,3 +192,24 @@ def test_a_bad_url_is_refused_without_its_password(postgres, template):
     with pytest.raises(StoreError) as refusal:
         Jobs.connect(template.format(password=PASSWORD, server=f"127.0.0.1:{postgres.port}"))
     assert PASSWORD not in str(refusal.value) and refusal.value.__cause__ is None
+
+
+def test_python_takes_a_url_in_place_of_a_path(url):
+    with Runtime(demo.registry, url) as runtime, Ledger(url) as ledger:
+        job = runtime.start("support", {"order": "A-1001"})
+        assert job.status == "completed" and ledger.of_job(job.state_id)
+
+
+def test_the_flow_persistence_keeps_state_and_pending_feedback(url):
+    from crewai.flow.async_feedback.types import PendingFeedbackContext
+
+    from crewledger.flows.postgres_persistence import PostgresFlowPersistence
+
+    persistence = PostgresFlowPersistence(url)
+    asked = PendingFeedbackContext("flow", "Drafting", "review", "a draft", "Is it good?")
+    persistence.save_state("flow", "draft", {"step": 1})
+    persistence.save_pending_feedback("flow", asked, {"step": 2})
+    assert persistence.load_pending_feedback("flow") == ({"step": 2}, asked)
+    persistence.clear_pending_feedback("flow")
+    assert (persistence.load_state("flow"), persistence.load_pending_feedback("flow")) == ({"step": 2}, None)
+    assert persistence.load_state("another") is None and PASSWORD not in f"{persistence!r}{persistence.model_dump()}"

@@ -9,10 +9,10 @@ from crewai.flow.flow import Flow, start
 from crewai.flow.persistence import persist
 from pydantic import BaseModel
 
-from crewledger.flows import effect, resumable
+from crewledger.flows import Entry, effect, resumable
 from crewledger.flows.postgres_persistence import PostgresFlowPersistence
 from crewledger.receipts import NotApplied
-from support import stock_crews
+from support import operation_crews, stock_crews
 
 
 class Payment(BaseModel):
@@ -60,12 +60,25 @@ class Environment(Flow):
         return repr(dict(os.environ))
 
 
+class Remembering(Flow[Payment]):
+    @start()
+    def count(self) -> int:
+        return len(self.memory.list_records())
+
+
 def crews() -> dict[str, object]:
-    return stock_crews.crews() | {
+    return operation_crews.crews() | {
+        "gated": paying(approval=True),
+        "remembers": Remembering,
         "says-no": paying(reconcile=_not_found),
         "says-yes": paying(reconcile=lambda name: "found on the statement"),
         "idempotent": paying(idempotent=True),
         "hog": paying(_hog),
         "visits": visiting(PostgresFlowPersistence()),
+        "visits-locally": visiting(None),
         "environment": Environment,
     }
+
+
+def guided() -> dict[str, object]:
+    return {"one": Entry(stock_crews.crews()["one"], artifact="clerk.json")}
