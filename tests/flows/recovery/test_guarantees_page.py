@@ -1,0 +1,25 @@
+"""The table of guarantees claims nothing without a test, and leaves no shape out."""
+
+import re
+from pathlib import Path
+
+from support.shapes import crews, flows  # noqa: F401
+from support.shapes.parts import SHAPES
+
+TESTS = Path(__file__).parents[2]
+SECTION = (TESTS.parent / "docs/guarantees.md").read_text().partition("## Feature by feature")[2].partition("\n## ")[0]
+ROWS = [re.findall(r"`(.+?)`", line.split("|")[-2]) for line in SECTION.splitlines() if line.startswith("| ")][1:]
+NAMES = {name for row in ROWS for name in row}
+
+
+def test_every_row_names_tests_that_exist_and_kill_a_process():
+    files = [*Path(__file__).parent.glob("test_*.py"), TESTS / "server/test_recovery.py"]
+    tests = dict(re.findall(r"^def (test_\w+)(.*?)(?=^\S|\Z)", "".join(map(Path.read_text, files)), re.M | re.S))
+    killers = {name for name, body in tests.items() if re.search(r"kill=|kill_the_worker|restarted", body)}
+
+    assert all(ROWS)
+    assert {name for name in NAMES if not name.startswith("[")} - killers == set()
+
+
+def test_the_table_names_every_shape_and_no_other():
+    assert {name.strip("[]") for name in NAMES if name.startswith("[")} == set(SHAPES)
