@@ -65,7 +65,8 @@ export function feedbackCard({ action_id, request_id, step, task_name, message, 
     event.preventDefault();
     answer(text.value);
   };
-  const choices = options?.map((option) => choice(option, option)) ?? (output !== null && choice("Accept as it is", ""));
+  const choices =
+    options?.map((option) => choice(option, option)) ?? (output !== null && choice("Accept as it is", ""));
   const form = h(
     "form",
     { onsubmit },
@@ -125,7 +126,11 @@ export function receiptCard(receipt) {
       Note: receipt.note,
     }),
     status === "uncertain" &&
-      h(".actions", h("button", { onclick: happened }, "It happened"), h("button", { onclick: didNot }, "It did not happen")),
+      h(
+        ".actions",
+        h("button", { onclick: happened }, "It happened"),
+        h("button", { onclick: didNot }, "It did not happen"),
+      ),
   );
 }
 
@@ -135,7 +140,11 @@ export function resumeButton({ action_id, error }) {
     error && h("p.notice.wait", sentence(error.message)),
     h("p", "Recorded work is replayed. Whatever was interrupted, or was never recorded, runs again."),
   ];
-  return h("button.primary", { onclick: () => confirm({ title: "Resume this job?", body, verb: "Resume", act }) }, "Resume");
+  return h(
+    "button.primary",
+    { onclick: () => confirm({ title: "Resume this job?", body, verb: "Resume", act }) },
+    "Resume",
+  );
 }
 
 export const reviewCard = (job) =>

@@ -98,7 +98,10 @@ export const jobBadge = (job) => badge(job.phase === "done" ? job.status : job.p
 export const empty = (title, advice) => h(".empty", h("strong", title), h("p", advice));
 export const labelled = (label, control) => h("label.field", h("span", label), control);
 export const facts = (pairs) =>
-  h("dl.facts", Object.entries(pairs).map(([name, value]) => value && h("", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    Object.entries(pairs).map(([name, value]) => value && h("", h("dt", name), h("dd", value))),
+  );
 
 /** A place for a page's error, and the function that sets or clears it. */
 export function errorSlot() {

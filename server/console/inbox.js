@@ -53,5 +53,11 @@ export function inboxPage(signal) {
     );
   }
   keepFresh(refresh, setError, signal);
-  return h(".narrow", h(".heading", h("h1", "Inbox")), errors, sections.map(({ element }) => element), foot);
+  return h(
+    ".narrow",
+    h(".heading", h("h1", "Inbox")),
+    errors,
+    sections.map(({ element }) => element),
+    foot,
+  );
 }

@@ -25,7 +25,10 @@ function cancelButton({ action_id, crew_id }) {
 function forkButton({ action_id }, steps) {
   const option = (step) => h("option", { value: step }, `Redo from ${step}`);
   const body = () => [
-    h("p", "A fork is a new job that keeps this one's work. From a step on, effects without a business key happen anew."),
+    h(
+      "p",
+      "A fork is a new job that keeps this one's work. From a step on, effects without a business key happen anew.",
+    ),
     labelled("Work to keep", h("select", { name: "step" }, h("option", "All of it"), steps().map(option))),
     labelled("New action id (optional)", h("input", { name: "id", maxlength: 256 })),
   ];

@@ -19,8 +19,18 @@ export function listing({ title, name, query, signal, filters, extra, lookUp, co
   const search = h("input", { type: "search", placeholder: lookUp.hint, "aria-label": lookUp.hint });
   const [errors, setError] = errorSlot();
   const [rows, blank, pager] = [h("tbody"), h("", h(".empty", "Loading…")), h("")];
-  const head = h("thead", h("tr", columns.map(([label, kind]) => h("th", { scope: "col", class: kind }, label))));
-  const row = (item) => h("tr", cells(item).map((cell, index) => h("td", { class: columns[index][1] }, cell)));
+  const head = h(
+    "thead",
+    h(
+      "tr",
+      columns.map(([label, kind]) => h("th", { scope: "col", class: kind }, label)),
+    ),
+  );
+  const row = (item) =>
+    h(
+      "tr",
+      cells(item).map((cell, index) => h("td", { class: columns[index][1] }, cell)),
+    );
 
   async function refresh() {
     const page = await get(`/${name}`, query);

@@ -40,7 +40,12 @@ function enter(who) {
   const waiting = h("span.count");
   const link = (name, key, more) => h("a", { href: `#/${name.toLowerCase()}`, title: `Key: ${key}` }, name, more);
   fill(nav, link("Jobs", 1), link("Inbox", 2, waiting), session.may("operator") && link("Effects", 3));
-  fill(account, h("span", who.name), h("span.quiet", who.roles.join(", ")), h("button", { onclick: () => leave() }, "Sign out"));
+  fill(
+    account,
+    h("span", who.name),
+    h("span.quiet", who.roles.join(", ")),
+    h("button", { onclick: () => leave() }, "Sign out"),
+  );
   async function refresh() {
     const [{ total, more }, { pauses }] = await Promise.all([readInbox(), get("/pauses")]);
     fill(waiting, total && `${total}${more ? "+" : ""}`);
@@ -72,8 +77,20 @@ function leave(reason) {
       setError(error.status === 401 ? new Error("the server does not know that token") : error);
     }
   }
-  const help = ["The server's own is in ", h("code", ".crewledger/token"), ", or make one with ", h("code", "crewledger token create"), "."];
-  const form = [h("h1", "Sign in"), labelled("Token", token), errors, h("button.primary", "Sign in"), h("p.quiet", help)];
+  const help = [
+    "The server's own is in ",
+    h("code", ".crewledger/token"),
+    ", or make one with ",
+    h("code", "crewledger token create"),
+    ".",
+  ];
+  const form = [
+    h("h1", "Sign in"),
+    labelled("Token", token),
+    errors,
+    h("button.primary", "Sign in"),
+    h("p.quiet", help),
+  ];
   fill(main, h("form.panel.sign-in", { onsubmit }, form));
   token.focus();
 }

@@ -43,7 +43,13 @@ function row({ entry, from, to, live }) {
   const style = { "--from": from, "--to": open && live ? 1 : to };
   const summary = h(
     "summary",
-    h("span.what", { style: { "--depth": entry.depth } }, h("span.kind", entry.kind), h("span.name", entry.name), marks),
+    h(
+      "span.what",
+      { style: { "--depth": entry.depth } },
+      h("span.kind", entry.kind),
+      h("span.name", entry.name),
+      marks,
+    ),
     h("span.track", h("span.span", { style })),
     h("span.number", entry.usage.total_tokens && count(entry.usage.total_tokens)),
     h("span.number", entry.seconds !== null && duration(entry.seconds)),

@@ -1,0 +1,188 @@
+"""Retention, erasing, backups and doctor, on real servers and files."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from crewledger.flows import retention
+from crewledger.flows.backup import back_up
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.request import Request
+from crewledger.receipts import StoreError
+from crewledger.receipts import sqlite as our_sqlite
+from support.sidecar import Sidecar
+from support.waiting import wait_until
+from support.world import script
+
+REGISTRY = "support.operated_crews:crews"
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with closing(Jobs.open(tmp_path / "jobs")) as opened:
+        yield opened
+
+
+def test_erase_leaves_no_trace_of_a_job_or_its_copies(operated, tag):
+    secret, spared = f"secret-{tag}", f"spared-{tag}"
+    operated.run(f"{tag}-other", {"a": script(spared, pay=spared)}).raise_for_status()
+    operated.run(tag, dict.fromkeys("abc", script(secret, pay=secret, words=3000)), "three").raise_for_status()
+    for source, fork in ((tag, f"{tag}-fork"), (f"{tag}-fork", f"{tag}-grandchild")):
+        operated.http.post(f"/jobs/{source}/fork", json={"action_id": fork}).raise_for_status()
+        operated.settled(fork)
+    last_task = [event for event in operated.events(tag) if event["event"] == "task_started"][-1]["data"]["task_id"]
+    operated.run(f"{tag}-replay", {"task_id": last_task}, "three", operation="replay").raise_for_status()
+    operated.http.delete(f"/jobs/{tag}-fork", headers={"X-AIP-Archive-Confirmation": f"{tag}-fork"}).raise_for_status()
+    assert operated.stores(secret)
+
+    erased = json.loads(operated.cli("erase", tag, "--json"))
+
+    assert sorted(erased["forks"]) == [f"{tag}-fork", f"{tag}-grandchild", f"{tag}-replay"]
+    assert not operated.stores(secret)
+    assert spared in operated.settled(f"{tag}-other")["output"]["raw"]
+    view = operated.settled(tag)
+    assert (view["status"], view["content_removed"], view["output"]) == ("completed", "erased", None)
+    assert operated.http.post(f"/jobs/{tag}/fork").status_code == 409
+    assert operated.http.get("/audit", params={"action_id": tag}).json()["entries"][0]["action"] == "erased"
+
+
+def test_an_erased_business_receipt_still_stops_a_repeat(operated, world, tag):
+    inputs = {"order": tag, "cents": 9000, "memo": f"secret-{tag}"}
+    operated.submit(tag, inputs, "transfer")
+    [waiting] = wait_until(lambda: operated.http.get(f"/jobs/{tag}").json()["waiting_for"])
+    assert "is running" in operated.cli("erase", tag, code=2)
+    operated.cli("approve", waiting["approval_id"], "--note", f"secret-{tag}")
+    assert operated.settled(tag)["status"] == "completed"
+
+    operated.cli("erase", tag, "--url", operated.url)
+
+    assert not operated.stores(f"secret-{tag}")
+    assert operated.run(tag, inputs, "transfer").status_code == 409
+    assert operated.run(f"{tag}-again", inputs, "transfer").json()["error_type"] == "UnstorableValue"
+    assert world.count[f"effect:{tag}"] == 1
+
+
+def test_erase_waits_for_an_uncertain_effect_to_be_resolved(operated, tag):
+    output = operated.run(tag, {"a": script(tag, pay=f"secret-{tag}", tool="pay_then_time_out")}).json()
+    [effect] = output["uncertain_effects"]
+    assert effect["receipt_id"] in operated.cli("erase", tag, code=2)
+    operated.cli("resolve", effect["receipt_id"], "applied", "--note", f"secret-{tag}")
+    operated.cli("erase", operated.settled(tag)["state_id"])
+    assert not operated.stores(f"secret-{tag}")
+    assert "no job has" in operated.cli("erase", "nobody", code=2)
+
+
+def test_erase_says_when_a_reader_keeps_old_pages(jobs, monkeypatch):
+    monkeypatch.setattr(our_sqlite, "BUSY_SECONDS", 0.05)
+    jobs.database.disconnect()
+    jobs.request_stop(jobs.admit(Request("crew", "job", {"a": "secret"})).action_id, "cancel")
+    with closing(sqlite3.connect(jobs.database.name, isolation_level=None)) as reader:
+        reader.execute("BEGIN").execute("SELECT * FROM inputs").fetchall()
+        with pytest.raises(StoreError, match="try again"):
+            retention.erase(jobs, "job")
+    assert retention.erase(jobs, "job").action_id == "job"
+
+
+def test_prune_goes_by_age_and_through_every_page(jobs, monkeypatch):
+    monkeypatch.setattr(retention, "_JOBS_AT_A_TIME", 2)
+    for name in "abcde":
+        jobs.request_stop(jobs.admit(Request("crew", name)).action_id, "cancel")
+    jobs.admit(Request("crew", "queued"))
+    assert [retention.prune(jobs, days) for days in (1, 0, 0)] == [0, 5, 0]
+    assert [job.content_removed for job in jobs.states.page()] == [None, *["pruned"] * 5]
+
+
+def test_a_server_prunes_what_is_settled_and_repeats_nothing(launch, world, tag):
+    server = launch(REGISTRY=REGISTRY, RETENTION_DAYS=2 / 86_400)
+    server.submit("waits", {}, "question")
+    server.run("doubt", {"a": script(f"{tag}-doubt", pay="x", tool="pay_then_time_out")}).raise_for_status()
+    server.run("tool", {"a": script(tag, pay=f"{tag}-tool")}).raise_for_status()
+    first = server.run("business", {"order": tag}, "transfer").json()
+
+    wait_until(lambda: server.settled("business")["content_removed"] == "pruned")
+
+    kept = [job["action_id"] for job in server.http.get("/jobs").json()["jobs"] if not job["content_removed"]]
+    assert kept == ["doubt", "waits"]
+    assert server.events("business") == []
+    assert server.run("business", {"order": tag}, "transfer").status_code == 409
+    assert server.run("again", {"order": tag}, "transfer").json()["raw"] == first["raw"]
+    assert world.count[f"effect:{tag}"] == 1
+    wait_until(lambda: f"{tag}-tool" not in server.http.get("/receipts").text)
+    assert [r["action_id"] for r in server.http.get("/receipts").json()["receipts"]] == ["business", "tool", "doubt"]
+
+
+def test_a_restored_job_waits_for_review_and_keeps_its_receipts(operated, world, tag, tmp_path):
+    operated.run(f"{tag}-done", {"a": script(f"{tag}-done")}).raise_for_status()
+    world.hold(f"model:{tag}:1")
+    operated.submit(tag, {"a": script(tag, pay=tag)})
+    world.reached(f"model:{tag}:1")
+    made = json.loads(operated.cli("backup", str(tmp_path / "state"), "--json"))
+    world.release(f"model:{tag}:1")
+    assert tag in made["unfinished"] and operated.settled(tag)["status"] == "completed"
+    assert {path.stat().st_mode & 0o077 for path in (tmp_path / "state", *(tmp_path / "state").iterdir())} == {0}
+    assert "not empty" in operated.cli("backup", str(tmp_path / "state"), code=2)
+
+    restored = Sidecar(tmp_path, world.url, REGISTRY=REGISTRY).start()
+    try:
+        held = restored.settled(tag)
+        assert (held["phase"], held["error"]["type"], held["uncertain_outcome"]) == ("needs_review", "Restored", True)
+        assert restored.settled(f"{tag}-done") == operated.settled(f"{tag}-done")
+        restored.http.post(f"/jobs/{tag}/resume").raise_for_status()
+        assert restored.settled(tag)["status"] == "completed"
+        assert world.count[f"effect:{tag}"] == world.count[f"model:{tag}:0"] == 1
+    finally:
+        restored.kill()
+
+
+def test_a_backup_has_the_receipts_of_work_done_while_it_was_taken(jobs, tmp_path, monkeypatch):
+    job, copy_state = jobs.admit(Request("crew", "job")), jobs.database.copy_to
+
+    def copy_then_work(path):
+        copy_state(path)
+        jobs.ledger.apply_once("meanwhile", {}, lambda _: "paid")
+        jobs.ledger.raise_fence(job.id, 9)
+
+    monkeypatch.setattr(jobs.database, "copy_to", copy_then_work)
+    back_up(jobs, tmp_path / "copy")
+    with closing(Jobs.open(tmp_path / "copy")) as copy:
+        assert copy.ledger.get("meanwhile").result == "paid"
+        assert copy.states.get("job").phase == "needs_review"
+        assert copy.ledger.database.read("SELECT * FROM fences") == []
+
+
+def test_a_backup_can_be_fetched_from_a_server(operated, tag, tmp_path):
+    output = operated.run(tag, {"order": tag}, "transfer").json()
+    operated.cli("backup", str(tmp_path / "copy"), "--url", operated.url)
+    with closing(Jobs.open(tmp_path / "copy")) as copy:
+        assert copy.states.get(tag).output == output
+        assert copy.ledger.get(f"transfer:{tag}").status == "applied"
+    assert not list((operated.folder / "state").glob(".partial-*"))
+
+
+def test_doctor_passes_a_sound_server_and_makes_nothing(operated, tmp_path):
+    folder = tmp_path / "new"
+    report = json.loads(operated.cli("doctor", "--json", "--state-file", str(folder / "runs.json")))
+    assert report["ok"] and not folder.exists()
+    assert "transfer" in {check["name"]: check["detail"] for check in report["checks"]}["registry"]
+
+
+def test_doctor_names_each_fault(operated, tmp_path, monkeypatch):
+    folder = tmp_path / "copy"
+    operated.cli("backup", str(folder))
+    folder.chmod(0o755)
+    with open(folder / "flow-state.sqlite3", "r+b") as file:
+        file.seek(-4096, 2)
+        file.write(b"\xff" * 4096)
+    shutil.copy(folder / "flow-state.sqlite3", tmp_path / "before")
+    monkeypatch.setitem(operated.env, "CREWAI_DISABLE_TELEMETRY", "false")
+    flags = ["--state-file", str(folder / "runs.json"), "--registry", "nowhere:crews", "--allowed-operations", "fly"]
+
+    report = json.loads(operated.cli("doctor", "--json", *flags, code=1))
+
+    statuses = {check["name"]: check["status"] for check in report["checks"] if check["name"] != "disk"}
+    failed = dict.fromkeys(("settings", "permissions", "database integrity", "registry"), "failed")
+    assert statuses == failed | {"CrewAI seams": "ok", "egress": "warning"}
+    assert (folder / "flow-state.sqlite3").read_bytes() == (tmp_path / "before").read_bytes()
