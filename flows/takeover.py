@@ -16,6 +16,7 @@ from crewledger.flows import wire
 from crewledger.flows.errors import Conflict
 from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.receipts import StoreError
 from crewledger.receipts.database import ordered_id
 from crewledger.receipts.owners import open_private
@@ -32,7 +33,7 @@ _INTERRUPTED = JobError(
 def import_journal(jobs: Jobs, path: Path) -> None:
     """Add the ids that the store has never had. The file is left as it is, and the same content is read only once."""
     try:
-        if not path.exists():
+        if path.name in (STATE_FILE, LEDGER_FILE) or not path.exists():
             return
         with open_private(path.with_name(f"{path.name}.lock")) as lock:
             portalocker.lock(lock, portalocker.LOCK_EX | portalocker.LOCK_NB)

@@ -73,6 +73,7 @@ def test_cancel_stops_it(server, world, tag, operation):
     assert not (server.folder / "training" / tag).exists()
 
 
+@pytest.mark.slow
 def test_every_operation_and_an_answer_outlive_a_kill(launch, world, tag):
     server = launch(REGISTRY=REGISTRY, MAX_CONCURRENCY=12)
     points = [start_and_hold(server, world, f"{tag}_{operation}", operation)[1] for operation in OPERATIONS]
@@ -118,6 +119,10 @@ def test_batch_items_and_jobs_share_the_slots(server, world, tag):
     assert server.settled(tag)["output"]["count"] == 5
     chunks = [event["data"] for event in server.events(tag) if event["event"] == "chunk"]
     assert "".join(c["content"] for c in chunks if c["item_index"] == 4) == world.answers[f"{tag}-4"][0]
+
+
+def test_the_server_goes_on_when_a_question_expires(server, tag):
+    assert server.run(tag, {}, "impatient").json()["raw"] == "nobody"
 
 
 def test_refusals_leave_no_job(server, tag):

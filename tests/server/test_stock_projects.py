@@ -1,5 +1,6 @@
 """`crewledger serve` with no registry, in each kind of folder that `crewai create` makes."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from support.sidecar import Sidecar
+from support.world import script
 
 BIN = Path(sys.executable).parent
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 @pytest.mark.parametrize("template", ["crew", "crew --classic", "flow", "flow --declarative"])
 def test_the_project_is_found_and_runs(world, tmp_path, template):
     kind, *flags = template.split()
@@ -29,3 +32,19 @@ def test_the_project_is_found_and_runs(world, tmp_path, template):
         assert response.json()["raw"] in ("otters", *world.answers["unscripted"])
     finally:
         server.kill()
+
+
+def test_a_declared_crews_default_inputs_apply(world, tmp_path, tag):
+    agent = {"role": "Writer", "goal": "Write", "backstory": "Careful.", "llm": "openai/gpt-4o-mini"}
+    task = {"name": "write", "description": "{plan} {topic}", "expected_output": "Text", "agent": "writer"}
+    crew = {"name": "notes", "agents": ["writer"], "tasks": [task], "inputs": {"plan": script(tag), "topic": "herons"}}
+    (tmp_path / "agents").mkdir()
+    (tmp_path / "agents" / "writer.jsonc").write_text(json.dumps(agent))
+    (tmp_path / "crew.jsonc").write_text(json.dumps(crew))
+    (tmp_path / "pyproject.toml").write_text('[tool.crewai]\ntype = "crew"\ndefinition = "crew.jsonc"\n')
+    (tmp_path / ".env").write_text("OPENAI_API_KEY=none\n", encoding="utf-8-sig")
+    environment = {name: value for name, value in os.environ.items() if name != "OPENAI_API_KEY"}
+
+    command = [BIN / "crewledger", "start", "--topic", "otters", "--json"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment | {"OPENAI_BASE_URL": f"{world.url}/v1"})
+    assert json.loads(printed)["output"]["tasks_output"][0]["description"] == f"{script(tag)} otters"

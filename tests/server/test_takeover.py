@@ -84,3 +84,8 @@ def test_a_journal_that_is_in_use_or_damaged_stops_start_up(jobs, journal):
     with pytest.raises(StoreError, match="could run again"):
         import_journal(jobs, journal)
     assert jobs.states.page() == []
+
+
+def test_a_database_of_our_own_is_not_taken_for_a_journal(jobs, tmp_path):
+    import_journal(jobs, tmp_path / "state" / "flow-state.sqlite3")
+    assert jobs.states.page() == []

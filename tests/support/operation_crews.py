@@ -6,6 +6,7 @@ import re
 import zlib
 
 from crewai import Agent, Crew, Task
+from crewai.flow import Flow, start
 from crewai.knowledge.source.string_knowledge_source import StringKnowledgeSource
 from crewai.memory.unified_memory import Memory
 from crewai.rag.embeddings.providers.custom.embedding_callable import CustomEmbeddingFunction
@@ -49,6 +50,12 @@ def reviewed() -> Crew:
     return crew
 
 
+class Impatient(Flow):
+    @start()
+    def offer(self) -> str:
+        return self.ask("Anyone?", timeout=0.2) or "nobody"
+
+
 class GatedMemory:
     """A memory backend whose reset is reported to the world."""
 
@@ -66,6 +73,7 @@ def crews() -> dict[str, object]:
         **stock_crews.crews(),
         "coached": Entry(lambda: crew_of("{a}"), feedback=lambda task, answer: "shorter"),
         "reviewed": reviewed,
+        "impatient": Impatient,
         "library": lambda: knowing("Otters hold hands while they sleep"),
         "forgetful": gated_memory,
     }
