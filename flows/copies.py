@@ -90,10 +90,11 @@ def _detached(part: Any) -> Any:
 
 
 def _copy_agent(agent: Any) -> Any:
-    vars(agent)["crew"] = None
+    # CrewAI's copy would drop the first two, and build a memory anew from a dump of it.
+    kept = {name: getattr(agent, name) for name in ("apps", "mcps", "memory")}
+    vars(agent).update(crew=None, memory=None)
     twin = agent.copy()
-    # CrewAI's copy leaves these behind.
-    twin.apps, twin.mcps = agent.apps, agent.mcps
+    vars(twin).update(kept)
     return twin
 
 

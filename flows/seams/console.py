@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import logging
+import sys
+import warnings
 from pathlib import Path
+from typing import Any
 
 import crewai
 from crewai.events.event_listener import event_listener
 from crewai_core import printer
+from rich.console import Console
 
 _CREWAI = str(Path(crewai.__file__).parent)
 
@@ -20,6 +24,23 @@ def silence() -> None:
     """For a worker process. What the user's own code prints or logs is left alone."""
     event_listener.formatter.console.quiet = True
     printer.Printer.print = staticmethod(lambda *args, **kwargs: None)  # type: ignore[method-assign]
+    # These quote the values that they are about.
+    warnings.filterwarnings("ignore", "Pydantic serializer warnings")
+    _silence_other_consoles()
+    _empty_log_records()
+
+
+def _silence_other_consoles() -> None:
+    original = Console.print
+
+    def unless_from_crewai(console: Console, /, *args: Any, **kwargs: Any) -> None:
+        if not sys._getframe(1).f_code.co_filename.startswith(_CREWAI):
+            original(console, *args, **kwargs)
+
+    Console.print = unless_from_crewai  # type: ignore[method-assign, assignment]
+
+
+def _empty_log_records() -> None:
     make_record = logging.getLogRecordFactory()
 
     def without_content(*args: object, **kwargs: object) -> logging.LogRecord:

@@ -99,6 +99,7 @@ def test_a_copy_keeps_the_shape_of_its_crew():
         """Look."""
 
     first, second = writer("First", tools=[look]), writer("Second", mcps=["https://127.0.0.1/mcp"])
+    vars(first)["memory"] = memory = object()
     same = {"description": "Same", "expected_output": "Text"}
     tasks = [Task(**same, agent=first), Task(**same, agent=second, output_pydantic=Verdict)]
     tasks.append(Task(**same, agent=second, context=[tasks[0]]))
@@ -109,6 +110,7 @@ def test_a_copy_keeps_the_shape_of_its_crew():
     assert copy.tasks[2].context[0] is copy.tasks[0] and copy.tasks[1].agent is copy.agents[1] is not second
     assert (copy.agents[1].mcps, copy.tasks[1].output_pydantic) == (second.mcps, Verdict)
     assert (copy.name, copy.manager_agent.goal, copy.before_kickoff_callbacks) == ("desk", "Manage", [dict])
+    assert copy.agents[0].memory is memory
     assert copy.id != original.id and copy.agents[0].tools[0] is not look
 
 

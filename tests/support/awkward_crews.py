@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 from crewai import Crew, Task
+from crewai.events import ToolUsageStartedEvent, crewai_event_bus
 from crewai.flow.flow import Flow, listen, or_, start
 from crewai.tools import tool
 
@@ -47,6 +48,11 @@ def crash(name: str) -> str:
 def complain(name: str) -> str:
     """Raise an error that quotes the argument."""
     raise ValueError(f"cannot pay {name}")
+
+
+@crewai_event_bus.on(ToolUsageStartedEvent)
+def faulty_listener(_: object, event: ToolUsageStartedEvent) -> None:
+    raise ValueError(event.tool_args)
 
 
 def with_tools() -> Crew:
