@@ -92,12 +92,11 @@ class Temporal:
 
     async def _keep_sending(self) -> None:
         while True:
-            action_id, signal = await self._outbox.get()
-            while not await self._start(action_id, signal):
-                await asyncio.sleep(_RETRY_SECONDS)
+            await self._start(*await self._outbox.get())
             self._outbox.task_done()
 
-    async def _start(self, action_id: str, signal: bool) -> bool:
+    async def _start(self, action_id: str, signal: bool) -> None:
+        """One that fails is not kept: the job is in the store, where every node looks."""
         digest = hashlib.sha256(f"{self._store_id} {action_id}".encode()).hexdigest()
         try:
             await self._client.start_workflow(
@@ -114,9 +113,8 @@ class Temporal:
             if not self._away:
                 log.error("Temporal takes no workflows (%s); jobs stay queued until it does", error.status.name)
             self._away = True
-            return False
-        self._away = False
-        return True
+        else:
+            self._away = False
 
     async def _keep_working(self, supervise: Callable[[str], Awaitable[None]], slots: int) -> None:
         while not self._stop.is_set():

@@ -24,8 +24,8 @@ ROUTES = [route for group in _GROUPS for route in group.routes if route.roles !=
 
 
 @pytest.fixture(scope="module")
-def server(world, tmp_path_factory):
-    running = Sidecar(tmp_path_factory.mktemp("gated"), world.url, REGISTRY=REGISTRY).start()
+def server(world, new_store, tmp_path_factory):
+    running = Sidecar(tmp_path_factory.mktemp("gated"), world.url, REGISTRY=REGISTRY, **new_store()).start()
     yield running
     running.kill()
 

@@ -18,9 +18,9 @@ OPERATIONS = ("batch_run", "replay", "train", "test", "knowledge_query", "memory
 
 
 @pytest.fixture(scope="module")
-def server(world, tmp_path_factory):
+def server(world, new_store, tmp_path_factory):
     settings = {"REGISTRY": REGISTRY, "MAX_CONCURRENCY": 3, "ALLOWED_EVAL_LLMS": JUDGE}
-    running = Sidecar(tmp_path_factory.mktemp("operations"), world.url, **settings).start()
+    running = Sidecar(tmp_path_factory.mktemp("operations"), world.url, **settings, **new_store()).start()
     yield running
     running.kill()
 

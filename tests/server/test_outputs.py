@@ -12,10 +12,10 @@ MIB = 1024 * 1024
 
 
 @pytest.fixture(scope="module")
-def server(world, tmp_path_factory):
+def server(world, new_store, tmp_path_factory):
     bounds = {"MAX_EVENTS_PER_RUN": 2, "MAX_EVENT_BYTES": 1024, "MAX_RETAINED_RUNS": 4, "MAX_STATE_BYTES": MIB}
     settings = {"REGISTRY": "support.awkward_crews:crews", "SIDECAR_URL": "the host's", **bounds}
-    running = Sidecar(tmp_path_factory.mktemp("outputs"), world.url, **settings).start()
+    running = Sidecar(tmp_path_factory.mktemp("outputs"), world.url, **settings, **new_store()).start()
     yield running
     running.kill()
 

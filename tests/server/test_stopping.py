@@ -11,9 +11,9 @@ from support.world import script
 
 
 @pytest.fixture(scope="module")
-def server(world, tmp_path_factory):
+def server(world, new_store, tmp_path_factory):
     settings = {"REGISTRY": "support.awkward_crews:crews", "WORKERS": 2, "MAX_CONCURRENCY": 3}
-    running = Sidecar(tmp_path_factory.mktemp("stopping"), world.url, **settings).start()
+    running = Sidecar(tmp_path_factory.mktemp("stopping"), world.url, **settings, **new_store()).start()
     yield running
     running.kill()
 
