@@ -403,7 +403,12 @@ def _release(transaction: Transaction, receipt: Receipt) -> None:
 
 def _perform(intent: Intent, claim: Receipt, *, in_doubt: bool) -> Procedure[tuple[Receipt, BaseException | None]]:
     """Run the effect under its claim. Returns the receipt as it should be settled, and what to raise after that."""
-    verdict, applied = partial(_verdict, claim), partial(_applied, intent, claim)
+    verdict = partial(_verdict, claim)
+
+    def applied(result: Any, *, recovered: bool) -> Receipt:
+        writes = intent.writes()
+        receipt = _applied(intent, claim, result, recovered=recovered)
+        return replace(receipt, writes_json=codec.dumps(writes) if writes else None)
 
     def described(error: BaseException) -> str:
         return intent.scrub(f"{type(error).__name__}: {error}")
@@ -430,8 +435,7 @@ def _perform(intent: Intent, claim: Receipt, *, in_doubt: bool) -> Procedure[tup
         # That a repeat did nothing says nothing about the first try.
         nothing_happened = not in_doubt and (isinstance(error, NotApplied) or not began)
         return verdict("not_applied" if nothing_happened else "uncertain", error=described(error)), error
-    writes = intent.writes()
-    return replace(applied(result, recovered=False), writes_json=codec.dumps(writes) if writes else None), None
+    return applied(result, recovered=False), None
 
 
 def _verdict(claim: Receipt, status: Status, **fields: Any) -> Receipt:

@@ -146,7 +146,7 @@ class _Performance:
         try:
             if receipt.recovered:
                 self.result = self.recover(receipt)
-                restore_writes(scope.holders, writes, run.journal.tick())
+                restore_writes(scope.holders, None if self.watch else writes)
             elif receipt.unstorable:
                 run.unstored[self.operation_id] = self.result
         except UnstorableValue as refusal:
@@ -171,7 +171,7 @@ class _Performance:
             raise NotApplied("the job was stopped before the effect began") from stop
         if self.record.body["gated"] and gate.payload_changed(self.call):
             raise NotApplied("the arguments were changed after they were approved")
-        self.watch = Watch(self.scope, self.scope.holders)
+        self.watch = self.watch or Watch(self.scope, self.scope.holders)
         try:
             self.result = yield from calls.inside(self.scope, self.call.body)
         except BaseException as error:
@@ -182,6 +182,8 @@ class _Performance:
         return self.result
 
     def ask(self, reconcile: Callable[..., Any]) -> Procedure[Any]:
+        # It may write to the state what the effect did not live to write.
+        self.watch = Watch(self.scope, self.scope.holders)
         with self.scope.off_the_record().current():
             result = yield partial(self.call.arguments.pass_to, reconcile)
         self.run.unstored[self.operation_id] = result

@@ -54,7 +54,7 @@ def replay(scope: Scope, record: Record, holders: tuple[Holder, ...] = ()) -> An
     try:
         if record.key not in run.seen:
             run.recorder.count_replay(record, run.journal.tokens_within(record))
-            restore_writes((*scope.holders, *holders), record.body.get("writes"), record.ended or 0)
+            restore_writes((*scope.holders, *holders), record.body.get("writes"))
             run.seen.add(record.key)
         if record.key in run.unstored:
             return run.unstored[record.key]

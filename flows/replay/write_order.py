@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from math import inf
+from itertools import count
 
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
@@ -14,8 +14,10 @@ from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
 class WriteOrder:
     def __init__(self, journal: Journal, seen: set[str]) -> None:
         self._journal, self._seen = journal, seen
-        writers = (record for record in journal.records.values() if record.body.get("writes"))
-        self._due = deque(sorted(filter(self._is_put_back, writers), key=lambda record: record.ended or inf))
+        writers = [record for record in journal.records.values() if record.body.get("writes")]
+        #: Numbers each look at what a call has written. Calls get their records in another order than that.
+        self.stamps = count(1 + max(map(_stamp, writers), default=0))
+        self._due = deque(sorted(filter(self._is_put_back, writers), key=_stamp))
         self._awaited_since: float | None = None
         self._lock = threading.Lock()
 
@@ -31,7 +33,7 @@ class WriteOrder:
                 if first.key not in self._seen:
                     if record and record.key in (first.key, *enclosing(first.key)):
                         return False
-                    if record and replays and (record.ended or 0) <= (first.ended or inf):
+                    if record and replays and _stamp(record) <= _stamp(first):
                         return False
                     self._awaited_since = self._awaited_since or now
                     if now - self._awaited_since < patience:
@@ -45,3 +47,7 @@ class WriteOrder:
         return record.key not in self._journal.retries and not any(
             outer.kind in SKIPPED and (self._journal.replays(outer) or outer.body.get("happened")) for outer in around
         )
+
+
+def _stamp(record: Record) -> int:
+    return int(max(part["stamp"] for parts in record.body["writes"] for part in parts))

@@ -105,7 +105,7 @@ class _Window:
         if since and (patch := since.changes_to(self.holder.snapshot())):
             # Another step may write the same field before this is put back, and then it no longer fits.
             expects = [[op[1][:2], since.digest(op[1][:2])] for op in patch] if self._contested else []
-            self.parts.append({"patch": patch, "expects": expects})
+            self.parts.append({"patch": patch, "expects": expects, "stamp": next(self.scope.run.write_order.stamps)})
 
 
 class Watch:
@@ -123,7 +123,7 @@ class Watch:
         return parts if any(parts) else None
 
 
-def restore_writes(holders: tuple[Holder, ...], writes: list[list[dict[str, Any]]] | None, ended: int) -> None:
+def restore_writes(holders: tuple[Holder, ...], writes: list[list[dict[str, Any]]] | None) -> None:
     for holder, parts in zip(holders, writes or (), strict=False):
         with holder.lock:
             for part in parts:
@@ -134,9 +134,9 @@ def restore_writes(holders: tuple[Holder, ...], writes: list[list[dict[str, Any]
                 patches.apply(part["patch"], holder.values)
                 # Parallel calls replay in any order, and the one that ended last saw the writes of all.
                 later = []
-                while holder.restored and holder.restored[-1][0] > ended:
+                while holder.restored and holder.restored[-1][0] > part["stamp"]:
                     later.append(holder.restored.pop())
-                holder.restored.append((ended, part["patch"]))
+                holder.restored.append((part["stamp"], part["patch"]))
                 for entry in reversed(later):
                     patches.apply(entry[1], holder.values)
                     holder.restored.append(entry)

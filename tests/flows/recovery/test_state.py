@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from collections import namedtuple
 
 import pytest
 from crewai.flow.flow import Flow, and_, listen, or_, start
@@ -189,6 +190,55 @@ def test_a_new_write_is_not_undone_by_the_replay_of_a_call_beside_it(lab):
     lab.start(ParallelWriters, kill="by itself")
 
     assert json.loads(answer(lab.recover())) == ["a", "b"]
+
+
+class SlowToRecord(namedtuple("SlowToRecord", "")):
+    """A result that holds up its own record, after what its call wrote has been noted."""
+
+    noted, may_go_on = threading.Event(), threading.Event()
+
+    def _asdict(self):
+        self.noted.set()
+        self.may_go_on.wait()
+        return {}
+
+
+@resumable
+class RecordedOutOfOrder(Flow[Books]):
+    @start()
+    async def work(self):
+        first = first_time("attempt")
+
+        def second_write():
+            SlowToRecord.noted.wait(None if first else 0)
+            read_only(lambda name: self.state.log.append(name))("b")
+            SlowToRecord.may_go_on.set()
+
+        first_write = read_only(lambda: self.state.log.append("a") or SlowToRecord())
+        await asyncio.gather(asyncio.to_thread(first_write), asyncio.to_thread(second_write))
+        return self.state.log
+
+
+def test_writes_go_back_in_the_order_they_were_made_not_recorded(lab):
+    lab.start(RecordedOutOfOrder, kill="after-step")
+
+    assert json.loads(answer(lab.recover())) == ["a", "b"]
+
+
+@resumable
+class Reconciled(Flow[Books]):
+    @start()
+    def work(self):
+        effect(reconcile=lambda: self.state.log.append("found"))(lambda: self.state.log.append("paid"))()
+        return self.state.log
+
+
+@pytest.mark.parametrize("kill", ["after-receipt", "after-step"])
+def test_what_reconcile_wrote_is_kept_like_the_effects_own_writes(lab, kill):
+    lab.start(Reconciled, kill="after-effect")
+    lab.recover(kill=kill)
+
+    assert json.loads(answer(lab.recover())) == ["found"]
 
 
 def test_an_id_in_the_inputs_names_state_that_the_flows_own_persistence_holds(lab):

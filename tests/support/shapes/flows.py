@@ -285,6 +285,7 @@ class step_that_returns_the_state(Flow[Books]):
 
 def writer(flow: Flow[Books]) -> Any:
     @tool("pay")
+    @effect(idempotent=True)
     def pay(name: str) -> str:
         """Pay someone."""
         flow.state.log.append(name)
