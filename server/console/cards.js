@@ -72,7 +72,7 @@ export function feedbackCard({ action_id, request_id, step, task_name, message, 
     { onsubmit },
     labelled("Your feedback", text),
     errors,
-    h(".actions", h("button.primary", "Send feedback"), choices),
+    h(".actions", h("button.primary", "Send feedback"), choices && h("span.quiet", "or"), choices),
   );
   return card(
     "awaiting_feedback",

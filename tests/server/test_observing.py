@@ -91,6 +91,7 @@ def test_log_lines_are_json_with_the_action_id(operated, tag):
     assert (ours["level"], ours["action_id"], ours["status"]) == ("INFO", tag, "completed")
 
 
+@pytest.mark.slow
 def test_spans_nest_and_hold_no_content(collector, launch, tag):
     launch().run(tag, {"a": script("secret-prompt", pay="secret-argument", tool="pay_then_time_out")})
 

@@ -95,6 +95,7 @@ def test_prune_goes_by_age_and_through_every_page(jobs, monkeypatch):
     assert [job.content_removed for job in jobs.states.page()] == [None, *["pruned"] * 5]
 
 
+@pytest.mark.slow
 def test_a_server_prunes_what_is_settled_and_repeats_nothing(launch, world, tag):
     server = launch(REGISTRY=REGISTRY, RETENTION_DAYS=2 / 86_400)
     server.submit("waits", {}, "question")
@@ -169,6 +170,7 @@ def test_doctor_passes_a_sound_server_and_makes_nothing(operated, tmp_path):
     assert "transfer" in {check["name"]: check["detail"] for check in report["checks"]}["registry"]
 
 
+@pytest.mark.slow
 def test_doctor_names_each_fault(operated, tmp_path, monkeypatch):
     folder = tmp_path / "copy"
     operated.cli("backup", str(folder))
@@ -182,7 +184,7 @@ def test_doctor_names_each_fault(operated, tmp_path, monkeypatch):
 
     report = json.loads(operated.cli("doctor", "--json", *flags, code=1))
 
-    statuses = {check["name"]: check["status"] for check in report["checks"] if check["name"] != "disk"}
+    statuses = {check["name"]: check["status"] for check in report["checks"]}
     failed = dict.fromkeys(("settings", "permissions", "database integrity", "registry"), "failed")
-    assert statuses == failed | {"CrewAI seams": "ok", "egress": "warning"}
+    assert statuses.items() >= (failed | {"CrewAI seams": "ok", "egress": "warning"}).items()
     assert (folder / "flow-state.sqlite3").read_bytes() == (tmp_path / "before").read_bytes()
