@@ -12,14 +12,14 @@ from pathlib import Path
 
 import click
 
-from benchmarks import PEERS, ROOT, rows_in_process, rows_lifecycle, rows_server, rows_stored
+from benchmarks import PEERS, ROOT, rows_in_process, rows_lifecycle, rows_operating, rows_server, rows_stored
 from benchmarks.bench import Bench, Row
 from benchmarks.report import Figure, machine, tables
 from crewledger.flows.seams import keep_crewai_offline
 
 ROWS: dict[str, Row] = {
     row.__name__.replace("_", "-"): row
-    for module in (rows_server, rows_in_process, rows_stored, rows_lifecycle)
+    for module in (rows_server, rows_in_process, rows_stored, rows_lifecycle, rows_operating)
     for row in module.ROWS
 }
 

@@ -21,7 +21,7 @@ def stored(bench: Bench) -> Iterator[Figure]:
     """The same work with 100,000 jobs stored."""
     count = bench.scaled(100_000)
     full, empty = f"{count:,} stored", "empty"
-    folders = {full: _filled(bench, count), empty: bench.folder()}
+    folders = {full: filled(bench, count), empty: bench.folder()}
     results: dict[tuple[str, str], dict[str, float]] = {}
     for name, folder in folders.items():
         with bench.server(US, CLIENTS, folder=folder) as server:
@@ -41,7 +41,7 @@ def stored(bench: Bench) -> Iterator[Figure]:
         yield Figure(STORED, work, unit, values, {empty: 0.9})
 
 
-def _filled(bench: Bench, count: int) -> Path:
+def filled(bench: Bench, count: int) -> Path:
     """Run one real job with a tool call, and copy every row that it left under new ids."""
     folder = bench.folder()
     with bench.server(US, 1, folder=folder) as server:
