@@ -41,7 +41,7 @@ def adopt_memories(target: Any) -> None:
         memory = getattr(held, "_memory", held)
         stock = isinstance(memory, Memory) and type(memory._storage).__module__.endswith(".lancedb_storage")
         if stock and memory.storage == "lancedb" and factory.resolve_memory_storage("lancedb").__class__ is _OwnStorage:
-            memory._storage = _OwnStorage(memory._storage)  # type: ignore[assignment]
+            memory._storage = _OwnStorage(memory._storage)
 
 
 class _OwnStorage:
