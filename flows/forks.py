@@ -60,10 +60,12 @@ def _named(records: list[Record], from_step: str) -> Record:
 
 def _before(records: list[Record], cut: Record) -> list[Record]:
     around = set(enclosing(cut.key))
+    # It may have had several tries, or none that ended. What follows from it begins after the first end.
+    ended = min((record.ended for record in records if record.key == cut.key and record.ended), default=inf)
 
     def beside(record: Record) -> bool:
         """Whether it ran side by side with the step that is redone, and so is no part of what follows that."""
-        return record.scope == cut.scope and record is not cut and record.began < (cut.ended or inf) and cut.finished
+        return record.scope == cut.scope and record.began < ended
 
     whole = {
         record.key
@@ -71,7 +73,7 @@ def _before(records: list[Record], cut: Record) -> list[Record]:
         if record.scope in around | {""} and record.key not in around and (record.began < cut.began or beside(record))
     } - {cut.key}
     # Steps that were recorded together with one that is entered again have no state of their own to leave.
-    groups = {record.body.get("group") for record in records if record is cut or record.key in around} - {None}
+    groups = {record.body.get("group") for record in records if record.key in around | {cut.key}} - {None}
     kept = [r for r in records if r.key in around or not whole.isdisjoint((r.key, *enclosing(r.key)))]
     for record in kept:
         if record.key in around or record.body.get("group") in groups:

@@ -1,12 +1,14 @@
 """A fork keeps finished work, and past `from_step` does it anew."""
 
+import asyncio
+
 import pytest
-from crewai.flow.flow import Flow, listen, start
+from crewai.flow.flow import Flow, and_, listen, start
 
 from crewledger.flows import InvalidRequest, effect
 from crewledger.flows.testing import ScriptedModel, happened
-from support.lab import JOB, answer
-from support.shapes.flows import Books, parallel_steps_and_join, router_loop
+from support.lab import JOB, answer, first_time
+from support.shapes.flows import Books, parallel_steps_and_join, post, router_loop
 from support.shapes.parts import bank, clerk, crew_of, pays
 
 
@@ -70,3 +72,35 @@ def test_a_step_that_ran_beside_from_step_keeps_its_effects(lab):
 
     assert answer(fork(lab, from_step="right")) == "2 sent b posted c"
     assert sorted(effect.split("'")[1] for effect in lab.facts("left")) == list("abccdd")
+
+
+class OneSideFails(Flow[Books]):
+    def __init__(self):
+        super().__init__()
+        self.posted = asyncio.Event()
+
+    @start()
+    async def shaky(self):
+        await self.posted.wait()
+        self.state.passes += 1
+        if first_time("failure"):
+            raise ConnectionError
+
+    @start()
+    async def sound(self):
+        self.state.log.append(await post("a"))
+        self.posted.set()
+
+    @listen(and_(shaky, sound))
+    def report(self):
+        return f"{self.state.passes} {self.state.log}"
+
+
+@pytest.mark.parametrize("resumed", [False, True], ids=["failed", "tried twice"])
+def test_so_does_one_beside_a_step_that_failed(lab, resumed):
+    assert lab.start(OneSideFails).status == "failed"
+    if resumed:
+        assert answer(lab.resume()) == "1 ['posted a']"
+
+    assert answer(fork(lab, from_step="shaky")) == "1 ['posted a']"
+    assert lab.facts("left") == ["post(name='a')"]
