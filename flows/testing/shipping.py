@@ -43,7 +43,7 @@ class Parcel:
     def of(cls, value: Any) -> Parcel:
         buffer = io.BytesIO()
         _Pickler(buffer).dump(value)
-        files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+        files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
         path = [os.path.abspath(folder) for folder in sys.path]
         filters = cloudpickle.dumps([each for each in warnings.filters if each[0] in ("error", "ignore")])
         return cls(buffer.getvalue(), dict(os.environ), os.getcwd(), path, files, filters)
@@ -84,9 +84,9 @@ def patches_left_behind() -> list[str]:
 
     return [
         f"{module_name}.{name}"
-        for module_name, module in list(sys.modules.items())
+        for module_name, module in sys.modules.copy().items()
         if (file := getattr(module, "__dict__", {}).get("__file__")) and not _TEST_FILE.search(file)
-        for name, value in list(vars(module).items())
+        for name, value in vars(module).copy().items()
         if is_patch(value)
     ]
 
@@ -99,9 +99,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._names = {
             id(value): f"{module_name}:{name}"
             # Oldest last, so that the module that made a value wins over those that imported it.
-            for module_name, module in reversed(list(sys.modules.items()))
+            for module_name, module in reversed(sys.modules.copy().items())
             if module_name != "__main__" and getattr(module, "__dict__", {}).get("__file__")
-            for name, value in list(vars(module).items())
+            for name, value in vars(module).copy().items()
             if type(value) in (object, ContextVar) or BaseModel in type(value).__mro__
         }
 
