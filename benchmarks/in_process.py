@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypedDict
 
+from crewai_core.printer import set_suppress_console_output
+
 from benchmarks.bench import expect
 from benchmarks.load import new_id
 from benchmarks.report import US
@@ -29,11 +31,7 @@ def _ballast(size: int) -> list[dict[str, Any]]:
 def _counting_flow(steps: int, size: int) -> Any:
     """One step to start, then a loop of two. Each adds one to a counter."""
     from crewai.flow.flow import Flow, listen, or_, router, start
-    from crewai_core.printer import set_suppress_console_output
     from pydantic import BaseModel
-
-    # Nobody is timed drawing panels or opening a memory that the Flow does not use.
-    set_suppress_console_output(True)
 
     class Count(BaseModel):
         count: int = 0
@@ -42,6 +40,7 @@ def _counting_flow(steps: int, size: int) -> Any:
     def define(decorate: Callable[[type], type] = lambda kind: kind) -> type:
         @decorate
         class Counting(Flow[Count]):
+            # Nobody is timed opening a memory that the Flow does not use.
             _skip_auto_memory = True
 
             @start()
@@ -202,6 +201,8 @@ def _median_seconds(once: Once, repeats: int) -> float:
 
 
 def main(name: str, *cases: str) -> None:
+    # Nobody is timed drawing panels.
+    set_suppress_console_output(True)
     contestant = CONTESTANTS[name]()
     medians = []
     for method, repeats, *arguments in (case.split(":") for case in cases):

@@ -159,7 +159,7 @@ class States:
         state_json = job.model_dump_json()
 
         def write(transaction: Transaction) -> None:
-            if not _save(transaction, job, state_json, step, "fence", job.fence):
+            if not _save(transaction, job, state_json, step, "fence", job.fence, reindex=job.phase != "executing"):
                 raise Fenced(f"job {job.id} has been stopped or taken over")
             append_events(transaction, job.id, job.event_count - len(events), events)
             count_change(transaction, job, step, events, counts)
@@ -202,11 +202,22 @@ def delete_content(transaction: Transaction, state_id: str) -> None:
         transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [state_id])
 
 
-def _save(transaction: Transaction, job: JobState, state_json: str, step: str, guard: str, expected: int) -> bool:
+def _save(
+    transaction: Transaction,
+    job: JobState,
+    state_json: str,
+    step: str,
+    guard: str,
+    expected: int,
+    *,
+    reindex: bool = True,
+) -> bool:
+    """An attempt's progress changes no indexed column, and naming one would write that index's page again."""
+    columns = "status = ?, phase = ?, deadline = ?, answer_due = ?, prunable_since = ?, fence = ?, " if reindex else ""
+    values = (job.status, job.phase, job.deadline, answer_due(job), job.finished_at, job.fence) if reindex else ()
     if not transaction.execute(
-        "UPDATE jobs SET status = ?, phase = ?, deadline = ?, answer_due = ?, prunable_since = ?, fence = ?, "
-        f"revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
-        (job.status, job.phase, job.deadline, answer_due(job), job.finished_at, job.fence, job.action_id, expected),
+        f"UPDATE jobs SET {columns}revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
+        (*values, job.action_id, expected),
     ).rowcount:
         return False
     transaction.execute(
