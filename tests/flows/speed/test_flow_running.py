@@ -1,0 +1,223 @@
+"""Flows run in a job as they do in stock CrewAI, and their listeners see the same."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from crewai import LLM, Agent, Crew, Task
+from crewai.events import BaseEventListener, crewai_event_bus
+from crewai.events.base_events import BaseEvent
+from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
+from crewai.flow.flow import Flow, and_, listen, or_, router, start
+from crewai.hooks import register_before_llm_call_hook, unregister_before_llm_call_hook
+from crewai.utilities import file_store
+from pydantic import BaseModel
+
+from crewledger.flows import seams
+from crewledger.receipts.codec import subclasses
+from support.world import script
+
+PATIENCE = 60
+
+
+class Trail(BaseModel):
+    steps: list[str] = []
+
+
+class Wired(Flow[Trail]):
+    _skip_auto_memory = True
+
+    @start()
+    def first(self):
+        self.state.steps.append("first")
+
+    @listen(or_(first, "again"))
+    def work(self):
+        self.state.steps.append("work")
+
+    @router(work)
+    def decide(self):
+        return "again" if len(self.state.steps) < 4 else "enough"
+
+    @listen(and_(first, "enough"))
+    def joined(self):
+        self.state.steps.append("joined")
+
+    @listen(or_(and_(joined, first), "never"))
+    def last(self):
+        return [*self.state.steps, "last"]
+
+
+def crew(world, text, **model):
+    llm = LLM(model="openai/gpt-4o-mini", base_url=f"{world.url}/v1", api_key="none", **model)
+    agent = Agent(role="Clerk", goal="Settle", backstory="Careful.", llm=llm)
+    return Crew(agents=[agent], tasks=[Task(description=text, expected_output="Text", agent=agent)])
+
+
+def test_joins_and_loops_fire_alike_and_flows_share_no_state(either_way):
+    flows = either_way(lambda: [Wired(), Wired()])
+    assert either_way(lambda: [flow.kickoff() for flow in flows]) == [["first", *["work"] * 3, "joined", "last"]] * 2
+    assert flows[0].state.id != flows[1].state.id
+
+
+def test_steps_that_are_triggered_together_run_side_by_side(either_way):
+    both = threading.Barrier(2, timeout=PATIENCE)
+
+    class Forked(Flow):
+        _skip_auto_memory = True
+
+        @start()
+        def left(self):
+            pass
+
+        @start()
+        def right(self):
+            both.wait()
+
+        @listen(left)
+        def after_left(self):
+            both.wait()
+
+        @listen(and_(after_left, right))
+        def met(self):
+            return "met"
+
+    assert either_way(lambda: Forked().kickoff()) == "met"
+
+
+def test_a_plain_step_finds_no_loop_and_may_run_its_own(either_way):
+    class Nested(Flow):
+        _skip_auto_memory = True
+
+        @start()
+        def step(self):
+            for find in (asyncio.get_running_loop, asyncio.get_event_loop):
+                with pytest.raises(RuntimeError):
+                    find()
+            return asyncio.run(asyncio.sleep(0, "ran"))
+
+    assert either_way(lambda: Nested().kickoff()) == "ran"
+
+
+def test_a_plain_step_may_wait_on_the_loop_of_an_async_one(either_way):
+    loops = []
+
+    class Mixed(Flow):
+        _skip_auto_memory = True
+
+        @start()
+        async def first(self):
+            loops.append(asyncio.get_running_loop())
+
+        @listen(first)
+        def second(self):
+            return asyncio.run_coroutine_threadsafe(asyncio.sleep(0, "served"), loops[0]).result(PATIENCE)
+
+    assert either_way(lambda: Mixed().kickoff()) == "served"
+
+
+def test_a_lone_step_costs_no_thread(in_job):
+    class Lone(Flow):
+        @start()
+        def step(self):
+            return threading.get_ident()
+
+    assert in_job(lambda: Lone().kickoff() == threading.get_ident())
+
+
+def test_many_threads_may_be_the_first_to_build_a_flow():
+    seams.install()
+    steps = {f"step_{n}": start()(lambda self: None) for n in range(200)}
+    wide = type("Wide", (Flow,), {"__module__": __name__, **steps})
+    together = threading.Barrier(8, timeout=PATIENCE)
+    with ThreadPoolExecutor(8) as pool:
+        definitions = list(pool.map(lambda _: (together.wait(), wide.flow_definition())[1], range(8)))
+    assert len({id(definition) for definition in definitions}) == 1
+
+
+def gist(event):
+    state = getattr(event, "state", None) or {}
+    return event.type, getattr(event, "method_name", None), tuple(state.get("steps", ()))
+
+
+@pytest.fixture
+def heard():
+    """The events that a listener to everything gets while a function runs."""
+    events, kinds = [], {kind for kind in subclasses(BaseEvent) if "Env" not in kind.__name__}
+
+    def hear(_, event):
+        events.append(event)
+
+    class Listener(BaseEventListener):
+        def setup_listeners(self, bus):
+            for kind in kinds:
+                bus.on(kind)(hear)
+
+    def during(function):
+        events.clear()
+        function()
+        crewai_event_bus.flush()
+        return sorted((gist(event) for event in events if getattr(event, "flow_name", "") != "Host"), key=repr)
+
+    Listener()
+    yield during
+    for kind in kinds:
+        crewai_event_bus.off(kind, hear)
+
+
+def test_listeners_get_the_same_events_with_the_same_state(heard, in_job, world, tag):
+    def work():
+        Wired().kickoff()
+        crew(world, script(tag, words=3), stream=True).kickoff()
+
+    stock = heard(work)
+    assert ("method_execution_finished", "joined", ("first", "work", "work", "work", "joined")) in stock
+    assert stock.count(("llm_stream_chunk", None, ())) == 3
+    assert heard(lambda: in_job(work)) == stock
+
+
+def test_a_stream_sink_gets_the_same_events_in_the_same_order(in_job):
+    def work():
+        events = []
+        token = add_stream_sink(lambda _, event: events.append(gist(event)))
+        Wired().kickoff()
+        reset_stream_sinks(token)
+        return [event for event in events if event[0].startswith(("flow", "method"))]
+
+    assert in_job(work) == work()
+
+
+def test_hooks_run_and_a_flow_counts_its_tokens(either_way, world, tag):
+    prompts = []
+
+    def hook(context):
+        prompts.append(context.messages[-1]["content"])
+
+    class Asking(Flow):
+        _skip_auto_memory = True
+
+        @start()
+        def ask(self):
+            crew(world, script(tag)).kickoff()
+
+    def work():
+        (flow := Asking()).kickoff()
+        return flow.usage_metrics.total_tokens
+
+    register_before_llm_call_hook(hook)
+    try:
+        assert either_way(work) == 15
+    finally:
+        unregister_before_llm_call_hook(hook)
+    assert [tag in prompt for prompt in prompts] == [True]
+
+
+def test_a_file_store_that_exists_is_asked(either_way, monkeypatch):
+    class Store:
+        async def get(self, key):
+            return {"file": key}
+
+    assert either_way(lambda: file_store.get_all_files("id")) is None
+    monkeypatch.setattr(file_store, "_file_store", Store())
+    assert either_way(lambda: file_store.get_all_files("id")) == {"file": "crew:id"}
