@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -26,6 +27,13 @@ def install() -> None:
     MCPToolWrapper._execute_tool_with_timeout  # noqa: B018
     instead(MCPNativeTool, "_run", partial(_once, _send))
     instead(MCPToolWrapper, "_run", partial(_once, lambda tool, given: tool._execute_tool_with_timeout(**given)))
+
+
+def shown_name(tool: Any) -> str:
+    """CrewAI names an MCP tool after its server's command line or address, and either may hold a secret."""
+    if not isinstance(tool, MCPNativeTool | MCPToolWrapper):
+        return str(tool.name)
+    return f"mcp_{hashlib.sha256(tool.server_name.encode()).hexdigest()[:6]}_{tool.original_tool_name}"
 
 
 def as_failure(tool: Any, error: McpToolError) -> ToolFailure:

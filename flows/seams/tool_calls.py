@@ -24,7 +24,7 @@ from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.run import note_stray_call
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.seams.mcp_calls import McpToolError, as_failure
+from crewledger.flows.seams.mcp_calls import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.flows.seams.reading_tools import only_reads
 from crewledger.receipts.procedure import Procedure
@@ -71,17 +71,17 @@ def _off_the_record(scope: Scope | None, tool: Any, function: Callable[..., Any]
     """A tool is about to run where it gets no receipt, and so could spend no approval."""
     conduct = _conduct(None, tool, function)
     if conduct.approval:
-        raise NoRunInScope(f"the tool {tool.name!r} needs approval, and was called where no job can ask for one")
+        raise NoRunInScope(f"the tool {shown_name(tool)!r} needs approval, and was called where no job can ask for one")
     if scope:
         _require_allowed(scope, tool)
     elif conduct.kind != "read":
-        note_stray_call(tool.name)
+        note_stray_call(shown_name(tool))
 
 
 def _require_allowed(scope: Scope, tool: Any) -> None:
     # CrewAI's reader of long results only gives back what an allowed tool returned.
     if scope.run.limits.policy.allowed_tools is not None and not isinstance(tool, DeferredToolResultReader):
-        scope.run.limits.require_allowed(scope, *_names(tool))
+        scope.run.limits.require_allowed(scope, shown_name(tool), *_names(tool))
 
 
 def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
@@ -93,7 +93,7 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
     conduct = _conduct(scope, tool, function)
     try:
         if conduct.kind != "resumable":
-            return (yield from tool_call(scope, tool.name, conduct, function, args, kwargs, tool))
+            return (yield from tool_call(scope, shown_name(tool), conduct, function, args, kwargs, tool))
         asked = fingerprint([repr(args), repr(sorted(kwargs.items()))])
         stem = f"{calls.slug(tool.name)}.{asked.loose}"
         inner, record, _ = yield from calls.open_container(scope, "delegation", tool.name, stem, asked.exact)

@@ -1,5 +1,7 @@
 """Tools of an MCP server, which runs as a process of its own and keeps its own count."""
 
+import re
+
 from crewai.mcp import client
 from crewai.tools.mcp_tool_wrapper import MCPToolWrapper
 
@@ -14,10 +16,10 @@ def payments(lab):
     return (lab.folder / "payments").read_text().split()
 
 
-def test_a_call_cut_short_is_uncertain(lab):
+def test_a_call_cut_short_is_uncertain_and_is_named_without_its_servers_command_line(lab):
     lab.start(lambda: mcp_crew("a"), kill="after-effect")
 
-    assert stop(lab.recover()).startswith("OutcomeUncertain")
+    assert re.match(r"OutcomeUncertain: the effect 'mcp_\w{6}_pay'", stop(lab.recover()))
     assert payments(lab) == ["a"]
 
 

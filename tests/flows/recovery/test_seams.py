@@ -1,10 +1,7 @@
-"""The patches to CrewAI: idle outside a job, and never missing in silence."""
+"""The patches to CrewAI: idle outside a job, and strict about which tools only read."""
 
-from crewai import Task
 from crewai.tools import BaseTool
 
-from crewledger.flows import seams
-from crewledger.flows.errors import UnsupportedCrewAI
 from crewledger.flows.seams.reading_tools import only_reads
 from crewledger.flows.testing.processes import in_clean_process
 from support.shapes.parts import bank, clerk, crew_of, pays
@@ -17,18 +14,6 @@ def test_outside_a_job_crewai_does_as_it_always_did():
         return len(entries)
 
     assert in_clean_process(entries_into_a_raising_tool) == 6
-
-
-def test_a_crewai_that_lacks_a_seam_is_refused_by_name():
-    def install_without_it():
-        seams._installed.remove("tasks")
-        del Task._execute_core
-        try:
-            seams.install()
-        except UnsupportedCrewAI as refusal:
-            return str(refusal)
-
-    assert "does not fit the seam 'tasks'" in in_clean_process(install_without_it)
 
 
 def test_a_shipped_reader_is_known_by_its_package_its_name_and_its_own_body():

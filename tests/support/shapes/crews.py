@@ -310,7 +310,7 @@ def knowledge():
 
 
 def mcp_crew(*names: str) -> Crew:
-    arguments = ["-S", str(Path(__file__).parents[1] / "mcp_bank.py"), str(Path("payments").absolute())]
+    arguments = ["-S", str(Path(__file__).parents[1] / "mcp_bank.py"), "payments"]
     bank = MCPServerStdio(command=sys.executable, args=arguments)
 
     class FindsTheTool(ScriptedModel):
