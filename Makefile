@@ -5,7 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-strict test-browser test-cluster lint lock
+.PHONY: demo test test-slow test-strict test-browser test-cluster lint lock bench
 
 demo: $(READY)
 	$(BIN)/crewledger serve --demo $(ARGS)
@@ -35,6 +35,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# docs/benchmarks.md has the method. ARGS takes row names and --quick.
+bench: $(READY)
+	@$(BIN)/python -m benchmarks $(ARGS)
 
 # Needs uv. The lock holds versions and hashes, and no address.
 lock:

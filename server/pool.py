@@ -6,7 +6,6 @@ import asyncio
 import itertools
 import json
 import logging
-import multiprocessing
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from crewledger.flows.errors import RegistryError
+from crewledger.server.fork_server import processes
 from crewledger.server.reaper import Reaper
 from crewledger.server.settings import Settings
 from crewledger.server.worker import kill_tree, work
@@ -24,8 +24,6 @@ log = logging.getLogger("crewledger")
 #: "died": its worker is gone. "unborn": its worker never became ready.
 Ending = Literal["ended", "broken", "abandoned", "died", "unborn"]
 
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["crewledger.server.preload"])
 _tickets = itertools.count()
 
 
@@ -82,7 +80,7 @@ class Worker:
             ours, theirs = socket.socketpair()
             with ours:
                 with theirs:
-                    process = _processes.Process(target=work, args=(theirs, settings), name="crewledger-worker")
+                    process = processes.Process(target=work, args=(theirs, settings), name="crewledger-worker")
                     await asyncio.to_thread(process.start)
                 self.pid = process.pid
                 self._on_pid()

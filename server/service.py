@@ -6,6 +6,7 @@ import asyncio
 import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
@@ -29,6 +30,9 @@ from crewledger.server.worker import open_jobs
 
 log = logging.getLogger("crewledger")
 
+# Each admission holds one while it waits for a sync. With more of them, more share that sync, and reads get past.
+_STORE_THREADS = 32
+
 
 def serve_until_stopped(settings: Settings, on_ready: Callable[[str], None], *, http: bool = True) -> None:
     configure_logging(settings.log_format)
@@ -48,6 +52,7 @@ def serve_until_stopped(settings: Settings, on_ready: Callable[[str], None], *, 
 
 
 async def _serve(settings: Settings, jobs: Jobs, on_ready: Callable[[str], None], *, http: bool) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_STORE_THREADS, "crewledger-store"))
     stop = asyncio.Event()
     # A registry can take any time to import, and there is nothing to drain until it has.
     if starting := asyncio.current_task():

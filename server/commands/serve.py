@@ -11,6 +11,7 @@ import click
 
 from crewledger.flows.project import find_project
 from crewledger.server.commands.registries import DEMO_REGISTRY
+from crewledger.server.fork_server import start_fork_server
 from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting, read_settings, server_options
 
 _WITHOUT_HTTP = {
@@ -68,6 +69,7 @@ def _serve(options: dict[str, Any], fallback_dir: Path | None, *, http: bool = T
             fallback_dir=fallback_dir,
             scratch=lambda: Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="crewledger-"))),
         )
+        start_fork_server()
         from crewledger.server.service import serve_until_stopped
 
         serve_until_stopped(settings, lambda url: _announce(url, settings.registry, settings.token_file), http=http)
