@@ -65,12 +65,20 @@ class States:
         limit: int = 50,
     ) -> list[JobState]:
         """Jobs, newest first and without their outputs; `before` is the last state id of the previous page."""
+        # SQLite cannot know which filter is the narrowest. Nearly all jobs complete, so any other state is narrower
+        # than a crew. Appending nothing to a column keeps its index from being chosen.
+        narrow = {"phase": phase not in (None, "done"), "status": status not in (None, "completed")}
+        narrowest = next((name for name in narrow if narrow[name]), "crew_id" if crew_id or crews else None)
+
+        def column(name: str) -> str:
+            return name if narrowest in (None, name) else f"{name} || ''"
+
         clause, values = where(
             {
-                "status = ?": status,
-                "phase = ?": phase,
-                "crew_id = ?": crew_id,
-                "crew_id IN ?": crews,
+                f"{column('status')} = ?": status,
+                f"{column('phase')} = ?": phase,
+                f"{column('crew_id')} = ?": crew_id,
+                f"{column('crew_id')} IN ?": crews,
                 "state_id < ?": before,
             }
         )

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import datetime
+from itertools import accumulate
 from typing import Any
 
 from aiohttp import web
@@ -28,8 +29,9 @@ log = logging.getLogger("crewledger")
 routes = Routes()
 
 KEEP_ALIVE_SECONDS = 10
-# What one reader holds in memory, however far behind it is.
+# What one reader holds in memory, however far behind it is. A larger event goes alone.
 _EVENTS_AT_A_TIME = 64
+_CHARACTERS_AT_A_TIME = 64 * 1024
 
 
 class EventsQuery(Query):
@@ -106,10 +108,12 @@ async def stream_events(request: web.Request, job: JobState, cursor: int) -> web
 
 
 async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator[bytes]:
-    last_write = time.monotonic()
+    last_write, limit = time.monotonic(), _EVENTS_AT_A_TIME
     with context.changes.watch(job.action_id, every_event=True) as watcher:
         while job.status == "running" or cursor < job.event_count:
-            events = await watcher.read(context.jobs.events, job, cursor, _EVENTS_AT_A_TIME)
+            events, more = await watcher.read(_next_events, context, job, cursor, limit)
+            # What does not fit is read again, so among large events few are asked for.
+            limit = min(2 * len(events), _EVENTS_AT_A_TIME) if more else _EVENTS_AT_A_TIME
             if events:
                 cursor, last_write = cursor + len(events), time.monotonic()
                 yield "".join(map(_frame, events)).encode()
@@ -121,8 +125,16 @@ async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator
             if time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 last_write = time.monotonic()
                 yield b": keep-alive\n\n"
-            if len(events) < _EVENTS_AT_A_TIME and job.status == "running":
+            if not more and job.status == "running":
                 await watcher.wait()
+
+
+def _next_events(context: Context, job: JobState, cursor: int, limit: int) -> tuple[list[StoredEvent], bool]:
+    """The events that fit one write, and whether others may be stored already."""
+    found = context.jobs.events(job, cursor, limit)
+    sizes = accumulate(len(event.data_json) for event in found)
+    fitting = found[: max(1, sum(size <= _CHARACTERS_AT_A_TIME for size in sizes))]
+    return fitting, len(fitting) < len(found) or len(found) == limit
 
 
 def _frame(event: StoredEvent) -> str:

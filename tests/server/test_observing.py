@@ -10,6 +10,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from crewledger.server.app import _GROUPS
+from support.sidecar import parse_events
 from support.waiting import wait_until
 from support.world import script
 
@@ -124,3 +125,10 @@ def test_only_the_consoles_files_need_no_token(operated):
         for path in ("/console", "/console/", "/console/main.js"):
             assert "default-src 'none'" in stranger.get(path).raise_for_status().headers["Content-Security-Policy"]
         assert stranger.get("/console/..%2Fapp.py").status_code == 404
+
+
+def test_a_stream_that_takes_many_writes_is_whole(operated, world, tag):
+    operated.run(tag, {"a": script(tag, words=30_000)}).raise_for_status()
+    with operated.http.stream("GET", f"/jobs/{tag}/events", headers={"Accept": "text/event-stream"}) as response:
+        chunks = [event["data"]["content"] for event in parse_events(response) if event["event"] == "chunk"]
+    assert len(chunks) > 4 and "".join(chunks) == world.answers[tag][0]
