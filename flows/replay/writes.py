@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 import sysconfig
 import threading
+from abc import ABC
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from functools import cache, partial, reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from pydantic import BaseModel
 
@@ -49,8 +50,9 @@ class Snapshot:
 class Holder:
     """Named values whose changes are recorded."""
 
-    def __init__(self, values: MutableMapping[str, Any]) -> None:
+    def __init__(self, values: MutableMapping[str, Any], owner: object = None) -> None:
         self.values = values
+        self._stand_in = partial(_by_identity, home=type(owner).__module__.partition(".")[0] if owner else None)
         self.lock = threading.RLock()
         #: The steps in flight, if these are a Flow's values.
         self.steps: set[Scope] = set()
@@ -65,7 +67,7 @@ class Holder:
             objects[name,] = value
             members = codec.members(value) if isinstance(value, BaseModel) else value if type(value) is dict else {}
             objects |= {(name, key): member for key, member in list(members.items()) if type(key) is str}
-        trees = codec.encode(list(values.values()), stand_in=_by_identity)
+        trees = codec.encode(list(values.values()), stand_in=self._stand_in)
         return Snapshot(dict(zip(values, trees, strict=True)), objects)
 
     def at(self, path: list[str]) -> Any:
@@ -142,20 +144,20 @@ def restore_writes(holders: tuple[Holder, ...], writes: list[list[dict[str, Any]
                     holder.restored.append(entry)
 
 
-def _by_identity(value: Any, depth: int = _WATCHED_DEPTH) -> codec.Tree:
+def _by_identity(value: Any, home: str | None, depth: int = _WATCHED_DEPTH) -> codec.Tree:
     """An object with no stored form cannot be made again, but changes to the user's own can be made to it again."""
     tree = codec.opaque(value) | {"class": id(value)}
-    if depth and hasattr(value, "__dict__") and _is_the_users(type(value).__module__, type(value).__base__):
+    ancestry = (kind for kind in type(value).__mro__ if kind not in (object, ABC, Generic))
+    if depth and hasattr(value, "__dict__") and all(_is_the_users(kind.__module__, home) for kind in ancestry):
         # Private attributes are where clients keep their connections and tokens.
         public = {name: member for name, member in vars(value).copy().items() if not name.startswith("_")}
-        tree["watched"] = codec.encode(public, stand_in=partial(_by_identity, depth=depth - 1))
+        tree["watched"] = codec.encode(public, stand_in=partial(_by_identity, home=home, depth=depth - 1))
     return tree
 
 
 @cache
-def _is_the_users(module: str, base: type | None) -> bool:
-    """Whether a class and its ancestors are all outside the standard library and the installed packages."""
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+def _is_the_users(module: str, home: str | None) -> bool:
+    """Whether a module is in the same package as the user's Flow or crew, or else is not installed at all."""
     file = getattr(sys.modules.get(module), "__file__", None)
-    own = module == "__main__" or (file is not None and not file.startswith(installed))
-    return own and (base is None or base is object or _is_the_users(base.__module__, base.__base__))
+    installed = file is None or "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    return module.partition(".")[0] in (home, "__main__") or not installed

@@ -79,7 +79,7 @@ def _record(scope: Scope, callback: Callable[..., Any], /, *args: Any, **kwargs:
     function, owner = _unbound(callback)
     # A callback may answer by changing its argument, and a @CrewBase method by setting attributes.
     holders = [Holder({"argument": args[0]})] if args else []
-    holders += [Holder(vars(owner))] if getattr(owner, "is_crew_class", False) else []
+    holders += [Holder(vars(owner), owner)] if getattr(owner, "is_crew_class", False) else []
     return calls.recorded(
         scope,
         "callback",

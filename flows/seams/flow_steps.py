@@ -80,7 +80,7 @@ def _kickoff(scope: Scope, original: Callable[..., Any], flow: Any, /, *args: An
         return (yield body)
     inputs = args[0] if args else kwargs.get("inputs")
     inner, record = yield from calls.open_kickoff(scope, "flow", flow._definition.name, flow, inputs)
-    inner.steps = steps = Steps(inner, record, Holder(_Values(flow)))
+    inner.steps = steps = Steps(inner, record, Holder(_Values(flow), flow))
 
     async def run() -> Any:
         result = await body()

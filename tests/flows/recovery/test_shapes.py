@@ -27,7 +27,7 @@ def test_killed_twice(lab, name):
     assert values(lab.facts("left")) == shape.effects
     if shape.model_calls is not None:
         assert job.usage.total_tokens == 15 * shape.model_calls
-        assert lab.asked == shape.model_calls or shape.parallel
+        assert lab.asked == shape.model_calls + shape.failed_calls or shape.parallel
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from pydantic import BaseModel
 
 from crewledger.flows import effect, read_only, resumable
 from crewledger.flows.testing import ScriptedModel, call
+from crewledger.flows.testing.script import next_turn
 from support.shapes.parts import FunctionRunner, clerk, crew_of, pay, pays, send, shape, task
 
 
@@ -264,6 +265,31 @@ def oversized_tool_result():
         return call("pay", name="line" if "line 7 of" in messages[-1]["content"] else messages[-1]["content"])
 
     return crew_of(clerk([call("export"), read_it, pay_if_read, "done"], export, pay))
+
+
+@shape("paid b", "a b", 4, failed_calls=1)
+def context_overflow():
+    script = {
+        "in short": [call("pay", name="b"), "{results}"],
+        "": [call("pay", name="a"), ValueError("maximum context length exceeded")],
+    }
+
+    def turn(messages):
+        summing_up = "summar" in messages[0]["content"].lower()
+        return "in short" if summing_up else next_turn(script, messages)
+
+    return crew_of(clerk([turn]))
+
+
+@shape("enough", "a b", 3)
+def forced_final_answer():
+    return crew_of(clerk([call("pay", name="a"), call("pay", name="b"), "enough"], max_iter=2))
+
+
+@shape("paid a, paid a, paid b", "a b", 4)
+def tool_cache():
+    one = clerk(pays("a", "a", "b"))
+    return Crew(agents=[one], tasks=[task(one)], cache=True)
 
 
 @shape("done", "a", 2)

@@ -205,6 +205,15 @@ class agent_kickoff(Flow):
         return f"{earlier.raw} {later.pydantic.total}"
 
 
+@shape("paid a", "a", 4)
+def agent_kickoff_with_a_guardrail():
+    @resumable
+    def second_try(output):
+        return (True, output) if output.usage_metrics["successful_requests"] > 2 else (False, "Once more.")
+
+    return one_step(lambda _: clerk(pays("a"), guardrail=second_try).kickoff("Pay a.").raw)()
+
+
 @shape("one 1.50 two three", "a", 4, parallel=True)
 def direct_model_calls():
     async def work(_):

@@ -25,14 +25,17 @@ class Shape:
     model_calls: int | None
     #: Whether a kill can find other calls in flight.
     parallel: bool
+    failed_calls: int
 
 
 SHAPES: dict[str, Shape] = {}
 
 
-def shape(raw: str, effects: str, model_calls: int | None, *, parallel: bool = False) -> Callable[[Any], Any]:
+def shape(
+    raw: str, effects: str, model_calls: int | None, *, parallel: bool = False, failed_calls: int = 0
+) -> Callable[[Any], Any]:
     def register(target: Any) -> Any:
-        SHAPES[target.__name__] = Shape(target, raw, sorted(effects.split()), model_calls, parallel)
+        SHAPES[target.__name__] = Shape(target, raw, sorted(effects.split()), model_calls, parallel, failed_calls)
         return target
 
     return register
