@@ -17,7 +17,7 @@ from benchmarks import load
 from benchmarks.bench import Bench, expect, megabytes, total
 from benchmarks.report import ALONE, SERVER, US, Figure
 from benchmarks.rows_server import CLIENTS
-from crewledger.server.cli import crewledger
+from crewledger.server.cli import COMMANDS
 from support.sidecar import Sidecar
 from support.world import script
 
@@ -82,13 +82,19 @@ def soak(bench: Bench) -> Iterator[Figure]:
 
 def commands(bench: Bench) -> Iterator[Figure]:
     """Each command's start-up."""
-    program = Path(sys.executable).with_name("crewledger")
-    times = {}
-    for name in crewledger.list_commands(None):
-        run = partial(subprocess.run, [program, name, "--help"], check=True, capture_output=True, cwd=bench.folder())
-        times[name] = min(_seconds(run) for _ in range(bench.scaled(3))) * 1000
+    program, folder = Path(sys.executable).with_name("crewledger"), bench.folder()
+
+    def milliseconds(*arguments: str) -> float:
+        run = partial(subprocess.run, [program, *arguments], check=True, capture_output=True, cwd=folder)
+        return _seconds(run) * 1000
+
+    start = ["instant", "--registry=benchmarks.workloads:REGISTRY", "--action-id=job", "--input=text=<<word 1 0>>"]
+    yield Figure(ALONE, "`crewledger start`, with its job", "ms", {US: milliseconds("start", *start)})
+    for name, *arguments in (("inspect", "job"), ("list",), ("--help",)):
+        yield Figure(ALONE, f"`crewledger {name}`", "ms", {US: milliseconds(name, *arguments)})
+    times = {name: milliseconds(name, "--help") for name in COMMANDS}
     slowest = max(times, key=times.__getitem__)
-    yield Figure(ALONE, f"`--help` of {len(times)} commands, median", "ms", {US: median(times.values())})
+    yield Figure(ALONE, f"`--help` of each of {len(times)} commands, median", "ms", {US: median(times.values())})
     yield Figure(ALONE, f"The slowest of them, `{slowest}`", "ms", {US: times[slowest]})
 
 

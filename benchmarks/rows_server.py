@@ -105,7 +105,8 @@ def syncs(bench: Bench) -> Iterator[Figure]:
     cases = {
         "instant model, one at a time": (load.instant(), 20, 1),
         "two model calls and a tool, one at a time": (load.wired(bench.world), 10, 1),
-        f"instant model, {CLIENTS} clients": (load.instant(), 100, CLIENTS),
+        f"instant model, {CLIENTS} clients": (load.instant(), 64, CLIENTS),
+        "instant model, 128 clients": (load.instant(), 128, 128),
     }
     counts: dict[str, dict[str, float]] = {work: {} for work in cases}
     rates = {}
@@ -113,7 +114,7 @@ def syncs(bench: Bench) -> Iterator[Figure]:
         trace = bench.folder() / "syncs"
         calls, delay = "fsync,fdatasync", f"delay_exit={SLOW_SYNC_MS * 1000}"
         strace = ["strace", "-f", "--seccomp-bpf", f"-etrace={calls}", f"-einject={calls}:{delay}", f"-o{trace}"]
-        with bench.server(name, CLIENTS, under=strace) as server:
+        with bench.server(name, 128, under=strace) as server:
             load.drive(server, load.instant(), CLIENTS, CLIENTS)
             for work, (request, count, clients) in cases.items():
                 before = trace.read_text().count("sync(")

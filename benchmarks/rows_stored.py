@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
@@ -28,7 +29,8 @@ def stored(bench: Bench) -> Iterator[Figure]:
             instant = load.warm_and_drive(server, load.instant(), bench.scaled(1000), CLIENTS)
             wired = load.warm_and_drive(server, load.wired(bench.world), bench.scaled(300), CLIENTS)
             alone = load.drive(server, load.instant(), bench.scaled(200), 1)
-        flow, effect = bench.in_process(US, f"flow:{bench.scaled(40)}:41:0", "effect:2000", folder=folder)
+        cases = f"flow:{bench.scaled(40)}:41:0", f"effect:{bench.scaled(2000)}"
+        flow, effect = bench.in_process(US, *cases, folder=folder)
         for key, value in {
             (f"Instant model, {CLIENTS} clients", "jobs/s"): instant.rate,
             (f"OpenAI provider, {CLIENTS} clients", "jobs/s"): wired.rate,
@@ -56,27 +58,34 @@ def filled(bench: Bench, count: int) -> Path:
     }
     copied = {}
     for path in (folder / "state").glob("*.sqlite3"):
-        with closing(sqlite3.connect(path)) as database, database:
+        with closing(sqlite3.connect(path, isolation_level=None)) as database:
+            database.executescript(
+                "PRAGMA journal_mode = OFF; PRAGMA cache_size = -200000; CREATE TEMP TABLE ids AS "
+                f"WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {count}) "
+                f"SELECT {', '.join(f'{new} AS [{old}]' for old, new in new_ids.items())} FROM copies"
+            )
             for (table,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
-                copied[table] = _copy_rows(database, table, new_ids, count)
+                copied[table] = _copy_rows(database, table, list(new_ids))
+            database.execute("PRAGMA journal_mode = WAL")
     expect((copied["jobs"], copied["receipts"]), (count, count))
+    # Or the disk would still be busy with the copies.
+    os.sync()
     return folder
 
 
-def _copy_rows(database: sqlite3.Connection, table: str, new_ids: dict[str, str], count: int) -> int:
-    kinds = {name: kind for _, name, kind, *_ in database.execute(f"PRAGMA table_info({table})") if name != "id"}
-    if kinds.keys().isdisjoint(("state_id", "flow_uuid")):
+def _copy_rows(database: sqlite3.Connection, table: str, old_ids: list[str]) -> int:
+    columns = [name for _, name, *_ in database.execute(f"PRAGMA table_info({table})") if name != "id"]
+    if "state_id" not in columns and "flow_uuid" not in columns:
         return 0
-    values = []
-    for value, kind in kinds.items():
-        for old, new in new_ids.items() if kind == "TEXT" else ():
-            value = f"replace({value}, '{old}', {new})"
-        values.append(value)
     database.execute(f"CREATE TEMP TABLE seed_{table} AS SELECT * FROM {table}")
+    values = []
+    for value in columns:
+        seen = str(database.execute(f"SELECT {value} FROM {table}").fetchall())
+        for old in filter(seen.__contains__, old_ids):
+            value = f"replace({value}, '{old}', [{old}])"
+        values.append(value)
     return database.execute(
-        f"INSERT INTO {table} ({', '.join(kinds)}) "
-        f"WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {count}) "
-        f"SELECT {', '.join(values)} FROM copies CROSS JOIN seed_{table}"
+        f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(values)} FROM ids CROSS JOIN seed_{table}"
     ).rowcount
 
 

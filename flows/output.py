@@ -24,15 +24,21 @@ def checked(output: dict[str, Any]) -> dict[str, Any]:
 
 
 def within_frame(output: dict[str, Any]) -> dict[str, Any]:
-    if wire.size(output) <= MAX_EVENT_BYTES:
+    if _fits(output, MAX_EVENT_BYTES):
         return output
-    if wire.size(shorter := _without_task_copies(output)) <= MAX_EVENT_BYTES:
+    if _fits(shorter := _without_task_copies(output), MAX_EVENT_BYTES):
         return shorter
-    kept = {name: value for name, value in shorter.items() if wire.size(value) < MAX_EVENT_BYTES // 64}
+    kept = {name: value for name, value in shorter.items() if _fits(value, MAX_EVENT_BYTES // 64)}
     if "raw" in output and "raw" not in kept:
         # JSON spends at most six bytes on a character.
         kept["raw"] = output["raw"][: MAX_EVENT_BYTES // 8]
     return kept | {"output_truncated": True}
+
+
+def _fits(value: Any, limit: int) -> bool:
+    """An answer that is too long by itself need not be encoded to tell."""
+    answer = value.get("raw") if isinstance(value, dict) else value
+    return not (isinstance(answer, str) and len(answer) > limit) and wire.size(value) <= limit
 
 
 def _without_task_copies(output: dict[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def install() -> None:
         _note(event_type, handler)
         register(self, event_type, handler, *args, **kwargs)
 
-    type(bus)._register_handler = register_and_note  # type: ignore[method-assign, assignment]
+    type(bus)._register_handler = register_and_note  # type: ignore[method-assign]
     for kind, handlers in [*bus._sync_handlers.items(), *bus._async_handlers.items()]:
         for handler in handlers:
             _note(kind, handler)

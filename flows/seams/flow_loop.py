@@ -42,15 +42,16 @@ def _kickoff(_: Scope, original: Callable[..., Any], flow: Any, /, *args: Any, *
 
 def _only_plain_steps(flow: Any) -> bool:
     """An async step could leave work on the loop for a plain step to wait on."""
-    return _class_is_plain(type(flow), tuple(flow._definition.methods))
+    kind: Any = type(flow)
+    return _class_is_plain(kind, tuple(flow._definition.methods))
 
 
 @lru_cache(maxsize=256)
-def _class_is_plain(kind: type, steps: tuple[str, ...]) -> bool:
+def _class_is_plain(kind: Any, steps: tuple[str, ...]) -> bool:
     def is_async(method: Any) -> bool:
         return inspect.iscoroutinefunction(inspect.unwrap(method, stop=inspect.iscoroutinefunction))
 
-    own_kickoff = inspect.unwrap(kind.kickoff_async) is not inspect.unwrap(Flow.kickoff_async)  # type: ignore[attr-defined]
+    own_kickoff = inspect.unwrap(kind.kickoff_async) is not inspect.unwrap(Flow.kickoff_async)
     return not own_kickoff and all(hasattr(kind, name) and not is_async(getattr(kind, name)) for name in steps)
 
 

@@ -49,7 +49,7 @@ def _reset(scope: Scope, *_: object) -> None:
 def _update(scope: Scope, _: object, __: object, task_index: int, log: Row) -> None:
     run = scope.run
     task: Task = log["task"]
-    row = {"task_id": str(task.id), "task_key": task.key, "expected_output": task.expected_output}
+    row: Row = {"task_id": str(task.id), "task_key": task.key, "expected_output": task.expected_output}
     row |= {name: log[name] for name in ("output", "task_index", "inputs", "was_replayed")}
     _latest.setdefault(run, {})[task_index] = row
     # A resume skips the step around this crew, and a later step may still replay it.
