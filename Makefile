@@ -4,6 +4,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 	$$name -c '$(SUPPORTED)' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 READY := .venv/.ready
+API_TESTS := $(patsubst %,tests/server/test_%.py,gateway jobs_api bad_input operations stopping authority)
 
 .PHONY: demo test test-slow test-strict test-browser test-cluster lint lock bench
 
@@ -28,7 +29,7 @@ test-strict: $(READY)
 # Needs PostgreSQL's server programs and `temporal`. Without them the tests fail; none is skipped.
 test-cluster: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m cluster $(ARGS)
-	$(BIN)/pytest -q --cluster tests/server/test_gateway.py $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --cluster $(API_TESTS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

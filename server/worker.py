@@ -35,10 +35,21 @@ log = logging.getLogger("crewledger")
 
 def kill_tree(pid: int) -> None:
     """Kill a worker and all that its tools started, whether that stayed in its process group or only its family."""
+    family: list[psutil.Process] = []
     with suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.Error):
+        family = psutil.Process(pid).children(recursive=True)
+    # A tool that outlived its program would go on to its next line, so the worker goes first, unless it is the killer.
+    if pid != os.getpid():
+        _kill_group(pid)
+    for child in family:
+        with suppress(psutil.Error, OSError):
+            if os.getpgid(child.pid) != pid:
                 child.kill()
+    if pid == os.getpid():
+        _kill_group(pid)
+
+
+def _kill_group(pid: int) -> None:
     for kill in (os.killpg, os.kill):
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)

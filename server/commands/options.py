@@ -46,9 +46,10 @@ class Store:
     database_url: str | None = field(default=None, repr=False)
 
     def exists(self) -> bool:
-        from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
+        from crewledger.flows.store.directory import LEDGER_FILE, MEMBER_FILE, STATE_FILE
 
-        return bool(self.database_url) or any((self.directory / name).exists() for name in (STATE_FILE, LEDGER_FILE))
+        names = (STATE_FILE, LEDGER_FILE, MEMBER_FILE)
+        return bool(self.database_url) or any((self.directory / name).exists() for name in names)
 
     def open(self, *, create: bool = False, wanted: str | None = None) -> Jobs:
         """`wanted` is the id to name if there is no store to look in."""

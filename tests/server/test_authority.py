@@ -33,7 +33,8 @@ def server(world, new_store, tmp_path_factory):
 @pytest.fixture
 def holder(server, tag):
     """Makes a token, and gives the headers that carry it."""
-    jobs = Jobs.open(server.folder / "state")
+    url = server.env.get("AIP_CREWAI_DATABASE_URL")
+    jobs = Jobs.connect(url) if url else Jobs.open(server.folder / "state")
 
     def make(name, *roles, crews=()):
         token = jobs.tokens.create(f"{name}-{tag}", roles, crews)
@@ -45,13 +46,15 @@ def holder(server, tag):
 
 def cli(server, *arguments, code=0):
     command = [Path(sys.executable).with_name("crewledger"), *arguments]
-    environment = {"AIP_CREWAI_STATE_FILE": server.env["AIP_CREWAI_STATE_FILE"]}
+    environment = {name: value for name, value in server.env.items() if name.endswith(("STATE_FILE", "DATABASE_URL"))}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == code, done.stderr
     return done.stdout or done.stderr
 
 
 def is_stored(server, text):
+    if url := server.env.get("AIP_CREWAI_DATABASE_URL"):
+        return text in subprocess.check_output(["pg_dump", url], text=True)
     # In another process, since closing a database's file here would drop this one's locks on it.
     return subprocess.run(["grep", "-rqF", text, server.folder / "state"]).returncode == 0
 
