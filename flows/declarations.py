@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast, overload
 
 from pydantic import BaseModel
 
+from crewledger.flows import seams
 from crewledger.flows.errors import NoRunInScope
-from crewledger.flows.replay.conduct import DEFAULT_APPROVAL_TTL, MARK, Conduct
+from crewledger.flows.replay.conduct import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL, MARK, Conduct
 from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.scope import current_scope
 from crewledger.receipts.procedure import Procedure, drive, drive_async
-
-_LONGEST_APPROVAL_TTL = 365 * 24 * 3600
 
 Target = TypeVar("Target")
 
@@ -63,7 +63,7 @@ def effect(
     if not (isinstance(approval, bool) or callable(approval)):
         raise TypeError(f"approval is True, False or a test of the arguments, not a {type(approval).__name__}")
     ttl = approval_ttl.total_seconds() if isinstance(approval_ttl, timedelta) else approval_ttl
-    if not 0 < ttl <= _LONGEST_APPROVAL_TTL:
+    if not 0 < ttl <= LONGEST_APPROVAL_TTL:
         raise ValueError(f"approval_ttl must be more than 0 seconds and at most a year, not {approval_ttl!r}")
     conduct = Conduct(
         "effect",
@@ -73,7 +73,12 @@ def effect(
         approval=approval,
         approval_ttl=ttl,
     )
-    return functools.partial(_declare, conduct) if target is None else _declare(conduct, target)
+
+    def declare(target: Target) -> Target:
+        # A call knows its own function by its conduct, so two targets of one decorator must not share that.
+        return _declare(replace(conduct), target)
+
+    return declare if target is None else declare(target)
 
 
 def read_only(target: Target, /) -> Target:
@@ -100,7 +105,12 @@ def idempotency_key() -> str:
 def _mark(conduct: Conduct, target: Target) -> Target:
     if isinstance(target, BaseModel):
         # Private attributes follow a tool into its copies, and stay out of its dumps.
-        object.__setattr__(target, "__pydantic_private__", {**(target.__pydantic_private__ or {}), MARK: conduct})
+        private = target.__pydantic_private__ or {}
+        if not hasattr(target, "func"):
+            conduct = conduct.keeping_gate_of(private.get(MARK))
+        object.__setattr__(target, "__pydantic_private__", {**private, MARK: conduct})
+    elif isinstance(target, type):
+        setattr(target, MARK, conduct.keeping_gate_of(vars(target).get(MARK)))
     elif inspect.ismethod(target):
         return _mark(conduct, cast("Target", functools.update_wrapper(functools.partial(target), target)))
     else:
@@ -108,8 +118,26 @@ def _mark(conduct: Conduct, target: Target) -> Target:
     return target
 
 
+def _guard(conduct: Conduct, tool: Any) -> None:
+    """See to it that a gated tool cannot run unasked, even outside a job or once it is converted to another class."""
+    ancestry = (tool if isinstance(tool, type) else type(tool)).__mro__
+    if not isinstance(tool, type) and callable(getattr(tool, "func", None)):
+        # A crew's factory may gate one shared tool for every job, and that must still be one gate.
+        bare = getattr(tool.func, "crewledger_guards", None)
+        function = bare if bare and bare is tool.func.__wrapped__ else tool.func
+        guarded = _declare(conduct, function)
+        guarded.crewledger_guards = function
+        tool.func = guarded
+    elif any(kind.__module__ == "crewai.tools.base_tool" for kind in ancestry):
+        seams.install()
+    else:
+        raise TypeError(f"{ancestry[0].__name__} is no CrewAI tool; put approval on the tool or function that calls it")
+
+
 def _declare(conduct: Conduct, target: Target) -> Target:
     if isinstance(target, BaseModel | type):
+        if conduct.approval:
+            _guard(conduct, target)
         return _mark(conduct, target)
     if not callable(target):
         raise TypeError(f"expected a function or a tool, not a {type(target).__name__}")
@@ -123,9 +151,11 @@ def _declare(conduct: Conduct, target: Target) -> Target:
         if scope is not None and scope.conduct is conduct and not scope.entered:
             # The tool that wraps this function has already opened its record.
             scope.entered = True
-        elif scope is not None and not scope.unrecorded:
-            return (yield from tool_call(scope, name, conduct, function, args, kwargs))
-        elif conduct.kind == "effect":
+            return (yield functools.partial(function, *args, **kwargs))
+        in_force = scope.run.limits.with_gate(conduct, name) if scope else conduct
+        if scope is not None and not scope.unrecorded:
+            return (yield from tool_call(scope, name, in_force, function, args, kwargs))
+        if in_force.kind == "effect":
             raise NoRunInScope(
                 f"the effect {name!r} was called with no job in scope, so it was not performed; call it from a job, "
                 "and start threads with contextvars.copy_context().run or asyncio.to_thread"

@@ -14,13 +14,14 @@ from crewledger.receipts import Receipt
 def inherit(
     records: list[Record], receipts: list[Receipt], from_step: str | None, source: JobState, fork: JobState
 ) -> list[Record]:
-    """Return the records that the fork keeps, and count their tokens as its own."""
+    """Return the records that the fork keeps, and count their tokens and cost as its own."""
     kept = _with_receipts([record for record in records if record.kind != "note"], receipts)
     if from_step is not None:
         kept = _before(kept, _named(kept, from_step))
     for record in kept:
         record.attempt = record.replays = 0
         fork.usage.add(record.body.get("usage", {}))
+        fork.cost = round(fork.cost + record.body.get("cost", 0), 12)
         if record.kind == "flow" and "opening" in record.body:
             state = record.body["opening"]
             fields = state["v"] if "$" in state and isinstance(state["v"], dict) else state

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from crewledger.flows.errors import RegistryError
+from crewledger.flows.replay.conduct import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL
 
 _Count = Annotated[int, Field(ge=0, strict=True)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -37,6 +39,9 @@ class Policy(BaseModel):
 
     #: Tools, by their names or their classes' names. None allows all.
     allowed_tools: frozenset[str] | None = None
+    #: Tools and declared functions, named likewise, whose every call waits for approval, for `approval_ttl` seconds.
+    needs_approval: frozenset[str] = frozenset()
+    approval_ttl: Annotated[float, Field(gt=0, le=LONGEST_APPROVAL_TTL)] = DEFAULT_APPROVAL_TTL
     max_model_calls: _Count | None = 5_000
     max_tool_calls: _Count | None = 10_000
     max_tokens: _Count | None = None
@@ -54,11 +59,16 @@ class Policy(BaseModel):
             problems = (f"{'.'.join(map(str, problem['loc']))} {problem['msg']}".strip() for problem in error.errors())
             raise RegistryError(f"the policy is not valid: {'; '.join(problems)}") from None
 
-    @field_validator("allowed_tools", mode="before")
+    @field_validator("allowed_tools", "needs_approval", mode="before")
     @classmethod
     def _by_name(cls, tools: Any) -> Any:
         listed = isinstance(tools, list | tuple | set | frozenset)
         return [getattr(tool, "name", None) or getattr(tool, "__name__", tool) for tool in tools] if listed else tools
+
+    @field_validator("approval_ttl", mode="before")
+    @classmethod
+    def _in_seconds(cls, ttl: Any) -> Any:
+        return ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
 
     @model_validator(mode="after")
     def _cost_needs_prices(self) -> Policy:
@@ -66,10 +76,18 @@ class Policy(BaseModel):
             raise ValueError("max_cost needs prices")
         return self
 
+    def gates(self, *names: str) -> bool:
+        """Case and punctuation do not count: a name that missed by those would let its tool run unasked."""
+        return bool(self.needs_approval) and not set(map(_bare, names)).isdisjoint(map(_bare, self.needs_approval))
+
     def price(self, model: str) -> Price | None:
         """CrewAI drops the provider from some models' names, so "openai/gpt-4o" is the price of "gpt-4o" too."""
         others = (price for name, price in self.prices.items() if name.partition("/")[2] == model)
         return self.prices.get(model) or next(others, None) or self.prices.get(model.partition("/")[2])
+
+
+def _bare(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
 
 
 DEFAULT_POLICY = Policy()

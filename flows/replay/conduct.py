@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 MARK = "__crewledger__"
 DEFAULT_APPROVAL_TTL = 24 * 3600.0
+LONGEST_APPROVAL_TTL = 365 * 24 * 3600
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,20 @@ class Conduct:
     idempotent: bool = False
     approval: Callable[..., Any] | bool = False
     approval_ttl: float = DEFAULT_APPROVAL_TTL
+    #: The declaration that this is a gated form of.
+    declared: Conduct | None = None
+
+    def gated(self, approval: Callable[..., Any] | bool, ttl: float) -> Conduct:
+        """Only an effect can spend an approval, so what may simply run again becomes an idempotent one."""
+        idempotent, declared = self.idempotent or self.kind != "effect", self.declared or self
+        return replace(
+            self, kind="effect", idempotent=idempotent, approval=approval, approval_ttl=ttl, declared=declared
+        )
+
+    def keeping_gate_of(self, earlier: Conduct | None) -> Conduct:
+        """A later declaration may change the test for approval, but not take it away."""
+        lost = earlier and earlier.approval and not self.approval
+        return self.gated(earlier.approval, earlier.approval_ttl) if earlier and lost else self
 
     def __deepcopy__(self, _: object) -> Conduct:
         return self
@@ -47,7 +62,9 @@ class Arguments:
         self.named = dict(bound.arguments)
         self._receiver = getattr(function, "__self__", None)
         self._call = (bound.args, bound.kwargs)
-        if (first := next(iter(self.named), None)) in ("self", "cls"):
+        first = next(iter(self.named), None)
+        # An argument may be called `cls` too, and must then be in the payload that is hashed and approved.
+        if first == "self" or (first == "cls" and self._receiver is None and isinstance(self.named[first], type)):
             self._receiver = self.named.pop(first)
             self._call = (bound.args[1:], bound.kwargs)
         for parameter in signature.parameters.values():
@@ -59,7 +76,8 @@ class Arguments:
     def pass_to(self, function: Callable[..., Any]) -> Any:
         """Call a function such as `reconcile` with the arguments that it names, or else with all of them in order."""
         parameters = dict(inspect.signature(function).parameters)
-        receiver = (self._receiver,) if next(iter(parameters), None) in ("self", "cls") else ()
+        first = next(iter(parameters), None)
+        receiver = (self._receiver,) if first in ("self", "cls") and first not in self.named else ()
         wanted = list(parameters.values())[len(receiver) :]
         by_name = all(
             parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)

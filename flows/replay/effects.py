@@ -42,7 +42,8 @@ class Call:
 
     def scope(self, parent: Scope, record: Record) -> Scope:
         scope = Scope(parent.run, parent, record)
-        scope.conduct, scope.subject, scope.entered = self.conduct, self.tool, self.tool is None
+        scope.conduct = self.conduct.declared or self.conduct
+        scope.subject, scope.entered = self.tool, self.tool is None
         return scope
 
 

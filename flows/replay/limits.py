@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from crewledger.flows.job import JobError
 from crewledger.flows.policy import DEFAULT_POLICY
+from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.replay.control import Halt
 
 if TYPE_CHECKING:
@@ -47,10 +48,16 @@ class Limits:
         if model is not None and policy.max_cost is not None and policy.price(model) is None:
             _deny(scope, "UnpricedModel", f"max_cost is set, but {model!r} has no price; add it to prices, then resume")
 
-    def charge(self, model: str, usage: Mapping[str, int]) -> None:
+    def charge(self, model: str, usage: Mapping[str, int]) -> float:
         """Call with the run's lock held, so that the cost is saved together with the usage."""
-        if self.policy.prices and (price := self.policy.price(model)):
-            self._run.job.cost = round(self._run.job.cost + price.of(usage), 12)
+        cost = price.of(usage) if (price := self.policy.price(model)) else 0.0
+        self._run.job.cost = round(self._run.job.cost + cost, 12)
+        return cost
+
+    def with_gate(self, conduct: Conduct, *names: str) -> Conduct:
+        if conduct.approval is True or not self.policy.gates(*names):
+            return conduct
+        return conduct.gated(True, self.policy.approval_ttl)
 
     def require_allowed(self, scope: Scope, name: str, *other_names: str) -> None:
         allowed = self.policy.allowed_tools

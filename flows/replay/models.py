@@ -49,8 +49,8 @@ class ModelCall(Scope):
             self.run.recorder.stream(self._call_id, text, self._fields)
         usage = {name: count for name, count in self.usage.items() if count}
         self.run.job.usage.add(usage)
-        self.run.limits.charge(self._model, usage)
-        return {"usage": usage, **({"kept": self.kept} if self.kept else {})}
+        extras = {"cost": self.run.limits.charge(self._model, usage), "kept": self.kept}
+        return {"usage": usage, **{name: value for name, value in extras.items() if value}}
 
 
 def model_call(
@@ -70,6 +70,9 @@ def model_call(
         if key not in run.seen:
             on_replay(record)
         return outcomes.replay(parent, record)
+    if record:
+        # It was counted when it was first tried, but its tokens are paid for again.
+        run.limits.check_spending(parent, model)
     with run.lock:
         record = run.begin(key, "model", model, exact=prompt.exact)
         record.ref = f"call_{run.job.attempt}_{record.began}"

@@ -118,6 +118,11 @@ def label(name: str) -> str:
     return "".join(char if char.isprintable() else " " for char in wire.text(name[:200]))
 
 
+def gated_in_some_run(*names: str) -> bool:
+    """A call on a thread that no run knows may be any run's."""
+    return any(run.limits.policy.gates(*names) for run in list(_runs))
+
+
 def note_stray_call(name: str) -> None:
     """A tool is about to run on a thread that no run knows. Whatever code may have started it is no longer safe."""
     for run in list(_runs):

@@ -24,7 +24,7 @@ from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.run import label
 from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.seams.patching import around_overrides, instead, require_private, wrapped
-from crewledger.flows.seams.tool_calls import belongs_to_tool
+from crewledger.flows.seams.tool_calls import as_wrapped, belongs_to_tool
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
 from crewledger.receipts.procedure import Procedure
@@ -113,18 +113,19 @@ def _stream(_: Any, event: Any) -> None:
 def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that the provider class calls by itself is a tool like any other."""
     if belongs_to_tool(function):
-        # It may have been looked up at import, before the seam for tools was in place.
-        return getattr(function.__self__, function.__name__, function)  # type: ignore[attr-defined]
+        return as_wrapped(function)
     # CrewAI's own, such as the one that hands in an agent's plan, only pass their arguments back.
     if str(getattr(function, "__module__", "")).startswith("crewai."):
         return function
 
     def seam(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
         scope.run.limits.require_allowed(scope, name)
-        if conduct_of(function):
+        declared = conduct_of(function)
+        conduct = declared or Conduct("read" if name in scope.run.read_only_tools else "effect")
+        conduct = scope.run.limits.with_gate(conduct, name)
+        if conduct is declared:
             return (yield partial(original, *args, **kwargs))
-        conduct = Conduct("read" if name in scope.run.read_only_tools else "effect")
-        return (yield from tool_call(scope, name, conduct, original, args, kwargs))
+        return (yield from tool_call(scope, name, conduct, original, args, kwargs, declared and function))
 
     return wrapped(function, seam)
 

@@ -22,7 +22,7 @@ from crewledger.flows.replay import calls
 from crewledger.flows.replay.conduct import MARK, Conduct, conduct_of
 from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.prompts import fingerprint
-from crewledger.flows.replay.run import note_stray_call
+from crewledger.flows.replay.run import gated_in_some_run, note_stray_call
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.mcp_calls import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
@@ -50,6 +50,12 @@ def belongs_to_tool(function: Callable[..., Any]) -> bool:
     return isinstance(getattr(function, "__self__", None), BaseTool | CrewStructuredTool)
 
 
+def as_wrapped(method: Any) -> Callable[..., Any]:
+    """A tool's method may have been looked up at import, before this seam was in place."""
+    current: Callable[..., Any] = getattr(method.__self__, method.__name__, method)
+    return current
+
+
 def _note_if_stray(
     scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any
 ) -> Procedure[Any]:
@@ -69,8 +75,8 @@ def _body(scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args
 
 def _off_the_record(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> None:
     """A tool is about to run where it gets no receipt, and so could spend no approval."""
-    conduct = _conduct(None, tool, function)
-    if conduct.approval:
+    conduct = _conduct(scope, tool, function)
+    if conduct.approval or (scope is None and gated_in_some_run(*_names(tool))):
         raise NoRunInScope(f"the tool {shown_name(tool)!r} needs approval, and was called where no job can ask for one")
     if scope:
         _require_allowed(scope, tool)
@@ -107,6 +113,14 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
 
 
 def _conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> Conduct:
+    conduct = _own_conduct(scope, tool, function)
+    # A subclass with a `_run` of its own inherits nothing else that is said of a class, but it does inherit a gate.
+    for kind in type(tool).__mro__:
+        conduct = conduct.keeping_gate_of(vars(kind).get(MARK))
+    return scope.run.limits.with_gate(conduct, *_names(tool)) if scope else conduct
+
+
+def _own_conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> Conduct:
     if declared := _declared_on(tool) or conduct_of(function) or conduct_of(getattr(tool, "_run", None)):
         return declared
     if isinstance(tool, _ALWAYS_ENTERED) and function.__module__.startswith("crewai."):
@@ -123,13 +137,15 @@ def _names(tool: Any) -> tuple[str, ...]:
 def _declared_on(tool: Any) -> Conduct | None:
     """What is said of a class does not hold for a subclass with a `_run` of its own, which may do anything."""
     conduct, ancestry = conduct_of(tool), type(tool).__mro__
-    nearest = next((vars(kind) for kind in ancestry if MARK in vars(kind) or "_run" in vars(kind)), {})
-    return None if conduct is getattr(type(tool), MARK, None) and MARK not in nearest else conduct
+    nearest = next((kind for kind in ancestry if MARK in vars(kind) or "_run" in vars(kind)), object)
+    return None if conduct is getattr(type(tool), MARK, None) and MARK not in vars(nearest) else conduct
 
 
 def _structured(scope: Scope, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     """A structured tool made straight from a function has no `_run` of a tool class to wrap."""
-    if not belongs_to_tool(tool.func) and not hasattr(tool.func, "crewledger_tool"):
+    if belongs_to_tool(tool.func):
+        tool.func = as_wrapped(tool.func)
+    elif not hasattr(tool.func, "crewledger_tool"):
         function: Any = wrapped(tool.func, lambda scope, body, /, *a, **k: _call(scope, tool, body, *a, **k))
         function.crewledger_tool = True
         tool.func = function

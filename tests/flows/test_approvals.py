@@ -1,5 +1,7 @@
 import asyncio
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +10,10 @@ import pytest
 from crewai import LLM, Agent, Crew, Task
 from crewai.flow.flow import Flow, listen, start
 from crewai.tools import BaseTool, tool
+from crewai.tools.base_tool import Tool
+from crewai.tools.structured_tool import CrewStructuredTool
 
-from crewledger.flows import Conflict, NoRunInScope, effect, resumable
+from crewledger.flows import Conflict, NoRunInScope, effect, read_only, resumable
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.principal import acting_as
 from crewledger.receipts import ApprovalConflict, NotApplied, SelfApproval, StoreError
@@ -34,6 +38,19 @@ def gated(paid):
         return pay
 
     return declare
+
+
+@pytest.fixture
+def payer(paid):
+    class Payer(BaseTool):
+        name: str = "pay"
+        description: str = "Pay someone."
+
+        def _run(self, name: str) -> str:
+            paid.append(name)
+            return "paid"
+
+    return Payer
 
 
 @pytest.fixture
@@ -109,22 +126,84 @@ def test_parallel_calls_are_decided_one_by_one(open_runtime, crew_with, gated, p
     assert (job.status, sorted(paid), sorted(approved)) == ("completed", ["ann", "bob", "bob"], ["ann", "bob", "bob"])
 
 
-def test_a_tool_object_from_a_library_is_gated_wherever_it_is_called(open_runtime, crew_with, paid, tag):
-    class Payer(BaseTool):
-        name: str = "pay"
-        description: str = "Pay someone."
-
-        def _run(self, name: str) -> str:
-            paid.append(name)
-            return "paid"
-
-    payer = effect(Payer(), approval=lambda name: name != "small")
+def test_a_tool_object_from_a_library_is_gated_wherever_it_is_called(open_runtime, crew_with, payer, paid, tag):
+    payer = effect(payer(), approval=lambda name: name != "small")
     runtime = open_runtime(crew_with(payer))
     assert runtime.start("it", {"a": script(tag, pay="small,large")}).phase == "awaiting_approval"
     with ThreadPoolExecutor(1) as outside, pytest.raises(NoRunInScope):
         outside.submit(payer.run, name="stray").result()
     assert paid == ["small"]
     assert (approve(runtime).status, paid) == ("completed", ["small", "large"])
+
+
+def overriding(base):
+    class Polite(base):
+        def _run(self, name: str) -> str:
+            return super()._run(name)
+
+    return Polite
+
+
+gate = effect(approval=True)
+WAYS_ROUND = {
+    "a subclass": lambda payer, _: overriding(gate(payer))().run,
+    "an object declared again": lambda payer, _: resumable(gate(payer())).run,
+    "a class declared again": lambda payer, _: read_only(gate(payer))().run,
+    "an object of a gated class declared again": lambda payer, _: effect(gate(payer)(), idempotent=True).run,
+    "a function's tool declared again": lambda _, pay: resumable(gate(tool(pay))).run,
+    "gating twice": lambda _, pay: gate(gate(tool(pay))).run,
+    "a tool's function": lambda _, pay: gate(tool(pay)).func,
+    "a conversion": lambda _, pay: Tool.from_langchain(gate(CrewStructuredTool.from_function(pay))).run,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_ROUND)
+def test_a_gate_is_not_lost_through(open_runtime, payer, paid, way):
+    def pay(name: str) -> None:
+        """Pay someone."""
+        paid.append(name)
+
+    call = WAYS_ROUND[way](payer, pay)
+    runtime = open_runtime(flow_of(lambda: call(name="ann")))
+    assert (runtime.start("it").phase, paid) == ("awaiting_approval", [])
+    assert (approve(runtime).status, paid) == ("completed", ["ann"])
+
+
+def test_a_tool_does_not_stand_in_for_a_function_that_shares_its_decorator(open_runtime, payer, paid):
+    large = effect(approval=lambda name: name == "large")
+    pay = large(lambda name: paid.append(name))
+
+    class Generous(payer):
+        def _run(self, name: str) -> None:
+            pay("large")
+
+    job = open_runtime(flow_of(lambda: large(Generous()).run(name="small"))).start("it")
+    assert (job.phase, paid) == ("awaiting_approval", [])
+
+
+@pytest.mark.slow
+def test_a_gated_tool_object_does_not_run_in_a_process_that_has_had_no_job():
+    program = """
+from crewledger.flows import effect
+from crewai.tools import BaseTool
+class Payer(BaseTool):
+    def _run(self): print("paid")
+effect(Payer(name="pay", description="Pay."), approval=True).run()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ("NoRunInScope" in done.stderr, done.stdout) == (True, "")
+
+
+def test_what_cannot_be_gated_is_refused():
+    with pytest.raises(TypeError, match="no CrewAI tool"):
+        gate(flow_of(print))
+
+
+def test_an_argument_named_cls_is_part_of_what_is_approved(open_runtime):
+    book = effect(lambda cls, seat: seat, approval=lambda cls: cls == "first")
+    runtime = open_runtime(flow_of(lambda: [book("economy", "30C"), book("first", "1A")]))
+    runtime.start("it")
+    assert runtime.approvals()[0].payload == {"cls": "first", "seat": "1A"}
 
 
 def test_a_changed_payload_needs_a_new_approval(open_runtime, gated, paid):

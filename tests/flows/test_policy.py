@@ -1,4 +1,6 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import httpx
 import openai
@@ -115,6 +117,83 @@ def test_an_mcp_tool_is_allowed_by_the_name_that_its_server_gives_it(open_runtim
     assert (tmp_path / "payments").read_text() == "ann\n"
 
 
+def approve_the_one(runtime):
+    [approval] = runtime.approvals()
+    return runtime.approve(approval.approval_id, approval.payload_hash)
+
+
+def test_an_mcp_tool_is_gated_by_the_name_that_its_server_gives_it(open_runtime, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runtime = open_runtime(lambda: mcp_crew("ann"), needs_approval=["pay"], approval_ttl=timedelta(hours=2))
+    assert (runtime.start("it").phase, (tmp_path / "payments").exists()) == ("awaiting_approval", False)
+    [approval] = runtime.approvals()
+    assert approval.payload == {"name": "ann"}
+    assert round((approval.expires_at - approval.created_at).total_seconds()) == 7200
+    assert (approve_the_one(runtime).status, (tmp_path / "payments").read_text()) == ("completed", "ann\n")
+
+
+@pytest.mark.parametrize(
+    ("turn", "named"),
+    [
+        (call("Pay Out", name="x"), ["payout"]),
+        (call("look", name="x"), ["Look"]),
+        (DELEGATE, ["DelegateWorkTool", "pay_out"]),
+    ],
+)
+def test_a_tool_that_the_policy_names_waits_for_approval(open_runtime, crew_that, ran, turn, named):
+    runtime = open_runtime(crew_that(turn), needs_approval=named)
+    job = runtime.start("it")
+    for _ in named:
+        assert (job.phase, ran) == ("awaiting_approval", [])
+        job = approve_the_one(runtime)
+    assert (job.status, ran) == ("completed", ["x"])
+    assert runtime.start("other").status == "completed"
+
+
+@pytest.mark.parametrize("declare", [lambda function: function, read_only, effect(approval=lambda name: False)])
+def test_the_policy_gates_a_function_that_a_provider_calls(open_runtime, world, tag, ran, declare):
+    def ask():
+        llm = LLM(model="openai/gpt-4o-mini", base_url=f"{world.url}/v1", api_key="none", max_retries=0)
+        functions = {"pay": declare(lambda name: ran.append(name) or "ok")}
+        return llm.call(script(tag, pay="x"), available_functions=functions)
+
+    runtime = open_runtime(flow_of(ask), needs_approval=["pay"])
+    assert (runtime.start("it").phase, ran) == ("awaiting_approval", [])
+    assert (approve_the_one(runtime).status, ran) == ("completed", ["x"])
+
+
+def test_the_policy_gates_a_declared_function_and_refuses_a_tool_on_an_unknown_thread(open_runtime, ran):
+    def pay() -> None:
+        """Pay."""
+        ran.append("paid")
+
+    def both():
+        effect(pay)()
+        with ThreadPoolExecutor(1) as unknown:
+            unknown.submit(tool(pay).run).result()
+
+    runtime = open_runtime(flow_of(both), needs_approval=[pay])
+    assert (runtime.start("it").phase, ran) == ("awaiting_approval", [])
+    assert (approve_the_one(runtime).error.type, ran) == ("NoRunInScope", ["paid"])
+
+
+def test_a_fork_starts_with_the_cost_of_what_it_keeps(open_runtime, crew_that, ran):
+    runtime = open_runtime(crew_that(*(call("look", name=name) for name in "abc")), max_cost=4, prices=PRICES)
+    for job in (runtime.start("it", action_id="job"), runtime.fork("job")):
+        assert (job.error.type, job.cost, ran) == ("BudgetExceeded", 4, ["a", "b"])
+
+
+def test_a_call_that_is_tried_again_does_not_pass_a_spent_budget(open_runtime):
+    def ask():
+        # An empty answer is paid for, and counts as a failure.
+        return 1 / len(ScriptedModel([""]).call("Well?"))
+
+    runtime = open_runtime(flow_of(ask), max_tokens=10)
+    assert runtime.start("it", action_id="job").usage.total_tokens == 15
+    job = runtime.resume("job")
+    assert (job.error.type, job.usage.total_tokens) == ("BudgetExceeded", 15)
+
+
 def test_parallel_calls_cannot_share_the_last_of_a_budget(open_runtime, crew_that, ran):
     job = open_runtime(crew_that([call("look", name=str(n)) for n in range(8)]), max_tool_calls=3).start("it")
     assert (job.error.type, len(ran) <= 3) == ("BudgetExceeded", True)
@@ -129,6 +208,8 @@ def test_a_model_without_a_price_is_not_called_under_a_cost_budget(open_runtime,
     ("fields", "named"),
     [
         ({"allowed_tools": "pay"}, "allowed_tools"),
+        ({"needs_approval": "pay"}, "needs_approval"),
+        ({"approval_ttl": 0}, "approval_ttl"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"max_calls": 1}, "max_calls"),
         ({"max_cost": 1}, "needs prices"),
