@@ -86,17 +86,29 @@ def _job(record: dict[str, Any]) -> tuple[JobState, list[Event]]:
         created_at=time.time(),
         replayable=False,
     )
-    stored = record["events"] if isinstance(record.get("events"), list) else []
     events = [
         Event(" ".join(str(event.get("event") or "unknown").replace("\0", "").split()), event.get("data", {}))
-        for event in stored
-        if isinstance(event, dict)
+        for event in _listed(record, "events")
     ]
+    for output in (record.get("output"), *(event.data for event in events)):
+        _drop_prompts(output)
     status = record.get("status")
     last = events[-1].data if events and events[-1].name == status else None
     ending = _end(job, status, record.get("output"), last if isinstance(last, dict) else {})
     already_ended = status in _ENDINGS and any(event.name in _ENDINGS for event in events)
     return job, events if already_ended else [*events, ending]
+
+
+def _drop_prompts(output: Any) -> None:
+    """Of a crew's output or a batch's. A field called `messages` in the crew's own answer stays."""
+    for result in (output, *_listed(output, "results")):
+        for task in _listed(result, "tasks_output"):
+            task.pop("messages", None)
+
+
+def _listed(holder: Any, name: str) -> list[dict[str, Any]]:
+    items = holder.get(name) if isinstance(holder, dict) else None
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
 def _end(job: JobState, status: Any, output: Any, last: dict[str, Any]) -> Event:

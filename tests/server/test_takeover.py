@@ -77,6 +77,26 @@ def test_odd_records_are_read_leniently(jobs, journal, encoding):
     assert jobs.states.get("a/b").phase == "needs_review"
 
 
+def test_prompts_are_dropped_and_all_else_is_kept(jobs, journal):
+    def output(**prompts):
+        task = {"raw": "answer", "json_dict": {"messages": ["the crew's own"]}}
+        return {"raw": "answer", "json_dict": task["json_dict"], "tasks_output": [task | prompts]}
+
+    def batch(**prompts):
+        return {"results": [output(**prompts)], "count": 1}
+
+    outputs = {shape: shape(messages=[{"role": "user", "content": "a prompt"}]) for shape in (output, batch)}
+    records = [
+        DONE | {"action_id": shape.__name__, "output": stored, "events": [COMPLETED | {"data": stored}]}
+        for shape, stored in outputs.items()
+    ]
+    journal.write_text(json.dumps(records))
+    import_journal(jobs, journal)
+    for shape in outputs:
+        job = jobs.states.get(shape.__name__)
+        assert (job.output, [json.loads(event.data_json) for event in jobs.events(job)]) == (shape(), [shape()])
+
+
 def test_a_journal_that_is_in_use_or_damaged_stops_start_up(jobs, journal):
     with portalocker.Lock(f"{journal}.lock"), pytest.raises(Conflict, match="still using"):
         import_journal(jobs, journal)
