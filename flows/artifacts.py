@@ -7,11 +7,13 @@ import io
 import json
 import os
 import pickle
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
 from crewledger.flows.errors import InvalidRequest
+from crewledger.receipts.sqlite import sync_to_disk
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 #: No artifact's name starts with a dot.
@@ -36,7 +38,15 @@ def publish(path: Path, guidance: Guidance) -> dict[str, Any]:
             earlier, written = path.read_bytes(), datetime.fromtimestamp(path.stat().st_mtime, UTC)
             _replace(versions / f"{written:%Y%m%dT%H%M%S.%fZ}-{_sha256(earlier)[:12]}{path.suffix}", earlier, scratch)
         _replace(path, content, scratch)
-    return {"sha256": _sha256(content), "size": len(content)}
+    return _described(content)
+
+
+def described_if_holding(path: Path, guidance: Guidance) -> dict[str, Any] | None:
+    """What `publish` returned, if it has put this guidance in place."""
+    with suppress(InvalidRequest, FileNotFoundError):
+        if read(path) == guidance:
+            return _described(path.read_bytes())
+    return None
 
 
 def read(path: Path) -> Guidance:
@@ -70,11 +80,11 @@ def _replace(path: Path, content: bytes, scratch: Path) -> None:
 
 def _sync_folder(folder: Path) -> None:
     if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_to_disk(folder)
+
+
+def _described(content: bytes) -> dict[str, Any]:
+    return {"sha256": _sha256(content), "size": len(content)}
 
 
 def _sha256(content: bytes) -> str:

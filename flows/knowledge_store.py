@@ -43,8 +43,9 @@ class SharedKnowledge(BaseKnowledgeStorage):
     #: Tells apart the vectors of different models.
     embedder_id: str
     make_embedder: Callable[[], Embed] = Field(exclude=True)
-    #: With sources of its own, it does not see the chunks of other sources: an old edition, or another job's document.
-    source_ids: set[str] | None = Field(default=None, exclude=True)
+    #: The chunks of its own sources, which another job's reset cannot take from it. With those, it does not see the
+    #: chunks of other sources: an old edition, or another job's document.
+    own_chunks: dict[str, str] | None = Field(default=None, exclude=True)
 
     def save(self, documents: list[str]) -> None:
         reader = reading_sources.get()
@@ -55,8 +56,8 @@ class SharedKnowledge(BaseKnowledgeStorage):
                 "ON CONFLICT DO UPDATE SET of_source = 0 WHERE of_source AND NOT excluded.of_source",
                 [(storage.collection_name, key, text, reader is not None) for key, text in chunks.items()],
             )
-        if reader and reader.source_ids is not None:
-            reader.source_ids.update(chunks)
+        if reader and reader.own_chunks is not None:
+            reader.own_chunks.update(chunks)
 
     def search(
         self,
@@ -81,6 +82,8 @@ class SharedKnowledge(BaseKnowledgeStorage):
 
     def reset(self) -> None:
         erase(self.path, self.collection_name)
+        if self.own_chunks:
+            self.own_chunks.clear()
 
     async def asave(self, documents: list[str]) -> None:
         await asyncio.to_thread(self.save, documents)
@@ -93,12 +96,9 @@ class SharedKnowledge(BaseKnowledgeStorage):
 
     def _chunks(self) -> dict[str, str]:
         with _transaction(self.path) as connection:
-            sql = "SELECT id, content, of_source FROM chunks WHERE collection = ? ORDER BY id"
-            return {
-                key: text
-                for key, text, of_source in connection.execute(sql, [self.collection_name])
-                if not of_source or self.source_ids is None or key in self.source_ids
-            }
+            sql = "SELECT id, content FROM chunks WHERE collection = ? AND (? OR NOT of_source) ORDER BY id"
+            stored = dict(connection.execute(sql, [self.collection_name, self.own_chunks is None]))
+        return stored | (self.own_chunks or {})
 
     def _vectors(self, chunks: dict[str, str], embed: Embed) -> dict[str, Any]:
         place = (self.collection_name, self.embedder_id)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,10 @@ from crewledger.flows.crew_storage import folder_of
 from crewledger.flows.errors import Conflict
 from crewledger.flows.operations.work import Work
 from crewledger.flows.origins import forget_tasks
-from crewledger.flows.replay import calls
+from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.seams.knowledge import erase_knowledge
 from crewledger.flows.seams.lazy_memory import memories_of
 from crewledger.flows.shared_folders import STORAGE, stop_unless_shared
-from crewledger.receipts.procedure import drive
 
 
 def knowledge_query(work: Work) -> dict[str, Any]:
@@ -28,15 +28,20 @@ def memory_reset(work: Work) -> dict[str, Any]:
     command = work.input["command_type"]
     if command != "kickoff_outputs":
         stop_unless_shared(work.scope, STORAGE, folder_of(work.scope.run.job.crew_id).parent)
-    # This fails if the job has been cancelled or taken over, before the word of it has reached this process.
-    work.scope.run.save(work.scope)
-    drive(calls.recorded(work.scope, "callback", "reset", partial(_reset, work, command)))
+    if not (resets := _resets(work, command)):
+        raise Conflict(f"{work.scope.run.job.crew_id!r} has no {command.replace('_', ' ')} to reset")
+
+    def reset_all(command_type: str) -> None:
+        for reset in resets:
+            reset()
+
+    work.conclude("memory_reset", Conduct("effect", idempotent=True), reset_all, command_type=command)
     return {"status": "completed", "command_type": command}
 
 
-def _reset(work: Work, command: str) -> None:
+def _resets(work: Work, command: str) -> list[Callable[[], None]]:
     target, crew_id = work.target, work.scope.run.job.crew_id
-    resets = []
+    resets: list[Callable[[], None]] = []
     if command in ("kickoff_outputs", "all"):
         resets.append(partial(forget_tasks, work.jobs.database, crew_id))
     if command in ("memory", "all"):
@@ -47,10 +52,7 @@ def _reset(work: Work, command: str) -> None:
     elif command in ("knowledge", "all"):
         # What the crews inside a Flow know is not to be found without running it.
         resets.append(partial(erase_knowledge, crew_id))
-    if not resets:
-        raise Conflict(f"{crew_id!r} has no {command.replace('_', ' ')} to reset")
-    for reset in resets:
-        reset()
+    return resets
 
 
 def _knowledge_of(crew: Crew, *, agents_only: bool) -> list[Any]:

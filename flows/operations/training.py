@@ -2,25 +2,46 @@
 
 from __future__ import annotations
 
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from crewledger.flows import artifacts, wire
+from crewledger.flows.copies import fresh_copy
+from crewledger.flows.errors import Conflict
 from crewledger.flows.operations.work import Work
-from crewledger.flows.replay import calls
+from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.seams.task_feedback import trainer
 from crewledger.flows.seams.training_files import train_in_memory
-from crewledger.receipts.procedure import drive
+from crewledger.receipts import NotApplied
 
 
 def train(work: Work) -> dict[str, Any]:
-    crew, scope = work.crew(), work.scope
+    # Training changes the tasks and agents that it is given.
+    crew = fresh_copy(work.crew())
     name, iterations = work.input["artifact_name"], work.input["n_iterations"]
     path = work.artifact_path(name)
     crew.stream = False
     trainer.set(work.entry.feedback)
     learned = wire.coerce(train_in_memory(crew, iterations, work.input.get("inputs") or {}))
-    # This fails if the job has been cancelled or taken over, before the word of it has reached this process.
-    scope.run.save(scope)
-    file = drive(calls.recorded(scope, "callback", "publish artifact", partial(artifacts.publish, path, learned)))
+    file = _publish(work, path, learned)
     return {"status": "completed", "artifact_name": name, "n_iterations": iterations, **file, **work.usage()}
+
+
+def _publish(work: Work, path: Path, learned: artifacts.Guidance) -> Any:
+    def landed() -> dict[str, Any]:
+        if file := artifacts.described_if_holding(path, learned):
+            return file
+        raise NotApplied("the artifact is not in place")
+
+    def publish(artifact_name: str) -> dict[str, Any]:
+        try:
+            return artifacts.publish(path, learned)
+        except OSError as error:
+            if artifacts.described_if_holding(path, learned):
+                raise
+            raise NotApplied(error.strerror) from error
+
+    try:
+        return work.conclude("publish_artifact", Conduct("effect", reconcile=landed), publish, artifact_name=path.name)
+    except NotApplied as refusal:
+        raise Conflict(f"the artifact {path.name!r} cannot be written ({refusal}); mend that, then resume") from refusal

@@ -14,9 +14,13 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.operations.slots import Slots
 from crewledger.flows.registry import Entry, Registry
 from crewledger.flows.replay import calls
+from crewledger.flows.replay.conduct import Conduct
+from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.shared_folders import TRAINING, stop_unless_shared
 from crewledger.receipts.procedure import drive
+
+_BUDGETS = ("max_tool_calls", "max_tokens", "max_cost")
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,13 @@ class Work:
             read = partial(artifacts.read, self.artifact_path(name))
             guidance.set(drive(calls.recorded(self.scope, "memo", "artifact", read)))
         return operation(self)
+
+    def conclude(self, name: str, conduct: Conduct, change: Callable[..., Any], **payload: str) -> Any:
+        """Make the operation's own change to a store. As an effect it is fenced, and named if it is cut off."""
+        limits = self.scope.run.limits
+        # Budgets bound the crew, whose work is over.
+        limits.policy = limits.policy.model_copy(update=dict.fromkeys(_BUDGETS))
+        return drive(tool_call(self.scope, name, conduct, change, (), payload))
 
     def artifact_path(self, name: str) -> Path:
         path = self.registry.artifact_path(name)

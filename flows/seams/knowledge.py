@@ -71,7 +71,7 @@ def _identity(spec: Any) -> Any:
 def _read_sources(_: Scope, original: Callable[..., Any], knowledge: Knowledge) -> Procedure[Any]:
     storage = knowledge.storage if isinstance(knowledge.storage, SharedKnowledge) else None
     if storage and knowledge.sources:
-        storage.source_ids = storage.source_ids or set()
+        storage.own_chunks = storage.own_chunks or {}
     token = reading_sources.set(storage)
     try:
         return (yield partial(original, knowledge))

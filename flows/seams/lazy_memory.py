@@ -6,10 +6,14 @@ since an open table does not see what other workers have written.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import portalocker
 from crewai import Crew
 from crewai.memory.storage import factory
 from crewai.memory.unified_memory import Memory
@@ -20,7 +24,7 @@ from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.seams.patching import instead, require_private
 from crewledger.flows.shared_folders import STORAGE, stop_unless_shared
 
-_opened: WeakKeyDictionary[Run, Any] = WeakKeyDictionary()
+_opened: WeakKeyDictionary[Run, _Table] = WeakKeyDictionary()
 
 
 def install() -> None:
@@ -53,18 +57,38 @@ class _OwnStorage:
         if name.startswith("__") or name in ("_outside", "_crew_id"):
             raise AttributeError(name)
         if not (scope := current_scope.get()):
-            self._outside = self._outside or _open(str(self._crew_id))
+            self._outside = self._outside or _Table(folder_of(str(self._crew_id)))
             return getattr(self._outside, name)
         if (storage := _opened.get(scope.run)) is None:
-            stop_unless_shared(scope, STORAGE, folder_of(scope.run.job.crew_id).parent)
-            storage = _opened.setdefault(scope.run, _open(scope.run.job.crew_id))
+            folder = folder_of(scope.run.job.crew_id)
+            stop_unless_shared(scope, STORAGE, folder.parent)
+            storage = _opened.setdefault(scope.run, _Table(folder))
         return getattr(storage, name)
 
 
-def _open(crew_id: str) -> Any:
-    from crewai.memory.storage.lancedb_storage import LanceDBStorage
+class _Table:
+    """A reset deletes the files of every open table. So it waits for calls in flight, and later ones open anew."""
 
-    return LanceDBStorage(path=folder_of(crew_id) / "memory")
+    def __init__(self, folder: Path) -> None:
+        from crewai.memory.storage.lancedb_storage import LanceDBStorage
+
+        self._folder, self._kind = folder, LanceDBStorage
+        self._open: tuple[int, Any] = (-1, None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._kind, name):
+            raise AttributeError(name)
+        return partial(self._call, name)
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        # The file has one byte for each reset so far.
+        with (self._folder / "memory-resets").open("a+b", buffering=0) as resets:
+            portalocker.lock(resets, portalocker.LOCK_EX if name == "reset" else portalocker.LOCK_SH)
+            if name == "reset":
+                resets.write(b".")
+            if (count := resets.seek(0, os.SEEK_END)) != self._open[0]:
+                self._open = (count, self._kind(path=self._folder / "memory"))
+            return getattr(self._open[1], name)(*args, **kwargs)
 
 
 def _resolve(scope: Scope, original: Callable[[str], Any], spec: str) -> Any:

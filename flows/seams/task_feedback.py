@@ -53,7 +53,8 @@ def _review(scope: Scope, original: Callable[..., Any], provider: Any, answer: A
 
 def _feedback(scope: Scope, provider: Any, answer: Any, executor: Any, message: str) -> Procedure[str]:
     text = provider._get_output_string(answer)
-    if function := trainer.get():
+    # A crew that a tool runs is not in training, and would be told to answer again for ever.
+    if executor._is_training_mode() and (function := trainer.get()):
         source = partial(function, executor.task, text)
     elif type(provider)._prompt_input is not SyncHumanInputProvider._prompt_input:
         source = partial(provider._prompt_input, executor.crew)

@@ -3,6 +3,8 @@
 import pytest
 from crewai import LLM, Agent, Crew, Task
 from crewai.flow import Flow, HumanFeedbackPending, and_, human_feedback, listen, or_, start
+from crewai.hooks import register_before_tool_call_hook, unregister_before_tool_call_hook
+from crewai.tools import tool
 
 from crewledger.flows import Runtime
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
@@ -198,3 +200,31 @@ def test_a_model_reads_the_route_from_other_words_once(world, model, tag, tmp_pa
         assert job.waiting_for[0]["output"] == "draft 1"
         assert answer(runtime, job, "").output["raw"] == f'["{script(tag)}",""]'
     assert (drafts, world.count[f"model:{tag}:0"]) == ([0, 1], 1)
+
+
+def test_a_hook_asks_before_each_tool_call(world, model, tag, tmp_path):
+    paid = []
+
+    @tool("pay")
+    def pay(name: str) -> str:
+        """Pay someone."""
+        paid.append(name)
+        return "paid"
+
+    def confirm(context):
+        return context.request_human_input(f"Pay {context.tool_input['name']}?") == "yes"
+
+    def paying():
+        agent = Agent(role="Clerk", goal="Pay", backstory="Careful.", llm=model, tools=[pay])
+        return Crew(agents=[agent], tasks=[Task(description="{a}", expected_output="Text", agent=agent)])
+
+    register_before_tool_call_hook(confirm)
+    try:
+        with Runtime({"crew": paying}, tmp_path) as runtime:
+            first = runtime.start("crew", {"a": script(tag, pay="ann,bob")})
+            assert (first.waiting_for[0]["message"], paid) == ("Pay ann?", [])
+            second = answer(runtime, first, "yes")
+            assert (second.waiting_for[0]["message"], answer(runtime, second, "no").status) == ("Pay bob?", "completed")
+    finally:
+        unregister_before_tool_call_hook(confirm)
+    assert (paid, world.count[f"model:{tag}:0"]) == (["ann"], 1)

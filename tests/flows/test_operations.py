@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from crewai import Crew, Task
@@ -11,9 +12,20 @@ from crewai.flow import Flow, start
 from crewai.knowledge.knowledge import Knowledge
 from crewai.knowledge.source.string_knowledge_source import StringKnowledgeSource
 from crewai.memory.unified_memory import Memory
+from crewai.tools import tool
 from pydantic import BaseModel
 
-from crewledger.flows import Conflict, Entry, InvalidRequest, RegistryError, Runtime, UnknownId, effect
+from crewledger.flows import (
+    Conflict,
+    Entry,
+    InvalidRequest,
+    Policy,
+    RegistryError,
+    Runtime,
+    UnknownId,
+    effect,
+    resumable,
+)
 from crewledger.flows.operations.inputs import require_valid
 from support.world import script
 
@@ -186,6 +198,88 @@ def test_an_artifacts_guidance_reaches_the_next_prompt(open_runtime, crews, tag,
     assert ["be brief" in str(agent.last_messages) for agent in agents] == [False, True]
 
 
+def test_crewai_itself_reads_an_artifact_whose_name_ends_in_pkl(open_runtime, crews, tag, tmp_path):
+    open_runtime().start("coached", training(tag, "style.pkl"), operation="train")
+    crew = crews.crew_with(trained_agents_file=tmp_path / "training" / "style.pkl")
+    crew.kickoff({"a": script(tag)})
+    assert "be brief" in str(crew.agents[0].last_messages)
+
+
+@pytest.mark.parametrize("named_by", ["entry", "crew"])
+def test_training_again_does_not_disturb_a_job_under_way(open_runtime, crews, tag, tmp_path, named_by):
+    def guided():
+        crew = crews.reviewed()
+        crew.trained_agents_file = tmp_path / "training" / "style.json" if named_by == "crew" else None
+        return crew
+
+    runtime = open_runtime(guided=Entry(guided, artifact="style.json" if named_by == "entry" else None))
+    job = runtime.start("guided", {"a": script(tag)})
+    runtime.start("coached", training(tag), operation="train")
+    assert runtime.feedback(job.action_id, "").status == "completed"
+
+
+def test_a_manager_learns_too(open_runtime, crews, tag, tmp_path):
+    def managed():
+        return crews.crew_with(process="hierarchical", manager_llm=crews.clerk().llm)
+
+    open_runtime(managed=Entry(managed, feedback=lambda *_: "shorter")).start(
+        "managed", training(tag, iterations=2), operation="train"
+    )
+    assert list(json.loads((tmp_path / "training" / "style.json").read_text())) == ["Crew Manager"]
+
+
+def test_a_crew_that_a_tool_runs_during_training_asks_a_person(open_runtime, crews, tag):
+    @tool("pay")
+    @resumable
+    def consult(name: str) -> str:
+        """Ask another crew."""
+        return crews.reviewed().kickoff({"a": script(name)}).raw
+
+    def consulting():
+        crew = crews.crew_with()
+        crew.agents[0].tools = crew.tasks[0].tools = [consult]
+        return crew
+
+    entry = Entry(consulting, feedback=lambda *_: "shorter", policy=Policy(max_model_calls=9))
+    request = training(tag) | {"inputs": {"a": script(tag, pay="inner")}}
+    assert open_runtime(it=entry).start("it", request, operation="train").phase == "awaiting_feedback"
+
+
+def test_an_artifact_that_cannot_be_written_lands_on_a_resume(open_runtime, crews, world, tag, tmp_path):
+    runtime = open_runtime(it=Entry(crews.crew_with, feedback=lambda *_: "shorter", policy=Policy(max_tool_calls=0)))
+    (in_the_way := tmp_path / "training" / "style.json").mkdir(parents=True)
+    job = runtime.start("it", training(tag), operation="train")
+    assert (job.status, job.uncertain_outcome, "cannot be written" in job.error.message) == ("failed", False, True)
+    in_the_way.rmdir()
+    assert (runtime.resume(job.action_id).output["size"], len(world.answers[tag])) == (in_the_way.stat().st_size, 2)
+
+
+def test_operations_side_by_side_in_one_process_keep_to_themselves(open_runtime, crews, world, tag, tmp_path):
+    def crew_of(role):
+        agent = crews.clerk()
+        agent.role = role
+        return crews.crew_with(agent)
+
+    runtime = open_runtime(**{role: Entry(partial(crew_of, role), feedback=lambda *_: "shorter") for role in "AB"})
+    judged = {"n_iterations": 2, "eval_llm": "openai/gpt-4o-mini", "inputs": {"a": script(tag)}}
+    requests = [(role, "train", training(tag, role, 2)) for role in "AB"] + [(role, "test", judged) for role in "AB"]
+    requests.append(("A", "run", {"a": script(tag)}))
+    world.hold(point := f"model:{tag}:0")
+    with ThreadPoolExecutor(len(requests)) as pool:
+        started = [pool.submit(runtime.start, crew, request, operation=name) for crew, name, request in requests]
+        world.reached(point, len(requests), timeout=90)
+        assert runtime.start("A", {"command_type": "all"}, operation="memory_reset").status == "completed"
+        world.release(point)
+    jobs = [each.result() for each in started]
+    assert [job.usage.successful_requests for job in jobs] == [5, 5, 4, 4, 1]
+    assert [len(job.output["scores"]) for job in jobs[2:4]] == [2, 2]
+    assert {path.name: list(json.loads(path.read_text())) for path in (tmp_path / "training").iterdir()} == {
+        "A": ["A"],
+        "B": ["B"],
+    }
+    assert {path.name for path in tmp_path.iterdir()} <= {"state", "training", "crewai"}
+
+
 def test_an_artifact_needs_a_training_directory(crews, tmp_path):
     with pytest.raises(RegistryError, match="TRAINING_DIR"):
         Runtime({"guided": Entry(crews.reviewed, artifact="style.json")}, tmp_path)
@@ -283,6 +377,42 @@ def test_resetting_one_crews_memory_leaves_anothers(open_runtime, crews):
     assert [runtime.start(crew).output["raw"] for crew in ("left", "right")] == ["[]", '["right note"]']
 
 
+def test_a_job_goes_on_after_its_memory_is_reset_under_it(open_runtime, crews, world, tag):
+    class Diary(Flow):
+        @start()
+        def write(self):
+            self.memory.remember("old note", scope="/notes", categories=["notes"], importance=0.5)
+            crews.effect(tag)
+            self.memory.remember("new note", scope="/notes", categories=["notes"], importance=0.5)
+            return [match.record.content for match in self.memory.recall("note", depth="shallow")]
+
+    runtime = open_runtime(diary=lambda: Diary(memory=Memory(embedder=crews.WordCounts())))
+    assert reset_midway(runtime, world, tag, "diary", "memory").output["raw"] == '["new note"]'
+
+
+def test_a_job_keeps_its_sources_when_knowledge_is_reset_under_it(open_runtime, crews, world, tag):
+    class Asking(Flow):
+        @start()
+        def look_up(self):
+            crew = crews.knowing("Otters hold hands")
+            crews.effect(tag)
+            return [result["content"] for result in crew.query_knowledge(["otters"])]
+
+    job = reset_midway(open_runtime(asking=Asking), world, tag, "asking", "knowledge")
+    assert job.output["raw"] == '["Otters hold hands"]'
+
+
+def reset_midway(runtime, world, gate, crew, store):
+    world.hold(point := f"effect:{gate}")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(runtime.start, crew)
+        world.reached(point, timeout=90)
+        reset = runtime.start(crew, {"command_type": store}, operation="memory_reset")
+        world.release(point)
+    assert reset.status == "completed"
+    return running.result()
+
+
 @pytest.mark.parametrize("store", ["memory", "knowledge", "agent_knowledge"])
 def test_resetting_a_store_that_the_crew_lacks_says_so(open_runtime, store):
     job = open_runtime().start("one", {"command_type": store}, operation="memory_reset")
@@ -328,7 +458,7 @@ def test_feedback_cannot_stand_in_for_an_approval(open_runtime):
     assert (job.phase, paid) == ("awaiting_approval", [])
 
 
-def test_an_agents_knowledge_reaches_its_prompt_and_can_be_reset(open_runtime, crews, tag):
+def test_an_agents_knowledge_reaches_its_prompt_and_can_be_reset(open_runtime, crews, tag, tmp_path):
     agents = []
 
     def informed():
@@ -338,5 +468,7 @@ def test_an_agents_knowledge_reaches_its_prompt_and_can_be_reset(open_runtime, c
     runtime = open_runtime(informed=informed)
     runtime.start("informed", {"a": script(tag, words=9)})
     assert "means otter" in str(agents[0].last_messages)
+    [store] = (tmp_path / "crewai").rglob("knowledge.sqlite3")
+    assert b"means otter" in store.read_bytes()
     runtime.start("informed", {"command_type": "agent_knowledge"}, operation="memory_reset")
-    assert agents[0].knowledge.query([tag]) == []
+    assert (agents[-1].knowledge.query([tag]), b"means otter" in store.read_bytes()) == ([], False)

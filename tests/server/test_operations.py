@@ -67,6 +67,7 @@ def test_cancel_stops_it(server, world, tag, operation):
     calls = {point: count for point, count in list(world.count.items()) if tag in point}
     world.release(point)
     assert (response.json()["status"], server.events(tag)[-1]["event"]) == ("cancelled", "cancelled")
+    assert response.json()["uncertain_outcome"] == (operation == "memory_reset")
 
     server.run(f"{tag}-next", {"a": script("next")}).raise_for_status()
     assert {point: count for point, count in list(world.count.items()) if tag in point} == calls
@@ -123,6 +124,10 @@ def test_batch_items_and_jobs_share_the_slots(server, world, tag):
 
 def test_the_server_goes_on_when_a_question_expires(server, tag):
     assert server.run(tag, {}, "impatient").json()["raw"] == "nobody"
+
+
+def test_context_that_the_registry_set_at_import_reaches_its_jobs(server, tag):
+    assert server.run(tag, {}, "configured").json()["raw"] == "kept"
 
 
 def test_refusals_leave_no_job(server, tag):

@@ -65,6 +65,32 @@ def test_training_needs_its_folder(start):
     assert "AIP_CREWAI_TRAINING_DIR" in start(ALLOWED_OPERATIONS="run, train")
 
 
+def test_the_training_directory_is_made_for_its_owner_alone(start, tmp_path):
+    assert start(TRAINING_DIR="new/training").training_dir.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("link", "symbolic link"),
+        ("link/", "symbolic link"),
+        ("770", "writable by others"),
+        ("707", "writable by others"),
+        ("file", "cannot make"),
+        ("state", "of its own"),
+        (".", "of its own"),
+    ],
+)
+def test_an_unsafe_training_directory_is_refused(start, tmp_path, name, cause):
+    for mode in ("700", "770", "707"):
+        (tmp_path / mode).mkdir()
+        (tmp_path / mode).chmod(int(mode, 8))
+    (tmp_path / "link").symlink_to("700")
+    (tmp_path / "file").touch()
+    refusal = start(TRAINING_DIR=name)
+    assert ("AIP_CREWAI_TRAINING_DIR" in refusal, cause in refusal) == (True, True), refusal
+
+
 def test_the_sidecars_defaults(start):
     settings = start(MAX_EVENTS_PER_RUN="junk", CREWS_FILE="the host's")
     assert (settings.host, settings.port, settings.allowed_operations) == ("0.0.0.0", 8090, ("run",))

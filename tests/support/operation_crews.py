@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
+from contextvars import ContextVar
 
 from crewai import Agent, Crew, Task
 from crewai.flow import Flow, start
@@ -56,6 +57,16 @@ class Impatient(Flow):
         return self.ask("Anyone?", timeout=0.2) or "nobody"
 
 
+SET_AT_IMPORT: ContextVar[str] = ContextVar("set_at_import", default="lost")
+SET_AT_IMPORT.set("kept")
+
+
+class Configured(Flow):
+    @start()
+    def read(self) -> str:
+        return SET_AT_IMPORT.get()
+
+
 class GatedMemory:
     """A memory backend whose reset is reported to the world."""
 
@@ -64,7 +75,6 @@ class GatedMemory:
 
 
 def gated_memory() -> Crew:
-
     return crew_with(memory=Memory(storage=GatedMemory()))
 
 
@@ -73,6 +83,7 @@ def crews() -> dict[str, object]:
         **stock_crews.crews(),
         "coached": Entry(lambda: crew_of("{a}"), feedback=lambda task, answer: "shorter"),
         "reviewed": reviewed,
+        "configured": Configured,
         "impatient": Impatient,
         "library": lambda: knowing("Otters hold hands while they sleep"),
         "forgetful": gated_memory,
