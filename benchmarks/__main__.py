@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import resource
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -38,6 +40,11 @@ ROWS: dict[str, Row] = {
 def main(rows: tuple[str, ...], quick: bool, no_peers: bool, parent: str) -> None:
     """Run the ROWs, or all, beside their peers. Tables go to standard output, progress to standard error."""
     keep_crewai_offline()
+    # So that the servers are stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A thousand clients need more descriptors than most shells allow.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_000)) if hard > 0 else 10_000, hard))
     os.environ |= {"LANGSMITH_TRACING": "false", "PYTHONPATH": str(ROOT)}
     if not no_peers:
         _install_peers()
@@ -49,7 +56,10 @@ def main(rows: tuple[str, ...], quick: bool, no_peers: bool, parent: str) -> Non
         for name in rows or ROWS:
             began = time.monotonic()
             try:
-                figures += [(name, figure) for figure in ROWS[name](bench)]
+                for figure in list(ROWS[name](bench)):
+                    figures.append((name, figure))
+                    values = {contestant: round(value, 2) for contestant, value in figure.values.items()}
+                    click.echo(f"  {figure.work} ({figure.unit}): {values}", err=True)
             except Exception as error:
                 failed.append(name)
                 click.echo(f"{name} FAILED: {error!r}", err=True)
