@@ -210,13 +210,16 @@ def _audit(server: Sidecar, world: World, order: Order, findings: Findings) -> N
         faults.append("it was lost")
     else:
         stored = server.events(order.action_id)
+        # The last `failed` of a job that was never resumed keeps its name.
         expected = [
-            event | {"event": "interrupted"} if event["event"] == "failed" else event for event in order.delivered
+            event | {"event": "interrupted"} if event["event"] == "failed" and event != stored[-1] else event
+            for event in order.delivered
         ]
-        if view["status"] != "completed" or stored != expected:
-            faults.append(
-                f"it is {view['status']}, and its events are {'' if stored == expected else 'not '}as delivered"
-            )
+        if view["status"] != "completed":
+            faults.append(f"it is {view['status']}")
+            stored = stored[: len(expected)]
+        if stored != expected:
+            faults.append("its events are not as delivered")
         findings.figures["attempts cut short"] += view["attempt"] - 1
     findings.figures.update(
         {
