@@ -50,13 +50,12 @@ def reading(bench: Bench) -> Iterator[Figure]:
 
 
 def slow_readers(bench: Bench) -> Iterator[Figure]:
-    """The server's memory while readers of a stream do not read, and after they have vanished."""
+    """The server's memory with readers that do not read, after two earlier crowds of them have vanished."""
     with bench.server(US, 1) as server:
-        before = None
         for megabytes in (1, 4):
             job = f"job-{megabytes}"
             server.run(job, {"text": f"<<abcdefghij {megabytes * 100_000} 0>>"}, "instant").raise_for_status()
-            before = before or server.process.memory_info().rss
+            before = server.process.memory_info().rss
             for _ in range(3):
                 with ExitStack() as readers:
                     for _ in range(_READERS):

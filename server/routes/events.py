@@ -30,6 +30,7 @@ routes = Routes()
 
 KEEP_ALIVE_SECONDS = 10
 # What one reader holds in memory, however far behind it is. A larger event goes alone.
+_EVENTS_AT_FIRST = 8
 _EVENTS_AT_A_TIME = 64
 _CHARACTERS_AT_A_TIME = 64 * 1024
 
@@ -92,6 +93,8 @@ def _check_cursor(job: JobState, cursor: int) -> None:
 
 async def stream_events(request: web.Request, job: JobState, cursor: int) -> web.StreamResponse:
     _check_cursor(job, cursor)
+    # A stream does not need the output, and a stalled reader would keep its copy alive.
+    job.output = None
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     response = web.StreamResponse(headers=headers)
     await response.prepare(request)
@@ -108,7 +111,7 @@ async def stream_events(request: web.Request, job: JobState, cursor: int) -> web
 
 
 async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator[bytes]:
-    last_write, limit = time.monotonic(), _EVENTS_AT_A_TIME
+    last_write, limit = time.monotonic(), _EVENTS_AT_FIRST
     with context.changes.watch(job.action_id, every_event=True) as watcher:
         while job.status == "running" or cursor < job.event_count:
             events, more = await watcher.read(_next_events, context, job, cursor, limit)
@@ -119,9 +122,11 @@ async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator
                 yield "".join(map(_frame, events)).encode()
                 if events[-1].terminal:
                     return
-            if job.status != "running" or time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
+            at_end = job.status != "running" and (not more or cursor >= job.event_count)
+            if at_end or time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 # The job may have been resumed, or archived.
                 job = await watcher.read(context.jobs.states.get, job.action_id)
+                job.output = None
             if time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 last_write = time.monotonic()
                 yield b": keep-alive\n\n"
