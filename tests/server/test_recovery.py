@@ -128,7 +128,7 @@ def kill_the_worker(sidecar, world):
             continue
 
 
-@pytest.mark.parametrize("auto_resume", [True, False])
+@pytest.mark.parametrize("auto_resume", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_job_of_a_killed_worker_goes_on_unless_auto_resume_is_off(launch, world, tag, auto_resume):
     sidecar = launch(AUTO_RESUME=auto_resume)
     point = hold_at(sidecar, world, f"model:{tag}-b:1", tag, three_payments(tag), "three")

@@ -7,12 +7,15 @@ from support.lab import answer
 from support.shapes import crews, flows  # noqa: F401
 from support.shapes.parts import SHAPES
 
+#: Each of their processes loads a vector store.
+HEAVY = ("memory", "knowledge")
+
 
 def values(effects):
     return sorted(effect.split("'")[1] for effect in effects)
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in HEAVY)) for name in SHAPES])
 def test_killed_twice(lab, name):
     """Once between the last effect's receipt and its record, and once with all the work done."""
     shape = SHAPES[name]
