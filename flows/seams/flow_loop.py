@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import selectors
+import sys
 from collections.abc import Callable, Coroutine, Sized
 from concurrent.futures import Executor
 from contextlib import closing
@@ -18,6 +19,9 @@ from crewai.flow.runtime import Flow
 
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import instead, require_private
+
+# Long loops and nested crews pile up frames. Past this many, a step gets a thread for the sake of its empty stack.
+_DEEPEST_STACK = 120
 
 
 def install() -> None:
@@ -55,6 +59,14 @@ def _class_is_plain(kind: Any, steps: tuple[str, ...]) -> bool:
     return not own_kickoff and all(hasattr(kind, name) and not is_async(getattr(kind, name)) for name in steps)
 
 
+def _stack_is_deep() -> bool:
+    try:
+        sys._getframe(_DEEPEST_STACK)
+    except ValueError:
+        return False
+    return True
+
+
 class _Loop(asyncio.SelectorEventLoop):
     _ready: Sized
     _scheduled: Sized
@@ -69,7 +81,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return bool(self._ready or self._scheduled or self._on_threads) or len(self._selector.get_map()) > 1
 
     def run_in_executor(self, executor: Executor | None, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
-        if executor or self.has_other_work():
+        if executor or self.has_other_work() or _stack_is_deep():
             self._on_threads.add(future := super().run_in_executor(executor, func, *args))
             future.add_done_callback(self._on_threads.discard)
             return future

@@ -117,6 +117,25 @@ def test_a_plain_step_may_wait_on_the_loop_of_an_async_one(either_way):
     assert either_way(lambda: Mixed().kickoff()) == "served"
 
 
+def test_a_step_late_in_a_long_loop_has_room_to_recurse(either_way):
+    def descend(depth):
+        return depth and descend(depth - 1)
+
+    class Long(Flow):
+        _skip_auto_memory = True
+        max_method_calls: int = 200
+
+        @start("again")
+        def step(self):
+            self.state["turns"] = self.state.get("turns", 0) + 1 + descend(800)
+
+        @router(step)
+        def decide(self):
+            return "again" if self.state["turns"] < 150 else "done"
+
+    assert either_way(lambda: Long().kickoff()) == "done"
+
+
 def test_a_lone_step_costs_no_thread(in_job):
     class Lone(Flow):
         @start()
