@@ -19,6 +19,7 @@ from crewledger.flows import doubt
 from crewledger.flows.errors import Conflict
 from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.principal import SYSTEM
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.receipts import StoreError
 from crewledger.receipts.database import Transaction
@@ -127,6 +128,6 @@ def _hold_for_review(copy: Jobs, taken_at: datetime) -> list[str]:
     # The ledger is the newer copy, and its fences could refuse every later attempt. No attempt is alive in a copy.
     copy.ledger.database.write(lambda transaction: transaction.execute("DELETE FROM fences").rowcount)
     # The original may yet spend these.
-    unspent = "UPDATE approvals SET status = 'withdrawn', nonce = NULL, unheard = 0 WHERE nonce IS NOT NULL"
-    copy.ledger.database.write(lambda transaction: transaction.execute(unspent).rowcount)
+    for approval in copy.ledger.approvals.unspent():
+        copy.ledger.approvals.lapse(approval, "withdrawn", SYSTEM)
     return unfinished

@@ -7,6 +7,7 @@ after a crash between the two, or when the job was still executing, and it notic
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -124,7 +125,7 @@ class Decisions:
     def catch_up(self) -> list[JobState]:
         """Tell jobs of the outcomes that they have not heard. Returns the jobs that changed."""
         changed = []
-        for approval in self._approvals.overdue():
+        for approval in self._approvals.unspent(expired_by=time.time()):
             with suppress(StoreError):
                 self._approvals.lapse(approval, "withdrawn" if self._is_moot(approval) else "expired", SYSTEM)
         for approval in self._approvals.unheard():
@@ -177,7 +178,8 @@ class Decisions:
 def _hear(job: JobState, transaction: Transaction, approval: Approval) -> Sequence[Event] | None:
     if job.status != "running" or job.phase in OWNED:
         return None
-    if approval.status == "approved":
+    # A job that still waits for a withdrawn approval asks anew.
+    if approval.status in ("approved", "withdrawn"):
         return waits.release(job, transaction, approval.approval_id, at_once=True)
     if approval.status == "rejected" or waits.entry_for(job, approval.approval_id):
         return [job.fail(refusal(approval), "rejected")]

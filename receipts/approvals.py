@@ -7,6 +7,7 @@ records the effect's intent takes that nonce away. Each of those moves is one gu
 from __future__ import annotations
 
 import json
+import math
 import secrets
 import time
 from dataclasses import asdict, dataclass
@@ -20,11 +21,13 @@ from crewledger.receipts.receipt import Receipt
 if TYPE_CHECKING:
     from crewledger.receipts.ledger import Intent
 
-#: "withdrawn": the job ended before anyone decided.
+#: "withdrawn": the job ended before the approval was decided or spent.
 ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
 Verdict = Literal["approved", "rejected"]
 
 _BOUND = "state_id = ? AND operation_id = ? AND name = ? AND payload_hash = ?"
+# Spelled as its index is.
+_OPEN = "receipt_id IS NULL AND status IN ('pending', 'approved')"
 
 
 @dataclass(frozen=True)
@@ -114,13 +117,13 @@ class Approvals:
         raise ApprovalConflict(f"approval {approval_id} is {latest.status}, and can no longer be decided")
 
     def lapse(self, approval: Approval, status: Literal["expired", "withdrawn"], actor: str) -> None:
-        """End a request that nobody decided."""
+        """End an approval that is undecided or unspent."""
 
         def write(transaction: Transaction) -> None:
             if transaction.execute(
-                "UPDATE approvals SET status = ?, decided_at = ?, unheard = ? "
-                "WHERE approval_id = ? AND status = 'pending'",
-                (status, time.time(), int(status == "expired"), approval.approval_id),
+                "UPDATE approvals SET status = ?, nonce = NULL, decided_at = COALESCE(decided_at, ?), unheard = 1 "
+                f"WHERE approval_id = ? AND {_OPEN}",
+                (status, time.time(), approval.approval_id),
             ).rowcount:
                 _audit(transaction, actor, status, approval)
 
@@ -156,8 +159,9 @@ class Approvals:
         )
         return self._select(f"{clause} ORDER BY approval_id DESC LIMIT ?", [*values, limit])
 
-    def overdue(self) -> list[Approval]:
-        return self._select("WHERE status = 'pending' AND expires_at <= ?", [time.time()])
+    def unspent(self, *, expired_by: float = math.inf) -> list[Approval]:
+        """Those that are stored as pending, or as approved and not yet spent."""
+        return self._select(f"WHERE {_OPEN} AND expires_at <= ?", [expired_by])
 
     def unheard(self) -> list[Approval]:
         return self._select("WHERE unheard = 1", [])

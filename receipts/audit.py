@@ -1,6 +1,6 @@
 """Who did what, and when. Each database has the table, so that an entry is written with the change that it tells of.
 
-Entries hold names and ids and never content, so nothing ever changes or deletes one.
+Entries hold names and ids and never content, so nothing needs to change or delete one, and the database refuses to.
 """
 
 from __future__ import annotations
@@ -8,8 +8,11 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib.resources import files
 
 from crewledger.receipts.database import Database, Transaction, ordered_id, where
+
+SCHEMA = files("crewledger.receipts").joinpath("audit.sql").read_text()
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class Ledger:
 
     def __init__(self, path: str | os.PathLike[str] | Database) -> None:
         self.database = _database_at(path) if isinstance(path, str | os.PathLike) else path
-        schema = files("crewledger.receipts").joinpath("schema.sql").read_text()
+        schema = files("crewledger.receipts").joinpath("schema.sql").read_text() + audit.SCHEMA
         self.store_id = open_schema(self.database, "effect receipts", FORMAT_VERSION, schema, ordered_id())["store_id"]
         self.approvals = Approvals(self.database)
 

@@ -54,17 +54,5 @@ CREATE UNIQUE INDEX approvals_unspent ON approvals (state_id, operation_id, name
     WHERE receipt_id IS NULL AND status <> 'withdrawn';
 CREATE INDEX approvals_of_job ON approvals (state_id, approval_id);
 CREATE INDEX approvals_by_status ON approvals (status, approval_id);
-CREATE INDEX approvals_by_expiry ON approvals (status, expires_at);
+CREATE INDEX approvals_by_expiry ON approvals (expires_at) WHERE receipt_id IS NULL AND status IN ('pending', 'approved');
 CREATE INDEX approvals_unheard ON approvals (unheard) WHERE unheard = 1;
-
--- Only ever added to. Both databases have this table, so that an entry is written with the change that it tells of.
-CREATE TABLE audit (
-    entry_id  TEXT PRIMARY KEY,
-    time      DOUBLE PRECISION NOT NULL,
-    actor     TEXT NOT NULL,
-    action    TEXT NOT NULL,
-    action_id TEXT,
-    crew_id   TEXT,
-    subject   TEXT
-);
-CREATE INDEX audit_of_job ON audit (action_id, entry_id);

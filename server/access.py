@@ -11,23 +11,21 @@ from contextlib import suppress
 from aiohttp import web
 
 from crewledger.flows.errors import UnknownId
-from crewledger.flows.job import JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.principal import ANONYMOUS, BEARER, Principal, Role
+from crewledger.flows.request import Request
 from crewledger.flows.tokens import PREFIX
-from crewledger.receipts import Receipt
-from crewledger.receipts.approvals import Approval
 from crewledger.server.context import CONTEXT
 from crewledger.server.messages import Refused
 
 _PRINCIPAL = web.RequestKey("principal", Principal)
 
 #: Every path parameter of a route that needs a token, and how to find the crew of what it names.
-OWNED_BY_A_CREW: dict[str, tuple[str, Callable[[Jobs, str], JobState | Receipt | Approval]]] = {
-    "action_id": ("job", lambda jobs, action_id: jobs.states.get(action_id)),
-    "state_id": ("Flow state", lambda jobs, state_id: jobs.states.by_state_id(state_id)),
-    "receipt_id": ("receipt", lambda jobs, receipt_id: jobs.ledger.get(receipt_id)),
-    "approval_id": ("approval", lambda jobs, approval_id: jobs.ledger.approvals.get(approval_id)),
+OWNED_BY_A_CREW: dict[str, tuple[str, Callable[[Jobs, str], str | None]]] = {
+    "action_id": ("job", lambda jobs, action_id: jobs.states.crew_of("action_id", action_id)),
+    "state_id": ("Flow state", lambda jobs, state_id: jobs.states.crew_of("state_id", state_id)),
+    "receipt_id": ("receipt", lambda jobs, receipt_id: jobs.ledger.get(receipt_id).crew_id),
+    "approval_id": ("approval", lambda jobs, approval_id: jobs.ledger.approvals.get(approval_id).crew_id),
 }
 
 
@@ -67,6 +65,19 @@ def _require_own_crew(jobs: Jobs, who: Principal, path: Mapping[str, str]) -> No
     for parameter, value in path.items():
         what, look_up = OWNED_BY_A_CREW[parameter]
         with suppress(LookupError):
-            if who.reaches(look_up(jobs, value).crew_id):
+            if who.reaches(look_up(jobs, value)):
                 continue
         raise UnknownId(f"no {what} has the id {value[:300]!r}")
+
+
+def require_own_operation(who: Principal, operation: str) -> None:
+    if who.crews is not None and operation == "train":
+        raise Refused(403, f"train writes artifacts that any crew may follow, and {who.name!r} is limited to some")
+
+
+def require_own_states(jobs: Jobs, who: Principal, wanted: Request) -> None:
+    """A Flow loads the state that its input `id` names, and Flows under `@persist` share one file by default."""
+    for inputs in wanted.input["inputs"] if wanted.operation == "batch_run" else [wanted.input]:
+        owner = isinstance(state_id := inputs.get("id"), str) and jobs.states.crew_of("state_id", state_id)
+        if owner and not who.reaches(owner):
+            raise UnknownId(f"no Flow state has the id {state_id[:300]!r}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import threading
 import traceback
 from contextvars import ContextVar
 from typing import Any
@@ -12,6 +13,9 @@ from pythonjsonlogger.json import JsonFormatter
 
 #: The job that this thread or task works for. The user's own log records get its id too.
 current_action: ContextVar[str | None] = ContextVar("crewledger_action_id", default=None)
+
+#: Loggers that report exceptions which are not their own.
+_REPORTERS = ("crewledger", "asyncio", "aiohttp.server", "concurrent.futures", "mcp")
 
 
 def configure_logging(log_format: str) -> None:
@@ -25,6 +29,13 @@ def configure_logging(log_format: str) -> None:
         handler.setFormatter(JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("crewledger").setLevel(logging.INFO)
+    # Python's own hooks print an exception's text.
+    threading.excepthook = sys.unraisablehook = _log_uncaught
+
+
+def _log_uncaught(report: Any) -> None:
+    if report.exc_type is not SystemExit:
+        logging.getLogger("crewledger").error("an exception was not caught", exc_info=report.exc_value)
 
 
 def _prepare(record: logging.LogRecord) -> bool:
@@ -34,7 +45,8 @@ def _prepare(record: logging.LogRecord) -> bool:
     if record.name == "asyncio":
         # The lines after the first show a task's result or exception.
         record.msg, record.args = record.getMessage().partition("\n")[0], ()
-    if record.name in ("crewledger", "asyncio", "aiohttp.server") and record.exc_info and (error := record.exc_info[1]):
+    reports = record.name in _REPORTERS or record.name.partition(".")[0] in _REPORTERS
+    if reports and record.exc_info and (error := record.exc_info[1]):
         # An exception's text can quote a prompt, an argument or a token. Its type and its frames cannot.
         frames = traceback.extract_tb(error.__traceback__)
         record.exc_text = "\n".join([type(error).__name__, *(f"  {f.filename}:{f.lineno} in {f.name}" for f in frames)])

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
-from crewledger.receipts import IncompatibleStore, Ledger, StoreError
+from crewledger.receipts import IncompatibleStore, Ledger, StoreError, audit
 from crewledger.receipts.database import Database, open_schema
 from crewledger.receipts.owners import open_private
 from crewledger.receipts.sqlite import SQLiteDatabase, sync_to_disk
@@ -70,7 +70,7 @@ def open_pair(state: Database, receipts: Database) -> tuple[Database, Ledger]:
     paired = "paired" in receipts.meta()
     if paired and not state.meta():
         raise IncompatibleStore(f"{state.name} is missing or empty, though its ledger is here; restore it")
-    schema = files("crewledger.flows.store").joinpath("schema.sql").read_text()
+    schema = files("crewledger.flows.store").joinpath("schema.sql").read_text() + audit.SCHEMA
     if open_schema(state, "flow state", FORMAT_VERSION, schema, ledger.store_id)["store_id"] != ledger.store_id:
         raise IncompatibleStore(f"{state.name} and {receipts.name} belong to different stores; restore a matching pair")
     if not paired:

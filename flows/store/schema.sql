@@ -90,18 +90,6 @@ CREATE TABLE pauses (
 );
 CREATE TABLE failure_streaks (crew_id TEXT PRIMARY KEY, failures INTEGER NOT NULL);
 
--- Only ever added to. Both databases have this table, so that an entry is written with the change that it tells of.
-CREATE TABLE audit (
-    entry_id  TEXT PRIMARY KEY,
-    time      DOUBLE PRECISION NOT NULL,
-    actor     TEXT NOT NULL,
-    action    TEXT NOT NULL,
-    action_id TEXT,
-    crew_id   TEXT,
-    subject   TEXT
-);
-CREATE INDEX audit_of_job ON audit (action_id, entry_id);
-
 CREATE TABLE counters (
     crew_id TEXT NOT NULL,
     name    TEXT NOT NULL,

@@ -6,7 +6,7 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -48,6 +48,11 @@ class States:
 
     def by_state_id(self, state_id: str) -> JobState:
         return self._one("state_id", state_id, "Flow state")
+
+    def crew_of(self, column: Literal["action_id", "state_id"], value: str) -> str | None:
+        """The crew of a job, archived or not. None if there is no such job."""
+        rows = self.database.read(f"SELECT crew_id FROM jobs WHERE {column} = ?", [value]) if _storable(value) else []
+        return str(rows[0]["crew_id"]) if rows else None
 
     def input(self, job: JobState) -> dict[str, Any]:
         if not (rows := self.database.read("SELECT input_json FROM inputs WHERE state_id = ?", [job.id])):

@@ -16,13 +16,23 @@ _TYPES = {
     r"BLOB": "BYTEA",
     r"WITHOUT ROWID": "",
 }
+_REFUSING_TRIGGER = re.compile(r"CREATE TRIGGER (\w+) BEFORE (\w+) ON (\w+) BEGIN SELECT RAISE\(ABORT, ('.*')\); END")
 
 
 def schema(shared: str) -> str:
     translated = re.sub(r"--.*", "", shared)
     for theirs, ours in _TYPES.items():
         translated = re.sub(rf"\b{theirs}\b", ours, translated)
-    return translated
+    return _REFUSING_TRIGGER.sub(_refusing_trigger, translated)
+
+
+def _refusing_trigger(found: re.Match[str]) -> str:
+    name, event, table, message = found.groups()
+    return (
+        f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE {message}; END $$; "
+        f"CREATE TRIGGER {name} BEFORE {event.replace('DELETE', 'DELETE OR TRUNCATE')} ON {table} "
+        f"EXECUTE FUNCTION {name}()"
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -15,6 +15,7 @@ from crewledger.flows.timeline import receipt_view
 from crewledger.flows.trail import trail
 from crewledger.receipts.approvals import Verdict
 from crewledger.receipts.receipt import Status
+from crewledger.server.commands.display import say
 from crewledger.server.commands.options import Store
 
 Document = dict[str, Any]
@@ -135,6 +136,8 @@ class LocalDesk:
         # A stop switch that was thrown in a mistyped folder must not look as if it held.
         pauses = self.jobs.pauses
         (pauses.pause if paused else pauses.unpause)(crew_id)
+        if paused and crew_id is not None and not self.jobs.states.page(crew_id=crew_id.strip(), limit=1):
+            say(f"No job of a crew {crew_id!r} is stored; check that the name is right.", err=True)
         return {"pauses": [pause.model_dump(mode="json") for pause in pauses.in_force()]}
 
     def audit(self, *, action_id: str | None, cursor: str | None, limit: int) -> Document:

@@ -13,7 +13,7 @@ from crewledger.flows.errors import UnknownId
 from crewledger.flows.feedback import give_feedback
 from crewledger.flows.job import Job, JobState, Phase, Status
 from crewledger.flows.timeline import TimelineEntry, flow_state, timeline
-from crewledger.server.access import principal
+from crewledger.server.access import principal, require_own_operation
 from crewledger.server.context import CONTEXT, Context
 from crewledger.server.messages import Body, Query, Refused, reply
 from crewledger.server.routes.start import STOP_SECONDS, Id
@@ -193,6 +193,7 @@ async def _runnable(request: web.Request) -> JobState:
         raise Refused(409, f"the crew {job.crew_id!r} of this job is not in this server's registry")
     if job.operation not in context.settings.allowed_operations:
         raise Refused(403, f"the operation {job.operation} is off; AIP_CREWAI_ALLOWED_OPERATIONS turns it on")
+    require_own_operation(principal(request), job.operation)
     return job
 
 

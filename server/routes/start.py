@@ -16,7 +16,7 @@ from crewledger.flows.job import Job, JobState
 from crewledger.flows.operations.inputs import CONTROL_OPERATIONS, INPUTS
 from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.flows.request import MAX_ID_LENGTH, Request, checked_input
-from crewledger.server.access import principal
+from crewledger.server.access import principal, require_own_operation, require_own_states
 from crewledger.server.changes import Watcher
 from crewledger.server.context import CONTEXT, Context
 from crewledger.server.messages import Body, Refused, reply, validated
@@ -71,7 +71,7 @@ async def start_job(request: web.Request, body: StartBody) -> web.Response:
     )
     wanted = _checked(request, body, respond_async=respond_async, stream=respond_async)
     with context.changes.watch(wanted.action_id) as watcher:
-        job = await _admit(context, wanted)
+        job = await _admit(request, wanted)
         if not respond_async:
             return await _result(context, job, watcher)
     location = f"{request.path}/{quote(job.action_id, safe='')}"
@@ -93,7 +93,7 @@ async def stream_job(request: web.Request, body: StartBody) -> web.StreamRespons
     # A refusal must mean that nothing was started, so only a job that exists can be read from its middle.
     if cursor := first_unseen(request):
         await asyncio.to_thread(request.app[CONTEXT].jobs.states.get, wanted.action_id)
-    return await stream_events(request, await _admit(request.app[CONTEXT], wanted), cursor)
+    return await stream_events(request, await _admit(request, wanted), cursor)
 
 
 def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stream: bool) -> Request:
@@ -126,7 +126,11 @@ def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stre
     )
 
 
-async def _admit(context: Context, wanted: Request) -> JobState:
+async def _admit(request: web.Request, wanted: Request) -> JobState:
+    context, who = request.app[CONTEXT], principal(request)
+    if who.crews is not None:
+        require_own_operation(who, wanted.operation)
+        await asyncio.to_thread(require_own_states, context.jobs, who, wanted)
     job = await asyncio.to_thread(context.jobs.admit, wanted)
     if job.phase == "queued":
         context.dispatcher.submit(job.action_id)

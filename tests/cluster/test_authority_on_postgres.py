@@ -8,6 +8,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.trail import trail
 from crewledger.receipts import ApprovalConflict
 from support.flows import flow_of
+from support.waiting import wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -36,3 +37,26 @@ def test_tokens_approvals_pauses_and_the_trail(postgres, tmp_path):
         runtime.unpause()
         assert (runtime.resume("job").phase, paid) == ("needs_review", ["ann"])
         assert [entry.actor for entry in trail(jobs, crews=("it",)).entries if entry.action == "approved"] == [winner]
+
+
+def test_a_pause_and_an_approval_hold_across_nodes_and_outlive_one(cluster, world, tag):
+    first, second = cluster.start(2)
+    approver = {"Authorization": f"Bearer {first.cli('token', 'create', 'finance', '--role', 'approver').strip()}"}
+    first.enqueue(tag, {"name": tag}, "gated")
+    wait_until(lambda: second.view(tag)["phase"] == "awaiting_approval")
+    [approval] = second.http.get("/approvals").json()["approvals"]
+    first.http.post("/pause", json={"crew_id": "gated"}).raise_for_status()
+
+    def approve(node):
+        path, body = f"/approvals/{approval['approval_id']}/approve", {"payload_hash": approval["payload_hash"]}
+        return node.http.post(path, json=body, headers=approver).status_code
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(approve, [first, second] * 3)) == [200] + [409] * 5
+    second.enqueue(f"{tag}-free", {"name": f"{tag}-free"}, "idempotent")
+    assert second.settled(f"{tag}-free")["status"] == "completed"
+    first.kill()
+    assert (second.view(tag)["phase"], second.view(tag)["attempt"]) == ("queued", 1)
+
+    second.cli("unpause")
+    assert (second.settled(tag, timeout=90)["status"], world.count[f"effect:{tag}"]) == ("completed", 1)

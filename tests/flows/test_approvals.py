@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from crewai import LLM, Agent, Crew, Task
@@ -13,9 +14,11 @@ from crewai.tools import BaseTool, tool
 from crewai.tools.base_tool import Tool
 from crewai.tools.structured_tool import CrewStructuredTool
 
-from crewledger.flows import Conflict, NoRunInScope, effect, read_only, resumable
+from crewledger.flows import Conflict, NoRunInScope, Runtime, effect, read_only, resumable
+from crewledger.flows.backup import back_up
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.principal import acting_as
+from crewledger.flows.trail import trail
 from crewledger.receipts import ApprovalConflict, NotApplied, SelfApproval, StoreError
 from support.flows import flow_of
 from support.world import script
@@ -259,6 +262,36 @@ def test_expiry_ends_the_job(open_runtime, gated, paid, monkeypatch, approved_in
         runtime.approve(approval.approval_id, approval.payload_hash)
     job = runtime.recover("late")
     assert (job.status, job.phase, job.error.type, paid) == ("failed", "rejected", "ApprovalExpired", [])
+    assert (len(runtime.approvals(status="expired")), runtime.approvals(status="approved")) == (1, [])
+
+
+def test_a_backup_holds_no_approval_that_the_original_may_yet_spend(open_runtime, gated, paid, tmp_path):
+    pay = gated()
+    runtime = open_runtime(flow := flow_of(lambda: pay("ann")))
+    runtime.start("it", action_id="job")
+    runtime.pause()
+    approve(runtime)
+    with closing(Jobs.open(tmp_path / "state")) as jobs:
+        back_up(jobs, tmp_path / "copy")
+    runtime.unpause()
+    assert runtime.resume("job").status == "completed"
+
+    with Runtime({"it": flow}, copy := Jobs.open(tmp_path / "copy")) as restored:
+        restored.unpause()
+        assert (restored.resume("job").phase, paid) == ("awaiting_approval", ["ann"])
+        assert [approval.status for approval in restored.approvals(status="all")] == ["pending", "withdrawn"]
+        assert "withdrawn" in [entry.action for entry in trail(copy, action_id="job").entries]
+
+
+def test_a_job_whose_request_is_withdrawn_under_it_asks_anew(open_runtime, gated, tmp_path):
+    pay = gated()
+    runtime = open_runtime(flow_of(lambda: pay("ann")))
+    runtime.start("it", action_id="job")
+    # As the slower of two resumes does.
+    with closing(Jobs.open(tmp_path / "state")) as jobs:
+        jobs.decisions.withdraw_all(jobs.find("job"))
+    runtime.recover("job")
+    assert approve(runtime).status == "completed"
 
 
 @pytest.mark.parametrize(("verdict", "phase"), [("approved", "done"), ("rejected", "rejected")])

@@ -11,10 +11,12 @@ from pathlib import Path
 import httpx
 import pytest
 import trustme
+from click.testing import CliRunner
 
 from crewledger.flows.jobs import Jobs
 from crewledger.server.access import OWNED_BY_A_CREW
 from crewledger.server.app import _GROUPS
+from crewledger.server.commands.pauses import pause
 from support.sidecar import Sidecar
 from support.waiting import wait_until
 from support.world import script
@@ -144,6 +146,34 @@ def test_a_token_for_one_crew_finds_nothing_of_another(server, holder, tag):
     own = holder("own", "operator", crews=["one"])
     assert ids["receipt_id"] in server.http.get("/receipts", headers=own).text
     assert server.http.get(f"/approvals/{ids['approval_id']}", headers=own).json()["status"] == "pending"
+
+
+def test_a_token_for_one_crew_reaches_no_other_through_a_job_of_its_own(server, holder, tag):
+    server.run(tag, {"kept": "private"}, "keeps")
+    inputs = {"id": server.settled(tag)["state_id"]}
+    stranger = holder("stranger", "caller", crews=["keeps-too"])
+
+    def start(headers, crew="keeps-too", **body):
+        return server.http.post("/jobs", json={"crew_id": crew, "action_id": f"{tag}-2", **body}, headers=headers)
+
+    assert start(stranger, input=inputs).status_code == 404
+    assert start(stranger, operation="batch_run", input={"inputs": [inputs]}).status_code == 404
+    assert start(stranger, operation="train", input={"n_iterations": 1, "artifact_name": "a.json"}).status_code == 403
+    assert start(holder("own", "caller", crews=["keeps"]), "keeps", input=inputs).status_code == 202
+    assert server.settled(f"{tag}-2")["output"]["raw"] == "private"
+
+
+def test_an_archived_job_is_still_its_crew_s_to_erase(server, holder, tag):
+    server.run(tag, {"a": script(tag)})
+    server.http.delete(f"/jobs/{tag}", headers={"X-AIP-Archive-Confirmation": tag})
+    tokens = [holder(crew, "operator", crews=[crew]) for crew in ("two", "one")]
+    assert [server.http.post(f"/jobs/{tag}/erase", headers=token).status_code for token in tokens] == [404, 200]
+
+
+def test_a_pause_of_a_crew_that_has_had_no_job_is_questioned(server, tag):
+    done = CliRunner().invoke(pause, [tag], env=server.env)
+    server.http.post("/unpause", json={})
+    assert (done.exit_code, "check that the name is right" in done.stderr) == (0, True)
 
 
 def test_a_batch_asks_for_each_item_and_a_replay_asks_again(server, holder, world, tag):

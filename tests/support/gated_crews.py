@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import threading
+
 from crewai import LLM, Agent, Crew, Task
 from crewai.flow.flow import Flow, start
+from crewai.flow.persistence import persist
 from crewai.tools import tool
 
 from crewledger.flows import effect
@@ -47,7 +50,17 @@ class Leaky(Flow):
     @start()
     def fail(self) -> None:
         crew().kickoff({"a": self.state["a"]})
+        thread = threading.Thread(target=_raise, args=["on a thread"])
+        thread.start()
+        thread.join()
         raise RuntimeError(f"marker-in-step {PROVIDER_KEY}")
 
 
-crews = {"one": crew, "two": crew, "leaky": Leaky}
+@persist()
+class Keeps(Flow):
+    @start()
+    def show(self) -> str:
+        return self.state["kept"]
+
+
+crews = {"one": crew, "two": crew, "leaky": Leaky, "keeps": Keeps, "keeps-too": Keeps}
