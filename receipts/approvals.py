@@ -26,7 +26,6 @@ ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdraw
 Verdict = Literal["approved", "rejected"]
 
 _BOUND = "state_id = ? AND operation_id = ? AND name = ? AND payload_hash = ?"
-# Spelled as its index is.
 _OPEN = "receipt_id IS NULL AND status IN ('pending', 'approved')"
 
 

@@ -54,5 +54,5 @@ CREATE UNIQUE INDEX approvals_unspent ON approvals (state_id, operation_id, name
     WHERE receipt_id IS NULL AND status <> 'withdrawn';
 CREATE INDEX approvals_of_job ON approvals (state_id, approval_id);
 CREATE INDEX approvals_by_status ON approvals (status, approval_id);
-CREATE INDEX approvals_by_expiry ON approvals (expires_at) WHERE receipt_id IS NULL AND status IN ('pending', 'approved');
+CREATE INDEX approvals_by_expiry ON approvals (status, expires_at) WHERE receipt_id IS NULL;
 CREATE INDEX approvals_unheard ON approvals (unheard) WHERE unheard = 1;

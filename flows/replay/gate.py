@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from crewledger.flows import wire
 from crewledger.flows.decisions import refusal
 from crewledger.flows.job import JobError, moment
-from crewledger.flows.principal import is_local
+from crewledger.flows.principal import SYSTEM, is_local
 from crewledger.flows.replay.control import Halt, review
 from crewledger.flows.replay.scope import POLL, Scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
@@ -78,6 +78,9 @@ def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
     )
     if approval.status == "approved":
         return
+    if approval.status == "expired":
+        # Once the job has ended, it would be written down as withdrawn.
+        yield from blocking(partial(run.ledger.approvals.lapse, approval, "expired", SYSTEM))
     if approval.status != "pending":
         scope.abort(Halt("failed", "rejected", refusal(approval)))
     yield from _let_others_arrive(scope)
