@@ -403,12 +403,7 @@ def _release(transaction: Transaction, receipt: Receipt) -> None:
 
 def _perform(intent: Intent, claim: Receipt, *, in_doubt: bool) -> Procedure[tuple[Receipt, BaseException | None]]:
     """Run the effect under its claim. Returns the receipt as it should be settled, and what to raise after that."""
-    verdict = partial(_verdict, claim)
-
-    def applied(result: Any, *, recovered: bool) -> Receipt:
-        writes = intent.writes()
-        receipt = _applied(intent, claim, result, recovered=recovered)
-        return replace(receipt, writes_json=codec.dumps(writes) if writes else None)
+    verdict, applied = partial(_verdict, claim), partial(_applied, intent, claim)
 
     def described(error: BaseException) -> str:
         return intent.scrub(f"{type(error).__name__}: {error}")
@@ -443,6 +438,8 @@ def _verdict(claim: Receipt, status: Status, **fields: Any) -> Receipt:
 
 
 def _applied(intent: Intent, claim: Receipt, result: Any, *, recovered: bool) -> Receipt:
+    writes = intent.writes()
+    claim = replace(claim, writes_json=codec.dumps(writes) if writes else None)
     try:
         # A job's live run never fails over a value, and its journal can hold NaN.
         tree = codec.encode(result, "its result", finite=intent.origin is None)
