@@ -49,6 +49,7 @@ def ask(
         "step": step or next(steps, None),
         "task_id": scope.task.get("task_id"),
         "task_name": scope.task.get("task_name"),
+        "item_index": scope.task.get("item_index"),
         **{name: text and text[:_SHOWN_CHARACTERS] for name, text in texts.items()},
         **details,
         "expires_at": moment(expires or None),

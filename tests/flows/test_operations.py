@@ -434,7 +434,11 @@ def test_a_batch_lists_the_questions_of_all_its_items(open_runtime, world, tag):
             world.reached(point)
         for point in points:
             world.release(point)
-    jobs = [runtime.feedback(tag, "", request_id=entry["request_id"]) for entry in starting.result().waiting_for]
+    questions = starting.result().waiting_for
+    assert {entry["item_index"]: [entry["output"]] for entry in questions} == {
+        index: world.answers[f"{tag}-{index}"] for index in range(3)
+    }
+    jobs = [runtime.feedback(tag, "", request_id=entry["request_id"]) for entry in questions]
     assert [(job.phase, job.attempt) for job in jobs] == [("awaiting_feedback", 1)] * 2 + [("done", 2)]
 
 

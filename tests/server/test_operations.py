@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -101,23 +102,30 @@ def test_every_operation_and_an_answer_outlive_a_kill(launch, world, tag):
 
 
 def test_batch_items_and_jobs_share_the_slots(server, world, tag):
-    points = [f"model:{tag}-{index}:0" for index in range(5)]
+    size = 12
+    points = [f"model:{tag}-{index}:0" for index in range(size)]
     for point in points:
         world.hold(point)
-    server.submit(tag, {"inputs": [{"a": script(f"{tag}-{index}")} for index in range(5)]}, operation="batch_run")
-    for point in points[:3]:
-        world.reached(point)
-    server.submit(f"{tag}-job", {"a": script(f"{tag}-job")})
-    assert [world.count[point] for point in points] == [1, 1, 1, 0, 0]
-    assert server.http.get(f"/jobs/{tag}-job").json()["phase"] == "queued"
+    try:
+        server.submit(tag, {"inputs": [{"a": script(f"{tag}-{i}")} for i in range(size)]}, operation="batch_run")
+        for point in points[:3]:
+            world.reached(point, timeout=90)
+        server.submit(f"{tag}-job", {"a": script(f"{tag}-job")})
+        assert [world.count[point] for point in points[:5]] == [1, 1, 1, 0, 0]
+        assert server.http.get(f"/jobs/{tag}-job").json()["phase"] == "queued"
 
-    # The job gets one of the lent slots while the batch still has work to do.
-    for point in points[1:3]:
-        world.release(point)
-    assert server.settled(f"{tag}-job")["status"] == "completed"
-    for point in points:
-        world.release(point)
-    assert server.settled(tag)["output"]["count"] == 5
+        # The job gets a lent slot while the batch still wants them all. Through Temporal it may join the line late.
+        world.release(points[1])
+        for point in points[2:-2]:
+            world.release(point)
+            with suppress(TimeoutError):
+                world.reached(f"model:{tag}-job:0", timeout=3)
+                break
+        assert server.settled(f"{tag}-job")["status"] == "completed"
+    finally:
+        for point in points:
+            world.release(point)
+    assert server.settled(tag, 90)["output"]["count"] == size
     chunks = [event["data"] for event in server.events(tag) if event["event"] == "chunk"]
     assert "".join(c["content"] for c in chunks if c["item_index"] == 4) == world.answers[f"{tag}-4"][0]
 
