@@ -78,6 +78,6 @@ def require_own_operation(who: Principal, operation: str) -> None:
 def require_own_states(jobs: Jobs, who: Principal, wanted: Request) -> None:
     """A Flow loads the state that its input `id` names, and Flows under `@persist` share one file by default."""
     for inputs in wanted.input["inputs"] if wanted.operation == "batch_run" else [wanted.input]:
-        owner = isinstance(state_id := inputs.get("id"), str) and jobs.states.crew_of("state_id", state_id)
-        if owner and not who.reaches(owner):
+        state_id = str(inputs.get("id", ""))
+        if (owner := jobs.states.crew_of("state_id", state_id)) and not who.reaches(owner):
             raise UnknownId(f"no Flow state has the id {state_id[:300]!r}")

@@ -15,7 +15,7 @@ from crewledger.flows.decisions import refusal
 from crewledger.flows.job import JobError, moment
 from crewledger.flows.principal import SYSTEM, is_local
 from crewledger.flows.replay.control import Halt, review
-from crewledger.flows.replay.scope import POLL, Scope
+from crewledger.flows.replay.scope import Scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.receipts import Receipt, UnstorableValue, codec
 from crewledger.receipts.approvals import Approval
@@ -31,6 +31,7 @@ log = logging.getLogger("crewledger")
 _GATHER_SECONDS = 0.15
 #: How long code that could not simply be run again gets to finish, before the job parks under it.
 _FINISH_SECONDS = 60.0
+_LOOK_SECONDS = 0.03
 
 
 def is_gated(parent: Scope, call: Call, earlier: Record | None) -> Procedure[bool]:
@@ -78,12 +79,8 @@ def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
     )
     if approval.status == "approved":
         return
-    if approval.status == "expired":
-        # Once the job has ended, it would be written down as withdrawn.
-        yield from blocking(partial(run.ledger.approvals.lapse, approval, "expired", SYSTEM))
-    if approval.status != "pending":
-        scope.abort(Halt("failed", "rejected", refusal(approval)))
-    yield from _let_others_arrive(scope)
+    yield from _stop_if_refused(scope, approval)
+    yield from _let_others_arrive(scope, approval)
     with run.lock:
         for outer in scope.lineage():
             if outer is not scope and outer.record and outer.kind == "effect":
@@ -102,7 +99,15 @@ def left_halfway(receipt: Receipt) -> JobError:
     return JobError(type="OutcomeUncertain", message=message)
 
 
-def _let_others_arrive(scope: Scope) -> Procedure[None]:
+def _stop_if_refused(scope: Scope, approval: Approval) -> Procedure[None]:
+    if approval.status == "expired":
+        # Once the job has ended, it would be written down as withdrawn.
+        yield from blocking(partial(scope.run.ledger.approvals.lapse, approval, "expired", SYSTEM))
+    if approval.status in ("expired", "rejected"):
+        scope.abort(Halt("failed", "rejected", refusal(approval)))
+
+
+def _let_others_arrive(scope: Scope, approval: Approval) -> Procedure[None]:
     control, began = scope.run.control, time.monotonic()
     with control.changed:
         scope.run.at_gate.update(scope.lineage())
@@ -116,7 +121,10 @@ def _let_others_arrive(scope: Scope) -> Procedure[None]:
             busy = (control.in_flight & control.exposed) - scope.run.at_gate
         if time.monotonic() - began > max(_GATHER_SECONDS, patience if busy else 0):
             return
-        yield POLL
+        yield _LOOK_SECONDS
+        # The request is listed already, and a rejection must stop the code that is being waited for.
+        latest = yield from blocking(partial(scope.run.ledger.approvals.get, approval.approval_id))
+        yield from _stop_if_refused(scope, latest)
 
 
 def _entry(scope: Scope, approval: Approval) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from crewledger.flows.principal import acting_as
 from crewledger.flows.trail import trail
 from crewledger.receipts import ApprovalConflict, NotApplied, SelfApproval, StoreError
 from support.flows import flow_of
+from support.waiting import wait_until
 from support.world import script
 
 
@@ -444,6 +445,30 @@ def test_a_step_beside_the_gated_one_finishes_first_and_is_not_run_again(open_ru
     runtime = open_runtime(Both)
     assert (runtime.start("it").phase, paid) == ("awaiting_approval", ["bob"])
     assert (approve(runtime).status, paid, entered) == ("completed", ["bob", "ann"], [1])
+
+
+def test_a_rejection_stops_a_step_that_still_runs_beside_the_call(open_runtime, gated, paid):
+    pay, look, working = gated(), read_only(lambda: time.sleep(0.02)), threading.Event()
+
+    class Both(Flow):
+        @start()
+        def asks(self):
+            working.wait(30)
+            pay("ann")
+
+        @start()
+        def works(self):
+            working.set()
+            for _ in range(1000):
+                look()
+            gated(approval=False)("bob")
+
+    runtime = open_runtime(Both)
+    with ThreadPoolExecutor(1) as pool:
+        started = pool.submit(runtime.start, "it")
+        [approval] = wait_until(runtime.approvals)
+        runtime.reject(approval.approval_id, approval.payload_hash)
+        assert (started.result().phase, paid) == ("rejected", [])
 
 
 @pytest.mark.parametrize("options", [{"approval": "yes"}, {"approval": None}, {"approval_ttl": 0}])
