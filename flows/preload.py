@@ -12,14 +12,10 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 def preload(*modules: str) -> None:
     """Nothing of the user's may be among `modules`, and no Flow may have run: a child would hang."""
-    # Importing makes little garbage, and a fifth of its time would go on looking for it.
-    gc.disable()
-    try:
+    with seams.collector_paused():
         _load(modules)
-    finally:
         # The collector would otherwise touch, and so copy, every page that the children share.
         gc.freeze()
-        gc.enable()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 

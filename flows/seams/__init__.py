@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from crewledger.flows.errors import UnsupportedCrewAI
 
@@ -67,6 +70,18 @@ def egress_turned_on() -> list[str]:
     ]
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Importing CrewAI makes little garbage, and a tenth of its time would go on looking for it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def install() -> None:
     """Put every seam in place, once. A CrewAI that lacks one is refused by name and never run unprotected."""
     with _lock:
@@ -74,7 +89,8 @@ def install() -> None:
         for name in SEAMS:
             if name not in _installed:
                 try:
-                    importlib.import_module(f"{__name__}.{name}").install()
+                    with collector_paused():
+                        importlib.import_module(f"{__name__}.{name}").install()
                 except (ImportError, AttributeError, KeyError) as error:
                     raise UnsupportedCrewAI(
                         f"the installed CrewAI does not fit the seam {name!r} ({error}); "
