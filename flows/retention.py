@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from pydantic import BaseModel
@@ -14,8 +14,8 @@ from crewledger.flows.job import Event, JobState, Removal
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.principal import current_actor
 from crewledger.flows.store.states import delete_content
-from crewledger.receipts import StoreError, audit
-from crewledger.receipts.database import Row, Transaction
+from crewledger.receipts import Receipt, StoreError, audit
+from crewledger.receipts.database import Row, Transaction, storable
 
 _JOBS_AT_A_TIME = 200
 
@@ -52,17 +52,14 @@ def prune(jobs: Jobs, days: float, stopped: Callable[[], bool] = lambda: False) 
 
 def erase(jobs: Jobs, job_id: str) -> Erased:
     """Remove the content of a job and of its forks from both databases, and from the space that they have freed."""
-    found = jobs.database.read("SELECT * FROM jobs WHERE action_id = ? OR state_id = ?", [_known(jobs, job_id)] * 2)
-    family = sorted(found, key=lambda row: row["action_id"] != job_id.strip())[:1]
-    for member in family:
+    job = _indexed(jobs, job_id.strip())
+    for member in _with_forks(jobs, job):
         _require_settled(jobs, member)
-        family += _forks(jobs, member)
-    # Once a job is emptied it can be forked no more, so its forks are looked up again after that.
-    family = family[:1]
-    for member in family:
+    family = []
+    for member in _with_forks(jobs, job):
         with suppress(UnknownId):
             jobs.states.change(member["action_id"], "erase", _erase_job)
-        family += _forks(jobs, member)
+        family.append(member)
     state_ids, actor = [member["state_id"] for member in family], current_actor()
     jobs.ledger.forget(state_ids, "erased", business_receipts=True)
     jobs.ledger.approvals.forget(state_ids)
@@ -74,8 +71,8 @@ def erase(jobs: Jobs, job_id: str) -> Erased:
     jobs.database.write(record)
     for database in (jobs.database, jobs.ledger.database):
         database.scrub()
-    job, *forks = family
-    return Erased(action_id=job["action_id"], forks=[f["action_id"] for f in forks], forked_from=job["forked_from"])
+    forks = [member["action_id"] for member in family[1:]]
+    return Erased(action_id=job["action_id"], forks=forks, forked_from=job["forked_from"])
 
 
 def _ended_before(jobs: Jobs, cutoff: float, after: tuple[float, str]) -> list[Row]:
@@ -96,9 +93,9 @@ def _prune_job(jobs: Jobs, row: Row, cutoff: float) -> bool:
         moved_on = job.phase == "needs_review" or (job.finished_at or cutoff) >= cutoff
         return None if moved_on or job.content_removed else _empty(job, transaction, "pruned")
 
-    if doubt.uncertain(jobs.ledger.of_job(row["state_id"])):
-        return False
     try:
+        if _unresolved(jobs, row):
+            return False
         return row["status"] == "archived" or bool(jobs.states.change(row["action_id"], "prune", empty).content_removed)
     except (UnknownId, StoreError):
         # One state that cannot be read must not keep the others. A store that cannot be written raises here.
@@ -124,21 +121,37 @@ def _empty(job: JobState, transaction: Transaction, how: Removal) -> Sequence[Ev
     return []
 
 
-def _known(jobs: Jobs, job_id: str) -> str:
-    # An archived job is a conflict to `find`, but its receipts still have content.
-    with suppress(Conflict):
-        jobs.find(job_id, to_continue=True)
-    return job_id.strip()
+def _indexed(jobs: Jobs, job_id: str) -> Row:
+    """By action id or state id. An archived job is found too, since its receipts still have content."""
+    for column in ("action_id", "state_id"):
+        if rows := jobs.database.read(f"SELECT * FROM jobs WHERE {column} = ?", [storable(job_id)]):
+            return rows[0]
+    raise UnknownId(f"no job has the action id or state id {job_id[:300]!r}")
 
 
-def _forks(jobs: Jobs, job: Row) -> list[Row]:
-    return jobs.database.read("SELECT * FROM jobs WHERE forked_from = ? ORDER BY state_id", [job["action_id"]])
+def _with_forks(jobs: Jobs, job: Row) -> Iterator[Row]:
+    """A job's forks are looked up after it is yielded. One that was emptied by then can have gained no more."""
+    family = [job]
+    for member in family:
+        yield member
+        sql = "SELECT * FROM jobs WHERE forked_from = ? ORDER BY state_id"
+        family += jobs.database.read(sql, [member["action_id"]])
+
+
+def _unresolved(jobs: Jobs, row: Row) -> list[Receipt]:
+    """A receipt belongs to the job that tried last, so one with a business key can leave other jobs in doubt too."""
+    receipts = {receipt.receipt_id: receipt for receipt in jobs.ledger.of_job(row["state_id"])}
+    with suppress(UnknownId):
+        job = jobs.states.get(row["action_id"])
+        named = {*job.stopped_by, *(effect.receipt_id for effect in job.uncertain_effects)}
+        receipts |= {receipt_id: jobs.ledger.get(receipt_id) for receipt_id in named - receipts.keys()}
+    return doubt.uncertain(list(receipts.values()))
 
 
 def _require_settled(jobs: Jobs, job: Row) -> None:
     if job["status"] == "running":
         raise _still_running(job["action_id"])
-    if unresolved := doubt.uncertain(jobs.ledger.of_job(job["state_id"])):
+    if unresolved := _unresolved(jobs, job):
         receipts = ", ".join(receipt.receipt_id for receipt in unresolved[:10])
         raise Conflict(f"job {job['action_id']!r} has uncertain effects ({receipts}); resolve them, then erase it")
 

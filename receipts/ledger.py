@@ -375,12 +375,17 @@ def _record_intent(
         )
     else:
         _release(transaction, seen)
+        # The payload has the same hash, but may have been erased with the job that tried before.
+        seen = replace(seen, payload_json=codec.dumps(intent.payload))
         cursor = transaction.execute(
             "UPDATE receipts SET status = 'pending', recoverable = ?, owner = ?, state_id = COALESCE(?, state_id), "
             "call_key = COALESCE(?, call_key), action_id = COALESCE(?, action_id), crew_id = COALESCE(?, crew_id), "
-            "updated_at = ? "
+            "payload_json = ?, updated_at = ? "
             f"WHERE receipt_id = ? AND status = ? AND NOT EXISTS ({fenced})",
-            (int(recoverable), owner, state_id, call_key, *job, now, seen.receipt_id, seen.status, state_id, fence),
+            (
+                *(int(recoverable), owner, state_id, call_key, *job, seen.payload_json, now),
+                *(seen.receipt_id, seen.status, state_id, fence),
+            ),
         )
     if cursor.rowcount == 1:
         if intent.gated:

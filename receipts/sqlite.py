@@ -131,7 +131,8 @@ class SQLiteDatabase:
 
     def scrub(self) -> None:
         """`secure_delete` would miss the copies that moving rows between pages leaves, so the file is written anew."""
-        with self._connection() as connection, self._opening():
+        # Writers wait in the queue for as long as this takes. In SQLite they would give up after BUSY_SECONDS.
+        with self._connection() as connection, self._at_front_of_queue():
             connection.execute("VACUUM")
             [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         if busy:
@@ -182,7 +183,7 @@ class SQLiteDatabase:
         try:
             with self._connection() as connection, self._at_front_of_queue():
                 self._require_same_file()
-                self._begin(connection)
+                connection.execute("BEGIN IMMEDIATE")
                 # Only now, so that the writes which came while another process was syncing are in it.
                 batch = self._take_waiting()
                 if len(batch) == 1:
@@ -219,17 +220,6 @@ class SQLiteDatabase:
         finally:
             portalocker.unlock(file)
             self._idle_queue_files.append(file)
-
-    def _begin(self, connection: sqlite3.Connection) -> None:
-        try:
-            connection.execute("BEGIN IMMEDIATE")
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                raise
-            # Scrubbing a large file outlasts the busy timeout, and must fail no job.
-            with self._opening():
-                pass
-            connection.execute("BEGIN IMMEDIATE")
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:

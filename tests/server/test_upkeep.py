@@ -3,15 +3,20 @@
 import json
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from functools import partial
+from threading import Event
 
 import pytest
 
-from crewledger.flows import retention
+from crewledger.flows import doubt, retention
 from crewledger.flows.backup import back_up
+from crewledger.flows.errors import Conflict, UnknownId
+from crewledger.flows.job import JobError
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
-from crewledger.receipts import StoreError
+from crewledger.receipts import NotApplied, StoreError
 from crewledger.receipts import sqlite as our_sqlite
 from support.sidecar import Sidecar
 from support.waiting import wait_until
@@ -24,6 +29,19 @@ REGISTRY = "support.operated_crews:crews"
 def jobs(tmp_path):
     with closing(Jobs.open(tmp_path / "jobs")) as opened:
         yield opened
+
+
+def ended(jobs, action_id):
+    return jobs.request_stop(jobs.admit(Request("crew", action_id, {"a": "secret"})).action_id, "cancel")
+
+
+def attempt(jobs, operation_id, error):
+    def perform(_):
+        raise error
+
+    with pytest.raises(error):
+        jobs.ledger.apply_once(operation_id, {"cents": 5}, perform)
+    return jobs.ledger.get(operation_id)
 
 
 def test_erase_leaves_no_trace_of_a_job_or_its_copies(operated, tag):
@@ -78,7 +96,7 @@ def test_erase_waits_for_an_uncertain_effect_to_be_resolved(operated, tag):
 def test_erase_says_when_a_reader_keeps_old_pages(jobs, monkeypatch):
     monkeypatch.setattr(our_sqlite, "BUSY_SECONDS", 0.05)
     jobs.database.disconnect()
-    jobs.request_stop(jobs.admit(Request("crew", "job", {"a": "secret"})).action_id, "cancel")
+    ended(jobs, "job")
     with closing(sqlite3.connect(jobs.database.name, isolation_level=None)) as reader:
         reader.execute("BEGIN").execute("SELECT * FROM inputs").fetchall()
         with pytest.raises(StoreError, match="try again"):
@@ -86,10 +104,92 @@ def test_erase_says_when_a_reader_keeps_old_pages(jobs, monkeypatch):
     assert retention.erase(jobs, "job").action_id == "job"
 
 
+def test_erasing_for_longer_than_sqlite_would_wait_fails_no_writer(jobs, tmp_path, monkeypatch):
+    monkeypatch.setattr(our_sqlite, "BUSY_SECONDS", 0.01)
+    ended(jobs, "job")
+    rewriting, may_finish = Event(), Event()
+
+    class SlowVacuum(sqlite3.Connection):
+        def execute(self, sql, *parameters):
+            if sql == "VACUUM":
+                super().execute("BEGIN IMMEDIATE")
+                rewriting.set()
+                may_finish.wait(60)
+                self.rollback()
+            return super().execute(sql, *parameters)
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=SlowVacuum))
+    jobs.database.disconnect()
+    with ThreadPoolExecutor() as pool:
+        erasing = pool.submit(retention.erase, jobs, "job")
+        assert rewriting.wait(60)
+        with closing(Jobs.open(tmp_path / "jobs")) as other:
+            assert other.states.get("job").content_removed == "erased"
+            writing = pool.submit(other.admit, Request("crew", "meanwhile"))
+            assert not wait([erasing, writing], timeout=20 * our_sqlite.BUSY_SECONDS).done
+            may_finish.set()
+            assert (writing.result().phase, erasing.result().action_id) == ("queued", "job")
+
+
+@pytest.mark.parametrize(
+    "remove",
+    [
+        pytest.param(lambda jobs: jobs.states.archive("job"), id="archive"),
+        pytest.param(lambda jobs: retention.erase(jobs, "job"), id="erase"),
+        pytest.param(lambda jobs: retention.prune(jobs, 0), id="prune"),
+    ],
+)
+def test_a_fork_is_refused_if_its_source_goes_after_it_was_read(jobs, remove, monkeypatch):
+    ended(jobs, "job")
+    insert = jobs.states.insert
+
+    def remove_then_insert(*arguments):
+        remove(jobs)
+        return insert(*arguments)
+
+    monkeypatch.setattr(jobs.states, "insert", remove_then_insert)
+    with pytest.raises(Conflict, match="is gone"):
+        jobs.fork("job", "fork")
+    assert jobs.states.crew_of("action_id", "fork") is None
+    assert jobs.database.read("SELECT * FROM inputs") == []
+
+
+def test_erase_finds_an_archived_job_by_either_id(jobs):
+    job = ended(jobs, "job")
+    jobs.states.archive("job")
+    assert [retention.erase(jobs, name).action_id for name in (" job ", job.id)] == ["job", "job"]
+    with pytest.raises(UnknownId):
+        retention.erase(jobs, "job\0\ud800")
+
+
+def test_a_job_is_kept_while_a_receipt_that_it_does_not_own_leaves_it_in_doubt(jobs):
+    receipt = attempt(jobs, "refund:1", TimeoutError)
+
+    def fail_in_doubt(job, _):
+        job.uncertain_effects = doubt.listed([receipt])
+        return [job.fail(JobError(type="TimeoutError", message="late"))]
+
+    jobs.states.change(jobs.admit(Request("crew", "job")).action_id, "settle", fail_in_doubt)
+    assert retention.prune(jobs, 0) == 0
+    with pytest.raises(Conflict, match=receipt.receipt_id):
+        retention.erase(jobs, "job")
+    jobs.resolve(receipt.receipt_id, "applied")
+    assert retention.prune(jobs, 0) == 1
+
+
+def test_an_effect_that_is_tried_again_after_an_erase_shows_its_payload(jobs):
+    job = ended(jobs, "job")
+    attempt(jobs, "refund:1", NotApplied)
+    jobs.ledger.database.write(lambda ledger: ledger.execute("UPDATE receipts SET state_id = ?", [job.id]).rowcount)
+    retention.erase(jobs, "job")
+    assert jobs.ledger.get("refund:1").payload is None
+    assert attempt(jobs, "refund:1", TimeoutError).payload == {"cents": 5}
+
+
 def test_prune_goes_by_age_and_through_every_page(jobs, monkeypatch):
     monkeypatch.setattr(retention, "_JOBS_AT_A_TIME", 2)
     for name in "abcde":
-        jobs.request_stop(jobs.admit(Request("crew", name)).action_id, "cancel")
+        ended(jobs, name)
     jobs.admit(Request("crew", "queued"))
     assert [retention.prune(jobs, days) for days in (1, 0, 0)] == [0, 5, 0]
     assert [job.content_removed for job in jobs.states.page()] == [None, *["pruned"] * 5]
