@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from crewledger.flows.testing.script import ToolCall, next_turn, tool_results
 
 _USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
+_CHARACTERS_PER_TOKEN = 4
 
 
 class ScriptedModel(BaseLLM):
@@ -60,6 +61,10 @@ class ScriptedModel(BaseLLM):
 
     def supports_function_calling(self) -> bool:
         return self.native
+
+    def get_input_tokens_count(self, messages: Any, tools: Any = None, response_model: Any = None) -> int:
+        """CrewAI's own estimate logs a warning each time."""
+        return len(str(messages)) // _CHARACTERS_PER_TOKEN
 
     def _ask_for(self, calls: list[ToolCall], position: int) -> Any:
         functions = [{"name": sanitize_tool_name(each.tool), "arguments": _json(each.arguments)} for each in calls]

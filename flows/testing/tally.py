@@ -22,7 +22,8 @@ from crewledger.receipts import NotApplied, codec
 @dataclass(frozen=True)
 class Fact:
     #: An effect's body was "entered", then "left" or "declined"; a model was "asked" and "answered".
-    what: Literal["entered", "left", "declined", "asked", "answered", "happened"]
+    #: A step or callback "finished", and "rewrote" a file when it was run once more.
+    what: Literal["entered", "left", "declined", "asked", "answered", "happened", "finished", "rewrote"]
     name: str
     place: str
     key: str = ""

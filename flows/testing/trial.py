@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from crewledger.flows.job import Job
-from crewledger.flows.replay.boundary import Boundary
+from crewledger.flows.replay.boundary import Boundary, Observer
 from crewledger.flows.runtime import Runtime
 from crewledger.flows.testing.points import Passes, Point
 from crewledger.flows.testing.processes import exit_code, fork
@@ -92,15 +92,15 @@ def review(runtime: Runtime, job: Job) -> None:
 
 
 def _live(plan: Plan, folder: Path, tally: Tally, aim: Point | None, *, first: bool) -> None:
-    from crewledger.flows.testing import unrecorded
+    from crewledger.flows.testing import rewrites, unrecorded
 
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     os.dup2(log, sys.stderr.fileno())
     faulthandler.dump_traceback_later(plan.timeout, exit=True, file=log)
     tally.start()
     unrecorded.watch()
-    trial = Trial()
-    with Runtime({"target": plan.target}, folder / "state", observer=_Killer(tally, aim)) as runtime:
+    trial, killer = Trial(), _Killer(tally, aim, rewrites.Rewrites(tally).note)
+    with Runtime({"target": plan.target}, folder / "state", observer=killer) as runtime:
         job = runtime.start("target", plan.inputs, action_id=ACTION_ID) if first else runtime.recover(ACTION_ID)
         while plan.on_stop and job.phase not in ("done", "rejected") and len(trial.stops) < _MOST_STOPS:
             trial.stops.append(job)
@@ -122,8 +122,8 @@ def _answers(job: Job) -> object:
 
 
 class _Killer:
-    def __init__(self, tally: Tally, aim: Point | None) -> None:
-        self._tally, self._aim = tally, aim
+    def __init__(self, tally: Tally, aim: Point | None, watcher: Observer) -> None:
+        self._tally, self._aim, self._watcher = tally, aim, watcher
         self._passes = Passes()
         self._gate = threading.Lock()
         self._left = threading.Condition()
@@ -132,6 +132,7 @@ class _Killer:
 
     def __call__(self, boundary: Boundary) -> None:
         key = boundary.record.key if boundary.record else ""
+        self._watcher(boundary)
         # What lies behind a boundary has happened, and what lies ahead of it has not.
         ahead = boundary.point in ("after-intent", "before-model")
         if not ahead:

@@ -12,13 +12,14 @@ from typing import Any
 import httpx
 
 from crewledger.flows.replay.scope import current_scope
-from crewledger.flows.store.records import PLAIN_CODE
+from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.flows.testing.tally import happened
 
 _WRITING_REQUEST = re.compile(rb"(POST|PATCH) ([^ ?]*)")
 _INTO_USER_CODE = ("crewai.flow.flow_wrappers", "crewledger.flows.replay", "crewledger.receipts.procedure")
 #: What these do on a step's behalf is bookkeeping.
 _MACHINERY = ("crewai", "crewai_core", "crewledger", "logging")
+_WATCHERS = (__name__, "crewledger.flows.testing.rewrites")
 
 
 def watch() -> None:
@@ -49,9 +50,16 @@ def _audit(event: str, details: tuple[Any, ...]) -> None:
 
 
 def _notice(name: str) -> None:
+    if plain_code_at_work():
+        happened(name)
+
+
+def plain_code_at_work() -> Record | None:
+    """The step or callback whose own code led to this call, if one did."""
     scope = current_scope.get()
     if scope and scope.kind in PLAIN_CODE and not scope.unrecorded and _asked_by_user(sys._getframe()):
-        happened(name)
+        return scope.record
+    return None
 
 
 def _asked_by_user(frame: FrameType | None) -> bool:
@@ -60,7 +68,7 @@ def _asked_by_user(frame: FrameType | None) -> bool:
         module = frame.f_globals.get("__name__", "")
         if module.startswith(_INTO_USER_CODE):
             return True
-        if module != __name__ and module.partition(".")[0] in _MACHINERY:
+        if not module.startswith(_WATCHERS) and module.partition(".")[0] in _MACHINERY:
             return False
         frame = frame.f_back
     return True

@@ -14,6 +14,7 @@ from crewledger.flows.testing.tally import Fact
 from crewledger.flows.testing.trial import Trial
 
 _WORD = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.+Z-]+|[\w.-]+|[^\w\s]|\s+")
+_UNRECORDED = "nothing records it, so move it into an @effect"
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 300
 
@@ -70,6 +71,8 @@ class Judge:
                 answered.add(fact.key)
             elif fact.what == "asked" and fact.key in answered and not trial.stops:
                 yield f"the finished model call at {fact.place} was paid for again"
+            elif fact.what == "rewrote" and not self._ignores(fact):
+                yield f"{fact.name!r} happened twice in {fact.place}: {_UNRECORDED}"
 
     def _differences(self, trial: Trial) -> Iterator[str]:
         job, clean = trial.job, self._clean.job
@@ -90,13 +93,16 @@ class Judge:
         counts: Counter[str] = Counter()
         keys: set[str] = set()
         for fact in facts:
-            if fact.what not in (moment, "happened") or any(fnmatchcase(fact.name, name) for name in self._ignore):
+            if fact.what not in (moment, "happened") or self._ignores(fact):
                 continue
             # The outside system takes all calls with one idempotency key for one.
             if not (fact.idempotent and fact.operation_id in keys):
                 counts[self._name(fact)] += 1
             keys.add(fact.operation_id)
         return counts
+
+    def _ignores(self, fact: Fact) -> bool:
+        return any(fnmatchcase(fact.name, pattern) for pattern in self._ignore)
 
     def _name(self, fact: Fact) -> str:
         return _family(fact) if _family(fact) in self._unsteady else fact.name
@@ -106,7 +112,7 @@ class Judge:
         places = ", ".join(dict.fromkeys(fact.place for fact in facts))
         text = f"{name!r} happened {_times(count)} in {places}, and {_times(self._done[name])} in a clean run"
         if count > self._done[name] and facts[0].what == "happened" and not places.startswith("effect"):
-            return f"{text}: nothing records it, so move it into an @effect"
+            return f"{text}: {_UNRECORDED}"
         return text
 
 

@@ -3,9 +3,11 @@
 import asyncio
 import getpass
 import os
+import sqlite3
 import threading
 import urllib.request
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -101,6 +103,38 @@ def test_unrecorded_effects_fail_the_sweep_and_name_the_step(world):
     assert report["after-step:notify"].effects == {"email": 2, "append to outbox.txt": 2, "POST /effect": 4}
     assert "'email' happened twice in step 'notify', and once in a clean run" in str(failure.value)
     assert "killed at after-step:notify" in str(failure.value)
+
+
+def test_a_step_that_changes_its_own_data_twice_is_wrong_and_one_that_settles_on_it_is_not():
+    def count(name, into):
+        Path(into).write_text((Path(name).read_text() if Path(name).exists() else "") + "I")
+        os.replace(into, name)
+
+    def insert(name, verb):
+        with closing(sqlite3.connect(name)) as database, database:
+            database.execute("CREATE TABLE IF NOT EXISTS paid (id INTEGER PRIMARY KEY AUTOINCREMENT, name UNIQUE)")
+            database.execute(f"{verb} INTO paid (name) VALUES (?)", ["a" if "IGNORE" in verb else None])
+
+    def keep_books():
+        count("counter", into="counter")
+        count("swapped", into="draft")
+        count("metric", into="metric")
+        insert("twice.db", "INSERT")
+        insert("once.db", "INSERT OR IGNORE")
+        Path("report").write_text(str(uuid.uuid4()))
+        Path("settled").write_text(Path("settled").read_text() if Path("settled").exists() else "done")
+
+    report = sweep(one_step(keep_books), points="*-step", ignore="change metric", check=False)
+
+    assert [outcome.verdict for outcome in report] == ["recovered", "wrong"]
+    assert [fault.partition(":")[0] for fault in report.wrong[0].reason.split("; ")] == [
+        f"'change {name}' happened twice in step 'notify'" for name in ("counter", "swapped", "twice.db")
+    ]
+
+
+def test_the_scripted_model_runs_a_crew_without_warnings(caplog):
+    assert crew_of(call("pay", name="a"), "Done: {results}").kickoff().raw == "Done: paid a"
+    assert [record.message for record in caplog.records if record.name.endswith("base_llm")] == []
 
 
 def test_an_output_that_a_crash_changes_is_wrong_though_part_of_it_is_random():
