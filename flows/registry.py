@@ -52,8 +52,8 @@ class Entry:
 class Registry:
     def __init__(self, targets: Mapping[str, Any], training_dir: str | os.PathLike[str] | None = None) -> None:
         self._training_dir = training_dir or os.environ.get("AIP_CREWAI_TRAINING_DIR")
-        if not isinstance(targets, Mapping) or not targets:
-            raise RegistryError("a registry is a non-empty mapping from crew ids to crews, Flows or their factories")
+        if not isinstance(targets, Mapping):
+            raise RegistryError("a registry is a mapping from crew ids to crews, Flows or their factories")
         self.entries = {name: value if isinstance(value, Entry) else Entry(value) for name, value in targets.items()}
         for name, entry in self.entries.items():
             try:
@@ -79,11 +79,13 @@ class Registry:
         except (Exception, SystemExit) as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())
             raise RegistryError(f"cannot load the registry {reference!r}: {cause}") from error
-        return cls(targets)
+        if not (registry := cls(targets)).entries:
+            raise RegistryError(f"the registry {reference!r} is empty; give it a crew or a Flow")
+        return registry
 
     def entry(self, crew_id: str) -> Entry:
         if crew_id not in self.entries:
-            raise UnknownId(f"no crew has the id {crew_id!r}; the registry has {', '.join(self.entries)}")
+            raise UnknownId(f"no crew has the id {crew_id!r}; the registry has {', '.join(self.entries) or 'none'}")
         return self.entries[crew_id]
 
     def artifact_path(self, name: str) -> Path:

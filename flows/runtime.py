@@ -117,8 +117,9 @@ class Runtime:
         for name, value, words in (("status", status, Status), ("phase", phase, Phase)):
             if value not in (None, *get_args(words)):
                 raise InvalidRequest(f"{name} is one of {', '.join(get_args(words))}, not {value!r}")
-        if limit < 1:
-            raise InvalidRequest(f"limit must be at least 1, not {limit}")
+        if type(limit) is not int or limit < 1:
+            raise InvalidRequest(f"limit must be a whole number of at least 1, not {limit!r}")
+        crew_id = None if crew_id is None else _trimmed(crew_id, "crew_id")
         before = before and self._find(before).id
         page = self._jobs.states.page(status=status, phase=phase, crew_id=crew_id, before=before, limit=limit)
         return [job.view() for job in page]
@@ -127,6 +128,8 @@ class Runtime:
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None
     ) -> Receipt:
         """Record what a person found out about an uncertain effect."""
+        if not isinstance(receipt_id, str):
+            raise InvalidRequest(f"a receipt is named by its id, not by a {type(receipt_id).__name__}")
         return self._jobs.resolve(receipt_id.strip(), outcome, result, note)
 
     def approvals(

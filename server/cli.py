@@ -39,9 +39,22 @@ COMMANDS = {
     "migrate": "migrate:migrate",
     "completion": "completion:completion",
 }
+#: Flags that may also come before the command's name, with the number of values that each takes.
+_SHARED_FLAGS = {
+    **dict.fromkeys(("--json", "--demo"), 0),
+    **dict.fromkeys(("--registry", "--state-dir", "--state-file", "--database-url"), 1),
+    **dict.fromkeys(("--url", "--token", "--token-file"), 1),
+}
 
 
 class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        name = 0
+        while name < len(args) and (flag := args[name].partition("=")[0]) in _SHARED_FLAGS:
+            name += 1 if "=" in args[name] else 1 + _SHARED_FLAGS[flag]
+        end = args.index("--", name) if "--" in args[name:] else len(args)
+        return super().parse_args(ctx, [*args[name:end], *args[:name], *args[end:]])
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import re
 import shlex
+from pathlib import Path
 from typing import Any
 
+from crewledger import flows, receipts
 from crewledger.server.commands.display import brief, local_time, print_fields, print_table, say
 
 Document = dict[str, Any]
+
+_ENGINE = "|".join(
+    [
+        r"[^\n]*[/\\](?:crewledger[/\\](?:flows|receipts)|site-packages[/\\]crewai|asyncio)",
+        *(re.escape(str(Path(package.__path__[0]))) for package in (flows, receipts)),
+    ]
+)
+# The frame that raised is followed by no other, and so is always shown.
+_ENGINE_FRAMES = re.compile(rf'^(?:  File "(?:{_ENGINE})[/\\].*\n(?:    .*\n)*){{2,}}(?=  File ")', re.MULTILINE)
 
 
 def print_job(job: Document) -> None:
@@ -56,8 +68,8 @@ def print_state(job: Document) -> None:
 def print_timeline(job: Document) -> None:
     if job["timeline"]:
         _heading("Timeline")
-        receipts = {receipt["operation_id"]: receipt["status"] for receipt in job["receipts"]}
-        rows = (_timeline_row(entry, job, receipts) for entry in job["timeline"])
+        statuses = {receipt["operation_id"]: receipt["status"] for receipt in job["receipts"]}
+        rows = (_timeline_row(entry, job, statuses) for entry in job["timeline"])
         print_table(("CALL", "STATUS", "ATTEMPT", "TIME", "TOKENS", "REUSED", "DETAIL"), rows)
 
 
@@ -65,7 +77,7 @@ def print_failure(job: Document, *, traceback: bool) -> None:
     errors = [entry["error"] for entry in job["timeline"] if entry["kind"] == "note" and entry["error"]]
     if job["status"] == "failed" and errors and errors[-1]["type"] == job["error"]["type"]:
         _heading("Exception")
-        say((traceback and errors[-1]["traceback"].rstrip()) or _exception(errors[-1]))
+        say((traceback and _folded(errors[-1]["traceback"]).rstrip()) or _exception(errors[-1]))
 
 
 def print_output(job: Document) -> None:
@@ -94,12 +106,12 @@ def print_next_steps(job: Document) -> None:
         say("\n".join(steps))
 
 
-def _timeline_row(entry: Document, job: Document, receipts: dict[str, str]) -> tuple[object, ...]:
+def _timeline_row(entry: Document, job: Document, statuses: dict[str, str]) -> tuple[object, ...]:
     status, seconds = entry["status"], entry["seconds"]
-    if status == "started" and entry["error"]:
+    if entry["error"] and (status == "started" or entry["kind"] == "note"):
         status = "raised"
-    elif status == "started" and entry["kind"] == "effect" and entry["ref"] in receipts:
-        status = receipts[entry["ref"]]
+    elif status == "started" and entry["kind"] == "effect" and entry["ref"] in statuses:
+        status = statuses[entry["ref"]]
     elif status == "started" and job["waiting_for"]:
         status = "waiting"
     elif status == "started":
@@ -118,6 +130,11 @@ def _timeline_row(entry: Document, job: Document, receipts: dict[str, str]) -> t
         "recovered" if entry["recovered"] else "replayed" * entry["replayed"],
         " ".join(filter(None, detail)),
     )
+
+
+def _folded(traceback: str) -> str:
+    """Thirty frames of the engine would bury the user's own."""
+    return _ENGINE_FRAMES.sub("  [frames of crewledger and CrewAI; inspect --json has them]\n", traceback)
 
 
 def _exception(error: Document) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from crewledger.flows.job import Phase, Status
+from crewledger.flows.job import OWNED, Phase, Status
 from crewledger.server.commands import job_text
 from crewledger.server.commands.completion import job_argument
 from crewledger.server.commands.display import local_time, print_fields, print_json, print_table, say
@@ -52,7 +52,7 @@ def inspect(desk: Desk, job_id: str, as_json: bool) -> None:
 @json_option
 def list_jobs(desk: Desk, as_json: bool, **filters: Any) -> None:
     """List jobs, newest first."""
-    page = desk.list_jobs(**filters)
+    page = desk.list_jobs(**filters | {"crew_id": filters["crew_id"] and filters["crew_id"].strip()})
     if as_json:
         print_json(page)
         return
@@ -62,7 +62,7 @@ def list_jobs(desk: Desk, as_json: bool, **filters: Any) -> None:
             (
                 job["action_id"],
                 job["crew_id"],
-                job["status"],
+                "interrupted" if _interrupted(desk, job) else job["status"],
                 job["phase"],
                 local_time(job["created_at"]),
                 job["state_id"],
@@ -101,6 +101,15 @@ def resolve(
         print_json(receipt)
     else:
         print_fields({"Receipt": receipt["receipt_id"], "Effect": receipt["name"], "Status": receipt["status"]})
+
+
+def _interrupted(desk: Desk, job: job_text.Document) -> bool:
+    """A job whose process died is stored as running. A server takes such jobs over by itself."""
+    from crewledger.server.commands.desk import LocalDesk
+
+    if job["phase"] not in OWNED or not isinstance(desk, LocalDesk):
+        return False
+    return not desk.jobs.database.owners.alive(desk.jobs.find(job["action_id"]).owner)
 
 
 def _result(text: str | None) -> Any:

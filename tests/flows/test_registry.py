@@ -138,7 +138,7 @@ def test_a_flow_is_never_given_to_two_jobs(tmp_path):
     assert first.status == "completed" and "same Flow twice" in second.error.message
 
 
-@pytest.mark.parametrize("targets", [{}, [writing], {"": writing}, {7: writing}, {"a\n": writing}, {"a": 7}])
+@pytest.mark.parametrize("targets", [None, [writing], {"": writing}, {7: writing}, {"a\n": writing}, {"a": 7}])
 def test_a_bad_registry_is_refused(targets):
     with pytest.raises(RegistryError):
         Registry(targets)

@@ -229,3 +229,20 @@ def test_an_action_id_used_again_after_a_crash_goes_on_only_if_that_is_safe(lab,
     job = lab.then(lambda runtime: runtime.start("target", action_id=JOB))
 
     assert (job.phase, (lab.folder / "effects").read_text()) == (phase, effects)
+
+
+def test_jobs_can_be_read_without_their_code(runtime, tmp_path):
+    job = runtime.start("flow")
+
+    with Runtime({}, tmp_path / "state") as reader:
+        assert reader.inspect(job.state_id).output == job.output
+        assert [each.state_id for each in reader.list(crew_id=" flow ")] == [job.state_id]
+        with pytest.raises(UnknownId, match="the registry has none"):
+            reader.fork(job.state_id)
+
+
+def test_arguments_of_the_wrong_type_are_refused_by_name(runtime):
+    with pytest.raises(InvalidRequest, match="limit"):
+        runtime.list(limit="3")
+    with pytest.raises(InvalidRequest, match="receipt"):
+        runtime.resolve(None, "applied")

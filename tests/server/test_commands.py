@@ -76,6 +76,7 @@ def test_a_crash_after_the_receipt_is_resumed_without_publishing_again(run, tmp_
     assert (seen["state"]["stage"], seen["interrupted"], len(seen["receipts"])) == ("prepared", True, 1)
     assert [entry["name"] for entry in seen["timeline"]][1:] == ["prepare", "publish", "publish_article"]
     assert run("inspect", state_id, "--json").json == seen
+    assert "interrupted" in run("list", "--crew", " publish ").out.split()
 
     resumed = run("resume", state_id, "--json")
     assert (resumed.code, resumed.json["state_id"]) == (0, state_id)
@@ -113,6 +114,13 @@ def test_an_uncertain_effect_must_be_resolved_before_a_resume(run, tmp_path):
     assert len(outside(tmp_path)) == 1
 
 
+def test_shared_flags_may_come_before_the_command(run):
+    job = run("--state-dir", "demo", "--json", *PUBLISH).json
+
+    assert run("--json", "--state-dir=demo", "inspect", "--", job["action_id"]).json["status"] == "completed"
+    assert run("--state-dir").code == 2
+
+
 def test_a_point_that_is_never_reached_kills_nothing(run):
     ran = run(*PUBLISH, "--crash-at", "before-model")
     assert (ran.code, "never reached before-model" in ran.err) == (0, True)
@@ -134,6 +142,7 @@ def test_inputs_come_from_files_and_flags_and_stdout_is_json_alone(app, tmp_path
         (("start", "mine"), "AIP_CREWAI_REGISTRY"),
         (("start", "mine", "--demo"), "the registry has support, publish"),
         (("start", "publish", "--registry", "missing:registry"), "cannot load the registry"),
+        (("start", "publish", "--registry", "builtins:dict"), "is empty"),
         (("start", "publish", "--acton-id", "a"), "write --action-id"),
         (("start", "publish", "--topic"), "needs a value"),
         (("start", "publish", "--topic", "two", "words"), "unexpected argument 'words'"),
@@ -158,6 +167,7 @@ def test_a_failure_exits_1_and_its_text_cannot_steer_the_terminal(app):
 
     assert (failed.code, seen.code) == (1, 0)
     assert "Traceback" in seen.out
+    assert [line.split()[-1] for line in seen.out.splitlines() if line.startswith("  File")] == ["divide"]
     for text in (failed.out, seen.out):
         assert "bad \\x1b[2J[red]text" in text
         assert "\x1b" not in text
