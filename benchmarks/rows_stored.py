@@ -50,6 +50,9 @@ def filled(bench: Bench, count: int) -> Path:
         server.run(_SEED, {"text": script("seed", pay="a")}, "wired").raise_for_status()
         state_id = server.settled(_SEED)["state_id"]
         [receipt] = server.http.get("/receipts").json()["receipts"]
+        # Killed workers might still hold the files, and a change of journal mode does not wait for them.
+        server.process.terminate()
+        server.process.wait()
     # State ids and receipt ids sort by time. Action ids are the caller's, and fall all over their index.
     new_ids = {
         state_id: "printf('00000000-0000-7000-8000-%012d', n)",
