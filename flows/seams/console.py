@@ -10,6 +10,7 @@ from typing import Any
 
 import crewai
 from crewai.events.event_listener import event_listener
+from crewai.hooks.dispatch import HookAborted
 from crewai_core import printer
 from rich.console import Console
 
@@ -48,7 +49,8 @@ def _empty_log_records() -> None:
         if record.pathname.startswith(_CREWAI):
             record.msg, record.args = "CrewAI logged from %s, line %d", (record.filename, record.lineno)
             record.exc_info = None
-            if record.levelno < logging.ERROR:
+            # That exception is how a job is parked or stopped, and waiting for a person is no error.
+            if record.levelno < logging.ERROR or isinstance(sys.exc_info()[1], HookAborted):
                 record.levelno, record.levelname = logging.DEBUG, "DEBUG"
         return record
 

@@ -21,7 +21,7 @@ from crewledger.flows.registry import Registry
 from crewledger.receipts import StoreError
 from crewledger.receipts.database import require_cluster_extra
 from crewledger.server.commands.display import Exit, print_json, print_table, reserve_stdout
-from crewledger.server.commands.options import Store, json_option
+from crewledger.server.commands.options import Store, json_option, remote_desk
 from crewledger.server.commands.registries import DEMO_REGISTRY
 from crewledger.server.settings import (
     DEFAULT_STATE_DIR,
@@ -45,6 +45,9 @@ class _Setup(NamedTuple):
 
 @click.command()
 @click.option("--demo", is_flag=True, help="Check the bundled demo's registry.")
+@click.option("--url", help="Ask the server at this address whether it is ready, in place of the checks made here.")
+@click.option("--token", help="For --url, in place of the server's own.")
+@click.option("--token-file", type=click.Path(path_type=Path), help="An owner-only file that holds that token.")
 @server_options(host="127.0.0.1")
 @json_option
 def doctor(demo: bool, as_json: bool, **options: Any) -> Exit:
@@ -54,11 +57,12 @@ def doctor(demo: bool, as_json: bool, **options: Any) -> Exit:
     options["registry"] = DEMO_REGISTRY if demo else options["registry"] or find_project()
     directory = state_directory(options["state_dir"], options["state_file"]) or DEFAULT_STATE_DIR
     setup = _Setup(options, Store(directory.absolute(), options["database_url"]))
-    findings = [(name, *_run(check, setup)) for name, check in _CHECKS.items()]
+    checks = {"server": _server} if options["url"] else _CHECKS
+    findings = [(name, *_run(check, setup)) for name, check in checks.items()]
     healthy = all(status != "failed" for _, status, _ in findings)
     if as_json:
-        checks = [dict(zip(("name", "status", "detail"), finding, strict=True)) for finding in findings]
-        print_json({"ok": healthy, "checks": checks})
+        rows = [dict(zip(("name", "status", "detail"), finding, strict=True)) for finding in findings]
+        print_json({"ok": healthy, "checks": rows})
     else:
         print_table(("CHECK", "STATUS", "DETAIL"), findings)
     return Exit.DONE if healthy else Exit.FAILED
@@ -69,6 +73,14 @@ def _run(check: Callable[[_Setup], Verdict], setup: _Setup) -> Verdict:
         return check(setup)
     except (click.ClickException, Refusal, StoreError, OSError) as error:
         return "failed", str(error)
+
+
+def _server(setup: _Setup) -> Verdict:
+    url, token, token_file = (setup.options[name] for name in ("url", "token", "token_file"))
+    if token is None and token_file is None:
+        token, token_file = setup.options["bearer_token"], setup.options["bearer_token_file"]
+    health = remote_desk(url, token, token_file).health()
+    return "ok", f"{url} is ready, can use both databases, and has {', '.join(health['crews'])}"
 
 
 def _settings(setup: _Setup) -> Verdict:

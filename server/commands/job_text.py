@@ -34,6 +34,7 @@ def print_job(job: Document) -> None:
             "Attempt": job["attempt"],
             "Forked from": job["forked_from"],
             "Created": local_time(job["created_at"]),
+            "Content": job["content_removed"],
             "Tokens": usage["total_tokens"] or None,
             "Error": job["error"] and f"{job['error']['type']}: {job['error']['message']}",
         }
@@ -66,7 +67,7 @@ def print_state(job: Document) -> None:
 
 
 def print_timeline(job: Document) -> None:
-    if job["timeline"]:
+    if job["timeline"] and not job["content_removed"]:
         _heading("Timeline")
         statuses = {receipt["operation_id"]: receipt["status"] for receipt in job["receipts"]}
         rows = (_timeline_row(entry, job, statuses) for entry in job["timeline"])
@@ -99,7 +100,7 @@ def print_next_steps(job: Document) -> None:
         answer = f"feedback {action_id} TEXT" if entry["kind"] == "feedback" else f"approve {entry['request_id']}"
         steps.append(f"crewledger {answer}")
     hopeless = job["phase"] == "rejected" or (job["error"] or {}).get("type") in ("PayloadConflict", "InvalidRequest")
-    if job.get("interrupted") or (job["status"] == "failed" and not hopeless):
+    if job.get("interrupted") or (job["status"] == "failed" and not hopeless and not job["content_removed"]):
         steps.append(f"crewledger resume {action_id}")
     if steps:
         _heading("Next")

@@ -100,12 +100,12 @@ def server_address_options(command: Callback) -> Callback:
         if url is None and given:
             raise click.UsageError("a token counts only with --url; without it you act as the state directory's owner")
         file = None if "token" in given else token_file
-        return command(remote=None if url is None else _remote(url, token, file), **others)
+        return command(remote=None if url is None else remote_desk(url, token, file), **others)
 
     return with_remote
 
 
-def _remote(address: str, token: str | None, token_file: Path | None) -> RemoteDesk:
+def remote_desk(address: str, token: str | None, token_file: Path | None) -> RemoteDesk:
     from crewledger.server.commands.remote import RemoteDesk, checked_url
 
     url, given = checked_url(address), click.get_current_context().params

@@ -54,6 +54,9 @@ class RemoteDesk:
         )
         click.get_current_context().call_on_close(self._http.close)
 
+    def health(self) -> Document:
+        return self._get("health")
+
     def inspect(self, job_id: str) -> Document:
         return self._get(f"{self._job_path(job_id)}/inspection")
 
@@ -187,7 +190,7 @@ class RemoteDesk:
 
 
 def _explained(response: httpx.Response, body: Document) -> str:
-    detail = body.get("detail", f"the server answered {response.status_code}")
+    detail = body.get("detail") or f"the server answered {response.status_code}"
     if isinstance(detail, list):
         return "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in detail)
     return f"{detail}; give one with --token-file" if response.status_code == 401 else str(detail)

@@ -92,6 +92,17 @@ def test_log_lines_are_json_with_the_action_id(operated, tag):
     assert (ours["level"], ours["action_id"], ours["status"]) == ("INFO", tag, "completed")
 
 
+def test_waiting_for_an_approval_logs_no_error(operated, tag):
+    operated.submit(tag, {"order": tag, "cents": 9000}, "transfer")
+
+    def lines():
+        return [line for line in (operated.folder / "sidecar.log").read_text().split("\n")[:-1] if tag in line]
+
+    wait_until(lambda: "awaiting_approval" in "".join(lines()))
+    assert {json.loads(line)["level"] for line in lines()} == {"INFO"}
+    operated.cancel(tag, "transfer").raise_for_status()
+
+
 @pytest.mark.slow
 def test_spans_nest_and_hold_no_content(collector, launch, tag):
     launch().run(tag, {"a": script("secret-prompt", pay="secret-argument", tool="pay_then_time_out")})

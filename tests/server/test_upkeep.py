@@ -93,6 +93,14 @@ def test_erase_waits_for_an_uncertain_effect_to_be_resolved(operated, tag):
     assert "no job has" in operated.cli("erase", "nobody", code=2)
 
 
+def test_inspect_says_that_a_job_was_erased_and_offers_no_resume(operated, tag):
+    assert operated.run(tag, {}, "transfer").status_code == 502
+    operated.http.post(f"/jobs/{tag}/erase").raise_for_status()
+    shown = operated.cli("inspect", tag)
+    assert ["Content", "erased"] in map(str.split, shown.splitlines())
+    assert "crewledger resume" not in shown
+
+
 def test_erase_says_when_a_reader_keeps_old_pages(jobs, monkeypatch):
     monkeypatch.setattr(our_sqlite, "BUSY_SECONDS", 0.05)
     jobs.database.disconnect()
@@ -268,6 +276,11 @@ def test_doctor_passes_a_sound_server_and_makes_nothing(operated, tmp_path):
     report = json.loads(operated.cli("doctor", "--json", "--state-file", str(folder / "runs.json")))
     assert report["ok"] and not folder.exists()
     assert "transfer" in {check["name"]: check["detail"] for check in report["checks"]}["registry"]
+
+
+def test_doctor_asks_a_server_whether_it_is_ready(operated):
+    assert "is ready" in operated.cli("doctor", "--url", operated.url)
+    assert "bearer token" in operated.cli("doctor", "--url", operated.url, "--token", "wrong", code=1)
 
 
 @pytest.mark.slow
