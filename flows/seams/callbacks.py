@@ -61,6 +61,9 @@ def _recorded(callback: Any) -> Any:
     # CrewAI's own guardrail classes only call models.
     if callback is None or isinstance(callback, _Recorded) or type(callback).__module__.startswith("crewai.tasks"):
         return callback
+    # The hook that @CrewBase adds closes this process's MCP client: it is never in doubt, and never to be skipped.
+    if getattr(_unbound(callback)[0], "__module__", None) == "crewai.project.crew_base":
+        return callback
     return _Recorded(callback)
 
 

@@ -18,6 +18,7 @@ KINDS = (
     *("before-read", "after-read", "before-callback", "after-callback"),
     *("before-save", "after-save", "before-settle"),
 )
+_SAME_AS = {"before-effect": "after-intent", "before-receipt": "after-effect"}
 _UNNAMED = ("flow", "crew", "answer", "memo")
 _LONGEST_ARGUMENTS = 60
 
@@ -80,6 +81,14 @@ class Aim:
             name = _next_name(point, self._seen)
         spellings = (name, f"{point.kind}:{point.place}#{point.pass_by_place}")
         return name if any(replace(point, name=each).matches(self._pattern) for each in spellings) else None
+
+
+def respelled(pattern: str) -> str:
+    """The pattern with its kind as `KINDS` has it."""
+    kind, colon, rest = pattern.strip().partition(":")
+    # What follows a `*` may be the name of a step.
+    kind = kind if "*" in kind else kind.replace("_", "-")
+    return _SAME_AS.get(kind, kind) + colon + rest
 
 
 def place(calls: Sequence[Record]) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from crewledger.flows.job import Job
 from crewledger.flows.registry import Registry
 from crewledger.flows.request import checked_input
-from crewledger.flows.testing.points import Point, named
+from crewledger.flows.testing.points import Point, named, respelled
 from crewledger.flows.testing.processes import ProcessFailed, each_in_clean_process
 from crewledger.flows.testing.report import Outcome, Report, SweepError, SweepFailed
 from crewledger.flows.testing.shipping import patches_left_behind
@@ -22,6 +22,7 @@ from crewledger.flows.testing.verdicts import Judge
 
 #: Patterns, a test of a point's name, or a slice of all the points.
 Choice = str | Sequence[str] | Callable[[str], bool] | slice
+Location = str | os.PathLike[str]
 
 
 def sweep(
@@ -31,7 +32,7 @@ def sweep(
     points: Choice = "*",
     on_stop: OnStop | None = None,
     setup: Callable[[], object] | None = None,
-    copy: Sequence[str | os.PathLike[str]] = (),
+    copy: Location | Sequence[Location] = (),
     output: Callable[[Job], object] | None = None,
     ignore: str | Sequence[str] = (),
     expect: str = "completed",
@@ -58,7 +59,9 @@ def sweep(
         )
     if timeout <= 0 or (workers is not None and workers < 1):
         raise SweepError("timeout and workers must be above zero")
-    files = tuple(Path(path).resolve(strict=True) for path in copy)
+    files = tuple(Path(path).resolve() for path in ([copy] if isinstance(copy, str | os.PathLike) else copy))
+    if missing := [str(path) for path in files if not path.exists()]:
+        raise SweepError(f"there is nothing to copy at {', '.join(missing)}")
     plan = Plan(target, checked_input({} if inputs is None else inputs), setup, files, on_stop, output, timeout)
     run = partial(_run, plan, workers or min(os.cpu_count() or 1, 8))
 
@@ -104,7 +107,7 @@ def _chosen(points: list[Point], choice: Choice) -> list[Point]:
     elif callable(choice):
         chosen = [point for point in points if choice(point.name)]
     else:
-        patterns = [choice] if isinstance(choice, str) else choice
+        patterns = [respelled(pattern) for pattern in ([choice] if isinstance(choice, str) else choice)]
         chosen = [point for point in points if any(map(point.matches, patterns))]
         unmatched = [pattern for pattern in patterns if not any(point.matches(pattern) for point in points)]
     if unmatched or not chosen:

@@ -11,21 +11,18 @@ from fnmatch import fnmatchcase
 import click
 
 from crewledger.flows.replay.boundary import Boundary
-from crewledger.flows.testing.points import KINDS, Aim
+from crewledger.flows.testing.points import KINDS, Aim, respelled
 from crewledger.server.commands.display import Exit
-
-_SAME_AS = {"before-effect": "after-intent", "before-receipt": "after-effect"}
 
 
 def _checked(_: click.Context, __: click.Parameter, point: str | None) -> str | None:
     if point is None:
         return None
-    kind, colon, place = point.strip().partition(":")
-    kind = kind.replace("_", "-")
-    kind = _SAME_AS.get(kind, kind)
+    point = respelled(point)
+    kind = point.partition(":")[0]
     if not any(fnmatchcase(known, kind) for known in KINDS):
         raise click.BadParameter(f"{kind!r} is no crash point; the points are {', '.join(KINDS)}")
-    return kind + colon + place
+    return point
 
 
 crash_option = click.option(

@@ -14,6 +14,7 @@ import httpx
 import pytest
 from crewai import Agent, Crew, Task
 from crewai.flow.flow import Flow, listen, start
+from crewai.project import CrewBase, crew
 from crewai.tools import BaseTool, tool
 from pydantic import BaseModel
 
@@ -34,6 +35,15 @@ def crew_of(*turns, tools=(pay,), **options):
 
 def payroll():
     return crew_of([call("pay", name="a"), call("pay", name="b")], "Done: {results}")
+
+
+@CrewBase
+class Office:
+    agents_config = tasks_config = None
+
+    @crew
+    def crew(self):
+        return crew_of("Done")
 
 
 def one_step(body):
@@ -57,6 +67,23 @@ def test_a_tool_cut_short_stops_for_review_and_every_other_point_recovers():
     assert len(report.recovered) == len(report) - 2 >= 10
     assert {outcome.job.output["raw"] for outcome in report.recovered} == {"Done: paid a"}
     assert {outcome.job.attempt for outcome in report.recovered} == {2}
+
+
+def test_the_hook_that_crewbase_adds_by_itself_never_needs_a_review():
+    report = sweep(Office)
+
+    assert {outcome.verdict for outcome in report} == {"recovered"}
+
+
+def test_one_path_is_copied_whole_and_a_point_may_be_spelled_as_on_the_command_line(tmp_path):
+    flow = one_step(lambda: Path("letter").read_text())
+    with pytest.raises(SweepError, match=r"nothing to copy at .*letter"):
+        sweep(flow, copy=tmp_path / "letter")
+    (tmp_path / "letter").write_text("hello")
+
+    report = sweep(flow, copy=str(tmp_path / "letter"), points="after_step")
+
+    assert report["after-step:notify"].job.output["raw"] == "hello"
 
 
 def test_parallel_calls_are_named_by_their_arguments_and_a_review_goes_on():
