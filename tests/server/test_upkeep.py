@@ -6,8 +6,10 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import partial
+from http.client import HTTPConnection
 from threading import Event
 
+import portalocker
 import pytest
 
 from crewledger.flows import doubt, retention
@@ -18,7 +20,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
 from crewledger.receipts import NotApplied, StoreError
 from crewledger.receipts import sqlite as our_sqlite
-from support.sidecar import Sidecar
+from support.sidecar import TOKEN, Sidecar
 from support.waiting import wait_until
 from support.world import script
 
@@ -137,6 +139,17 @@ def test_erasing_for_longer_than_sqlite_would_wait_fails_no_writer(jobs, tmp_pat
             assert not wait([erasing, writing], timeout=20 * our_sqlite.BUSY_SECONDS).done
             may_finish.set()
             assert (writing.result().phase, erasing.result().action_id) == ("queued", "job")
+
+
+def test_a_server_stays_healthy_while_its_writers_wait_for_an_erase(operated):
+    writers = [HTTPConnection("127.0.0.1", operated.http.base_url.port) for _ in range(64)]
+    with portalocker.Lock(operated.folder / "state/flow-state.sqlite3-locks/writing", timeout=60):
+        for writer in writers:
+            writer.request("POST", "/unpause", headers={"Authorization": f"Bearer {TOKEN}"})
+        assert [operated.http.get("/health").status_code for _ in range(5)] == [200] * 5
+    for writer in writers:
+        with closing(writer):
+            assert writer.getresponse().status == 200
 
 
 @pytest.mark.parametrize(
