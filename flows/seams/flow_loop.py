@@ -75,21 +75,26 @@ class _Loop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         super().__init__()
         self._on_threads: set[asyncio.Future[Any]] = set()
+        #: Whether the user's code is on this loop, as when a plain step returns a coroutine. It expects real threads.
+        self._shared = False
 
     def has_other_work(self) -> bool:
         # One descriptor is the loop's own, which only wakes it.
         return bool(self._ready or self._scheduled or self._on_threads) or len(self._selector.get_map()) > 1
 
     def run_in_executor(self, executor: Executor | None, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
-        if executor or self.has_other_work() or _stack_is_deep():
-            self._on_threads.add(future := super().run_in_executor(executor, func, *args))
+        self._shared |= executor is not None
+        if self._shared:
+            return super().run_in_executor(executor, func, *args)
+        if self.has_other_work() or _stack_is_deep():
+            self._on_threads.add(future := super().run_in_executor(None, self._call, func, *args))
             future.add_done_callback(self._on_threads.discard)
             return future
         future = self.create_future()
         # As on any other thread, the step finds no loop running, and may run one of its own.
         asyncio._set_running_loop(None)
         try:
-            future.set_result(func(*args))
+            future.set_result(self._call(func, *args))
         except StopIteration as stop:
             future.set_exception(RuntimeError(f"a step raised {stop!r}"))
         except BaseException as error:
@@ -97,3 +102,8 @@ class _Loop(asyncio.SelectorEventLoop):
         finally:
             asyncio._set_running_loop(self)
         return future
+
+    def _call(self, func: Callable[..., Any], *args: Any) -> Any:
+        if inspect.iscoroutine(result := func(*args)):
+            self._shared = True
+        return result

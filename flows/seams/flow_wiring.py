@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary, finalize
+from weakref import finalize
 
+from crewai.agents.agent_executor import AgentExecutor
 from crewai.flow.flow_wrappers import FlowMethod
 from crewai.flow.runtime import Flow, _condition_satisfied, _iter_condition_events
 
@@ -19,7 +21,6 @@ _Index = dict[tuple[str, bool], list[Any]]
 
 _find_among_all = Flow._find_triggered_methods
 _indexes: dict[int, _Index | None] = {}
-_bound_attributes: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def install() -> None:
@@ -28,10 +29,12 @@ def install() -> None:
     instead(Flow, "_find_triggered_methods", lambda _, __, *args, **kwargs: find_triggered(*args, **kwargs))
     instead(FlowMethod, "__get__", _bind)
     look_up = Flow.__getattr__  # type: ignore[attr-defined]
+    # One of the user's may be a descriptor, which only pydantic knows how to read.
+    crewais_own = {*Flow.__private_attributes__, *AgentExecutor.__private_attributes__}
 
     # Pydantic takes a microsecond to find a private attribute, and a step reads thirty.
     def read_private(flow: Any, name: str) -> Any:
-        if name != "__pydantic_private__" and current_scope.get():
+        if name in crewais_own and current_scope.get():
             private = getattr(flow, "__pydantic_private__", None)
             if private and name in private:
                 return private[name]
@@ -74,8 +77,12 @@ def _index(flow: Any) -> _Index | None:
 def _bind(_: Scope, original: Callable[..., Any], method: Any, instance: Any, owner: type | None = None) -> Any:
     if instance is None:
         return method
-    if (attributes := _bound_attributes.get(method)) is None:
-        attributes = _bound_attributes[method] = vars(original(method, object(), owner))
     bound = object.__new__(type(method))
-    bound.__dict__ = attributes | {"_instance": instance, "__self__": instance}
+    bound.__dict__ = _bound_attributes(original, method) | {"_instance": instance, "__self__": instance}
     return bound
+
+
+# Not a weak mapping: a step that calls `super()` refers to its class, so a class made for each job would never go.
+@lru_cache(maxsize=1024)
+def _bound_attributes(bind: Callable[..., Any], method: Any) -> dict[str, Any]:
+    return dict(vars(bind(method, object())))

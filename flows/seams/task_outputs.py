@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -51,6 +53,9 @@ def _update(scope: Scope, _: object, __: object, task_index: int, log: Row) -> N
     task: Task = log["task"]
     row: Row = {"task_id": str(task.id), "task_key": task.key, "expected_output": task.expected_output}
     row |= {name: log[name] for name in ("output", "task_index", "inputs", "was_replayed")}
+    # The user may go on to change these. A value that cannot be copied must not fail the job.
+    with suppress(Exception):
+        row = deepcopy(row)
     _latest.setdefault(run, {})[task_index] = row
     # A resume skips the step around this crew, and a later step may still replay it.
     if scope.kind == "crew" and scope.record and any(outer.kind in SKIPPED for outer in scope.lineage()):

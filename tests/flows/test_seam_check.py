@@ -1,5 +1,7 @@
 """CrewAI is imported only where it is needed, and never run without its seams."""
 
+import pkgutil
+
 import pytest
 
 from crewledger.flows import Runtime, seams
@@ -26,3 +28,25 @@ def test_a_missing_seam_is_refused_by_name_before_anything_runs(tmp_path, monkey
     monkeypatch.delattr(Crew, "kickoff")
     with pytest.raises(UnsupportedCrewAI, match=r"'crews'.*kickoff"), Runtime({"a": pytest.fail}, tmp_path) as runtime:
         runtime.start("a")
+
+
+@pytest.mark.parametrize(
+    ("seam", "owner", "name"),
+    [
+        ("tls_context", "httpx", "HTTPTransport"),
+        ("state_classes", "crewai.flow.runtime:Flow", "_create_default_extension_state"),
+        ("task_outputs", "crewai.utilities.task_output_storage_handler:TaskOutputStorageHandler", "reset"),
+        ("flow_loop", "crewai.flow.runtime:Flow", "kickoff"),
+        ("flow_wiring", "crewai.flow.runtime:Flow", "_condition_met"),
+        ("file_store", "crewai.utilities.file_store", "_run_sync"),
+        ("event_bus", "crewai.events.event_bus:CrewAIEventsBus", "_prepare_event"),
+        ("openai_sdk", "openai._base_client:BaseClient", "_process_response_data"),
+        ("lazy_memory", "crewai.memory.storage.factory", "resolve_memory_storage"),
+    ],
+)
+def test_a_speed_up_that_does_not_fit_is_refused_too(seam, owner, name, monkeypatch):
+    seams.install()
+    monkeypatch.setattr(seams, "_installed", seams._installed - {seam})
+    monkeypatch.delattr(pkgutil.resolve_name(owner), name)
+    with pytest.raises(UnsupportedCrewAI, match=f"'{seam}'.*{name}"):
+        seams.install()

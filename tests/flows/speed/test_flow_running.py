@@ -1,6 +1,7 @@
 """Flows run in a job as they do in stock CrewAI, and their listeners see the same."""
 
 import asyncio
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from crewai.utilities import file_store
 from pydantic import BaseModel
 
 from crewledger.flows import seams
+from crewledger.flows.seams import event_bus
 from crewledger.receipts.codec import subclasses
 from support.world import script
 
@@ -240,3 +242,80 @@ def test_a_file_store_that_exists_is_asked(either_way, monkeypatch):
     assert either_way(lambda: file_store.get_all_files("id")) is None
     monkeypatch.setattr(file_store, "_file_store", Store())
     assert either_way(lambda: file_store.get_all_files("id")) == {"file": "crew:id"}
+
+
+def test_a_private_helper_under_a_decorator_class_is_bound_to_its_flow(either_way):
+    class Traced:
+        def __init__(self, function):
+            self.function = function
+
+        def __get__(self, instance, owner):
+            return functools.partial(self.function, instance)
+
+    class Helped(Flow):
+        _skip_auto_memory = True
+
+        @Traced
+        def _name(self):
+            return type(self).__name__
+
+        @start()
+        def step(self):
+            return self._name()
+
+    assert either_way(lambda: Helped().kickoff()) == "Helped"
+
+
+def test_a_plain_step_runs_crews_side_by_side_on_its_own_loop(either_way, world, tag):
+    async def both():
+        first, second = (crew(world, script(f"{tag}-{n}")) for n in range(2))
+        world.hold(f"model:{tag}-0:0")
+        held = asyncio.create_task(first.kickoff_async())
+        passed = await second.akickoff()
+        world.release(f"model:{tag}-0:0")
+        return [(await held).raw, passed.raw]
+
+    assert either_way(lambda: asyncio.run(both())) == [*world.answers[f"{tag}-0"], *world.answers[f"{tag}-1"]]
+
+
+def test_a_coroutine_that_a_plain_step_returns_keeps_its_threads_and_timeouts(either_way):
+    both, never = threading.Barrier(2, timeout=PATIENCE), threading.Event()
+
+    async def work():
+        loop = asyncio.get_running_loop()
+        await asyncio.gather(loop.run_in_executor(None, both.wait), loop.run_in_executor(None, both.wait))
+        try:
+            return await asyncio.wait_for(loop.run_in_executor(None, never.wait, PATIENCE), 0.01)
+        except TimeoutError:
+            never.set()
+            return "timed out"
+
+    class Deferring(Flow):
+        _skip_auto_memory = True
+
+        @start()
+        def step(self):
+            return work()
+
+    assert either_way(lambda: Deferring().kickoff()) == "timed out"
+
+
+def test_steps_see_no_thread_state_of_the_caller_or_of_an_earlier_job(in_job):
+    local = threading.local()
+    local.user = "the caller"
+
+    def visit():
+        found, local.user = getattr(local, "user", None), "a job"
+        return found
+
+    assert [in_job(visit), in_job(visit), local.user] == [None, None, "the caller"]
+
+
+def test_expressions_read_the_state_though_nobody_listens(either_way, monkeypatch):
+    monkeypatch.setattr(event_bus, "_wanted", set())
+    declaration = {
+        "schema": "crewai.flow/v1",
+        "name": "Declared",
+        "methods": {"step": {"start": True, "do": {"call": "expression", "expr": "state.count + 1"}}},
+    }
+    assert either_way(lambda: Flow.from_declaration(contents=declaration).kickoff({"count": 1})) == 2

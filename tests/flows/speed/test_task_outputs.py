@@ -70,3 +70,13 @@ def test_a_resumed_step_replays_the_crew_of_a_step_that_was_skipped(open_runtime
     assert job.status == "failed"
     outputs = runtime.resume(job.action_id).output["json_dict"]["outputs"]
     assert outputs == [[*world.answers[f"{tag}-a"], world.answers[f"{tag}-b"][1]], "kept"]
+
+
+def test_a_replay_gets_the_inputs_as_they_were(either_way, make_crew):
+    def work():
+        inputs, crew = {"note": ["kept"]}, make_crew()
+        crew.kickoff(inputs)
+        inputs["note"][0] = "changed"
+        return replayed(make_crew().replay(str(crew.tasks[1].id)))[1]
+
+    assert either_way(work) == "['kept']"
