@@ -61,6 +61,7 @@ def wired(world: World, *, wait: float = 0) -> Request:
         output = await _post(session, "wired", action, script(action, pay="a", words=200, wait=wait))
         expect([output["raw"]], world.answers.pop(action))
         expect([world.count.pop(f"model:{action}:{turn}") for turn in (0, 1)], [1, 1])
+        expect(world.told.pop(action, None), "paid a")
         return time.perf_counter() - began
 
     return request

@@ -20,7 +20,7 @@ _SEED = "seed-action-id"
 
 def stored(bench: Bench) -> Iterator[Figure]:
     """The same work with 100,000 jobs stored."""
-    count = bench.scaled(100_000)
+    count, crowd = bench.scaled(100_000), bench.scaled(200)
     full, empty = f"{count:,} stored", "empty"
     folders = {full: filled(bench, count), empty: bench.folder()}
     results: dict[tuple[str, str], dict[str, float]] = {}
@@ -29,11 +29,15 @@ def stored(bench: Bench) -> Iterator[Figure]:
             instant = load.warm_and_drive(server, load.instant(), bench.scaled(1000), CLIENTS)
             wired = load.warm_and_drive(server, load.wired(bench.world), bench.scaled(300), CLIENTS)
             alone = load.drive(server, load.instant(), bench.scaled(200), 1)
+        with bench.server(US, crowd, folder=folder) as server:
+            load.drive(server, load.wired(bench.world), CLIENTS, CLIENTS)
+            slow = load.drive(server, load.wired(bench.world, wait=2), crowd, crowd)
         cases = f"flow:{bench.scaled(40)}:41:0", f"effect:{bench.scaled(2000)}"
         flow, effect = bench.in_process(US, *cases, folder=folder)
         for key, value in {
             (f"Instant model, {CLIENTS} clients", "jobs/s"): instant.rate,
             (f"OpenAI provider, {CLIENTS} clients", "jobs/s"): wired.rate,
+            (f"The same, {crowd} jobs at once, 2 s a model call", "jobs/s"): slow.rate,
             ("One job at a time, median", "ms"): median(alone.times) * 1000,
             ("A 41-step Flow, median", "ms"): flow * 1000,
             ("`Ledger.apply_once`, median", "ms"): effect * 1000,
