@@ -49,6 +49,8 @@ class Attempt:
         self.control = control or Control()
         self.slots = slots or Slots(_OWN_SLOTS)
         self.claimed = False
+        #: The token under which this attempt holds its job.
+        self.owner: str | None = None
         self._log = logging.LoggerAdapter(log, {"action_id": action_id})
         self._on_events, self._observer = on_events, observer
         self._run: Run
@@ -63,6 +65,7 @@ class Attempt:
 
             owners = self.jobs.database.owners
             self._owner = owners.take()
+            self.owner = self._owner.token
             # The user's code runs in this context, so that it sees nothing of the Flow around it.
             self._context = contextvars.copy_context()
             released = False
@@ -204,6 +207,6 @@ class Attempt:
         if isinstance(lost := self._run.recorder.lost, StoreError):
             raise lost
         job = self.jobs.states.get(self.action_id)
-        if job.owner == self._owner.token and self.jobs.request_stop(self.action_id, "timeout").phase == "cancelling":
-            self.jobs.finish_stop(self.action_id, cut_off=False)
+        if job.owner == self.owner and self.jobs.request_stop(self.action_id, "timeout").phase == "cancelling":
+            self.jobs.finish_stop(self.action_id, cut_off=False, owner=self.owner)
             self._on_events()

@@ -123,10 +123,13 @@ class Jobs:
             job, "stop", stop, retry=True, also=_audit("cancelled", job) if why == "cancel" else None
         )
 
-    def finish_stop(self, action_id: str, *, cut_off: bool) -> JobState:
-        """End a job whose work has stopped. `cut_off` says that user code was killed, at no known place."""
+    def finish_stop(self, action_id: str, *, cut_off: bool, owner: str | None = None) -> JobState:
+        """End a job whose work has stopped. `cut_off` says that user code was killed, at no known place.
+
+        The word of an `owner` that has lost the job counts for nothing: the attempt after it may still be at work.
+        """
         job = self.states.get(action_id)
-        if job.phase != "cancelling":
+        if job.phase != "cancelling" or owner not in (None, job.owner):
             return job
         found = self._assess(job)
 
@@ -144,7 +147,12 @@ class Jobs:
         if job.phase not in OWNED or self.database.owners.alive(job.owner):
             return job
         if job.phase == "cancelling":
-            return self.finish_stop(action_id, cut_off=True)
+            return self.finish_stop(action_id, cut_off=True, owner=job.owner)
+        if not self.database.owners.dead(job.owner):
+            # A silent owner may wake and begin a step, so it is shut out of the journal before that is judged.
+            silent, job = job, self._take_over(job, "fence", lambda _: [])
+            if (job.attempt, job.phase) != (silent.attempt, silent.phase):
+                return job
         self.ledger.raise_fence(job.id, job.fence + 1)
         found, died_at = self._assess(job), self._last_sign_of_life(job)
 

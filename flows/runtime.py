@@ -253,7 +253,7 @@ class Runtime:
         """Stop the work of a fenced job. If only model calls are left, end the job without them."""
         attempt.control.stop(TAKEN)
         if abandoned := attempt.control.wait_until_stopped(patience) == "abandoned":
-            self._jobs.finish_stop(attempt.action_id, cut_off=False)
+            self._jobs.finish_stop(attempt.action_id, cut_off=False, owner=attempt.owner)
         return abandoned
 
 

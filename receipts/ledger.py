@@ -35,6 +35,7 @@ from crewledger.receipts.database import (
 from crewledger.receipts.errors import (
     AlreadySettled,
     Fenced,
+    IncompatibleStore,
     NotApplied,
     OutcomeUncertain,
     PayloadConflict,
@@ -47,6 +48,9 @@ from crewledger.receipts.sqlite import SQLiteDatabase
 
 FORMAT_VERSION = 1
 MAX_OPERATION_ID = 512
+#: The ledger of a state directory, and the file that names its store once that is in PostgreSQL.
+LEDGER_FILE = "effect-receipts.sqlite3"
+MEMBER_FILE = "postgresql-store-id"
 _LONGEST_PAUSE = 0.05
 _AFTER_ALL_RECEIPTS = "z"
 # Each is spelled as its index is.
@@ -89,6 +93,8 @@ class Ledger:
         schema = files("crewledger.receipts").joinpath("schema.sql").read_text() + audit.SCHEMA
         self.store_id = open_schema(self.database, "effect receipts", FORMAT_VERSION, schema, ordered_id())["store_id"]
         self.approvals = Approvals(self.database)
+        file = Path(path).resolve() if isinstance(path, str | os.PathLike) and not is_url(path) else Path()
+        self._migrated = file.name == LEDGER_FILE and file.with_name(MEMBER_FILE).exists()
 
     def apply_once(
         self,
@@ -272,6 +278,8 @@ class Ledger:
 
     def _claim_and_perform(self, intent: Intent, payload_hash: str, seen: Receipt | None) -> Procedure[Receipt | None]:
         """Returns None if another caller claimed the receipt first."""
+        if self._migrated:
+            raise IncompatibleStore(f"{self.database.name} was migrated to PostgreSQL; give Ledger the database's URL")
         owner = self.database.owners.take()
         held = _held_owners.set(_held_owners.get() | {owner.token})
         reusable = False

@@ -40,6 +40,8 @@ class Assignment:
     ending: asyncio.Future[Ending] = field(default_factory=asyncio.Future)
     #: Asked to stop, and out of time to do so.
     overstayed: bool = False
+    #: The token of the attempt, once it has been abandoned.
+    owner: str | None = None
 
     def order(self, order: Literal["run", "park", "stop", "lend"]) -> None:
         self.worker.send(order, self.ticket, self.action_id)
@@ -123,6 +125,11 @@ class Worker:
                 elif report in ("borrow", "give_back"):
                     if assignment := self.assignments.get(subject):
                         assignment.on_slots(report)
+                elif report == "abandoned":
+                    ticket, owner = subject
+                    if assignment := self.assignments.get(ticket):
+                        assignment.owner = owner
+                    self._end(ticket, report)
                 elif report != "events":
                     self._end(subject, report)
                 elif assignment := self.assignments.get(subject):

@@ -57,7 +57,9 @@ class Supervisor:
             if ending == "abandoned":
                 if not assignment.worker.assignments:
                     await assignment.worker.life
-                return ending, await asyncio.to_thread(self._jobs.finish_stop, action_id, cut_off=False)
+                return ending, await asyncio.to_thread(
+                    self._jobs.finish_stop, action_id, cut_off=False, owner=assignment.owner
+                )
             if ending == "died":
                 log.warning("the worker of job %r is gone", action_id)
             return ending, await asyncio.to_thread(

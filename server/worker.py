@@ -136,7 +136,7 @@ class _Worker:
 
     def _report_stop(self, ticket: int, attempt: Attempt) -> None:
         if attempt.control.wait_until_stopped(GRACE_SECONDS) == "abandoned":
-            self._send("abandoned", ticket)
+            self._send("abandoned", [ticket, attempt.owner])
 
     def _send(self, *message: Any) -> None:
         with self._sending, suppress(OSError):

@@ -11,13 +11,12 @@ from pathlib import Path
 
 from crewledger.receipts import IncompatibleStore, Ledger, StoreError, audit
 from crewledger.receipts.database import Database, open_schema
+from crewledger.receipts.ledger import LEDGER_FILE as LEDGER_FILE
+from crewledger.receipts.ledger import MEMBER_FILE as MEMBER_FILE
 from crewledger.receipts.owners import open_private
 from crewledger.receipts.sqlite import SQLiteDatabase, sync_to_disk
 
 STATE_FILE = "flow-state.sqlite3"
-LEDGER_FILE = "effect-receipts.sqlite3"
-#: In a directory whose stores are in PostgreSQL, it holds their store id.
-MEMBER_FILE = "postgresql-store-id"
 FORMAT_VERSION = 1
 
 

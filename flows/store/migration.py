@@ -9,7 +9,6 @@ from pathlib import Path
 from psycopg import sql
 
 from crewledger.flows.errors import Conflict
-from crewledger.flows.job import OWNED
 from crewledger.flows.store.directory import (
     LEDGER_FILE,
     MEMBER_FILE,
@@ -17,7 +16,7 @@ from crewledger.flows.store.directory import (
     open_directory,
     record_membership,
 )
-from crewledger.flows.store.postgres import open_postgres
+from crewledger.flows.store.postgres import MIGRATED, open_postgres, require_member
 from crewledger.receipts import IncompatibleStore, StoreError
 from crewledger.receipts.postgres import dialect
 from crewledger.receipts.postgres.connections import Connection
@@ -28,49 +27,54 @@ def migrate(directory: Path, url: str) -> dict[str, int] | None:
     """Return the rows copied from each table, or None if the directory is in this database already."""
     if not (directory / STATE_FILE).exists() and not (directory / LEDGER_FILE).exists():
         raise IncompatibleStore(f"{directory} is not a state directory: it holds no {STATE_FILE}")
-    if (directory / MEMBER_FILE).exists():
-        open_postgres(url, directory)[0].close()
-        return None
     with ExitStack() as cleanup:
         sources = _hold_still(directory, cleanup)
         target, ledger = open_postgres(url, None)
         cleanup.callback(target.close)
-        # A copy that was cut off may have been committed, so it is not tried again for long.
-        target.connections.patience = 0
+        require_member(directory, ledger.database)
 
-        def copy(connection: Connection) -> dict[str, int]:
+        def copy(connection: Connection) -> dict[str, int] | None:
             with connection.transaction():
                 connection.execute("SET LOCAL idle_in_transaction_session_timeout = '10min'")
-                return {
+                connection.execute(take_turn(target.schema, None).encode(), prepare=False)
+                if (directory / MEMBER_FILE).exists() and MIGRATED in ledger.database.meta():
+                    return None
+                counts = {
                     table: count
                     for schema, source in zip((target.schema, LEDGER_SCHEMA), sources, strict=True)
                     for table, count in _copy_schema(source, connection, schema, target).items()
                 }
+                connection.execute(
+                    f"INSERT INTO {LEDGER_SCHEMA}.meta VALUES ('{MIGRATED}', 'yes') ON CONFLICT DO NOTHING".encode()
+                )
+                # Before the commit, so that at no instant can both copies of the ledger be used.
+                record_membership(directory, ledger.store_id)
+                return counts
 
+        # A copy that was cut off is not begun again and again; the command can be.
+        target.connections.patience = 0
         try:
-            counts = target.connections.run(target.schema, copy)
+            return target.connections.run(target.schema, copy)
         except sqlite3.Error as error:
             raise StoreError(f"cannot read the state directory {directory}, so nothing was copied: {error}") from error
-        record_membership(directory, ledger.store_id)
-        return counts
 
 
 def _hold_still(directory: Path, cleanup: ExitStack) -> list[sqlite3.Connection]:
-    """Take the write lock of both files, and refuse them if any work on them is still going on."""
-    state, ledger = open_directory(directory)
-    cleanup.callback(state.close)
-    cleanup.callback(ledger.close)
+    """Lock both files. A program that has them open, however idle, would go on using them after the copy."""
+    if not (directory / MEMBER_FILE).exists():
+        for store in open_directory(directory):
+            store.close()
     sources = []
     for name in (STATE_FILE, LEDGER_FILE):
-        sources.append(cleanup.enter_context(closing(sqlite3.connect(directory / name, timeout=30))))
-        sources[-1].execute("BEGIN IMMEDIATE")
-    attempts = state.read(
-        "SELECT state_json ->> 'owner' AS owner FROM jobs JOIN flow_states ON flow_uuid = state_id "
-        "WHERE phase IN (?, ?)",
-        OWNED,
-    )
-    if any(state.owners.alive(row["owner"]) for row in attempts) or ledger.receipts(status="pending", limit=1):
-        raise Conflict(f"a job or an effect is executing on {directory}; let it end or stop it, then migrate")
+        try:
+            source = cleanup.enter_context(closing(sqlite3.connect(directory / name, timeout=2)))
+            source.execute("PRAGMA locking_mode = EXCLUSIVE")
+            source.execute("BEGIN EXCLUSIVE")
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise Conflict(f"another program has {directory / name} open; stop it first, then migrate") from None
+            raise StoreError(f"cannot read {directory / name}, so nothing was copied: {error}") from error
+        sources.append(source)
     return sources
 
 

@@ -13,9 +13,12 @@ from crewledger.flows.store.directory import (
     record_membership,
 )
 from crewledger.receipts import IncompatibleStore, Ledger
+from crewledger.receipts.database import Database
 from crewledger.receipts.postgres.database import PostgresDatabase, ledger_database
 
 STATE_SCHEMA = "crewledger_state"
+#: In the ledger's `meta` once a state directory has been copied in whole.
+MIGRATED = "migrated"
 #: The URLs that this process has opened. A worker's is kept out of its environment, which tools inherit.
 opened_urls: list[str] = []
 
@@ -37,15 +40,19 @@ def open_postgres(url: str, directory: Path | None, *, vouch: bool = True) -> tu
     return state, ledger
 
 
-def _require_own_store(directory: Path, receipts: PostgresDatabase) -> None:
+def require_member(directory: Path, receipts: Database) -> None:
     """A node that changed stores would forget its receipts, and every effect could happen again."""
-    if (member := directory / MEMBER_FILE).exists():
-        if member.read_text().strip() != receipts.meta().get("store_id"):
-            raise IncompatibleStore(
-                f"the state directory {directory} belongs to a store that {receipts.connections.name} does not hold; "
-                "correct the database URL or restore the database, or start afresh with another state directory"
-            )
-    elif any((directory / name).exists() for name in (STATE_FILE, LEDGER_FILE)):
+    if (member := directory / MEMBER_FILE).exists() and member.read_text().strip() != receipts.meta().get("store_id"):
+        raise IncompatibleStore(
+            f"the state directory {directory} belongs to a store that {receipts.name} does not hold; "
+            "correct the database URL or restore the database, or start afresh with another state directory"
+        )
+
+
+def _require_own_store(directory: Path, receipts: PostgresDatabase) -> None:
+    require_member(directory, receipts)
+    copied = (directory / MEMBER_FILE).exists() and MIGRATED in receipts.meta()
+    if not copied and any((directory / name).exists() for name in (STATE_FILE, LEDGER_FILE)):
         raise IncompatibleStore(
             f"the state directory {directory} holds jobs and receipts that {receipts.connections.name} knows nothing "
             "of; copy them with `crewledger migrate`, or name another state directory"

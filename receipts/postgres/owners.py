@@ -7,30 +7,34 @@ has gone stale is neither alive nor dead: its node may be off, or frozen, or cut
 
 from __future__ import annotations
 
-import hashlib
 import os
-import tempfile
 import threading
 import time
-import uuid
 from contextlib import suppress
 from datetime import timedelta
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from crewledger.receipts.database import Row
 from crewledger.receipts.errors import StoreError
-from crewledger.receipts.owners import Owner, Owners
+from crewledger.receipts.owners import Owner
 from crewledger.receipts.postgres.connections import Connection, Connections
+from crewledger.receipts.postgres.home import Home
 
 OWNERS_TABLE = """
-CREATE TABLE owners (token TEXT PRIMARY KEY, node TEXT NOT NULL, renewed_at TIMESTAMPTZ NOT NULL DEFAULT now());
+CREATE TABLE owners (
+    token TEXT PRIMARY KEY, node TEXT NOT NULL, host TEXT NOT NULL, boot TEXT NOT NULL,
+    renewed_at TIMESTAMPTZ NOT NULL DEFAULT now()
+);
 CREATE INDEX owners_of_node ON owners (node);
 """
 RENEW_SECONDS = 1.0
 #: An owner that nobody has vouched for in this time is presumed gone.
 LEASE_SECONDS = 7.0
+#: A renewal this late shows a stall, and the other nodes get as long again to catch up after it.
+_STALL_SECONDS = 3.0
+# A clone of a disk has the same folder. A reboot keeps the host's name, a new container the boot, and a clone neither.
+_OURS = "(node = %s AND (host = %s OR boot = %s))"
 
 
 class NodeOwners:
@@ -42,30 +46,23 @@ class NodeOwners:
         self._starting = threading.RLock()
         self._closed = threading.Event()
         self._registered: set[str] = set()
-
-    @cached_property
-    def node(self) -> str:
-        """A copy of the folder holds none of its locks, so it must count as another node: hence the inode."""
-        path = self._folder / "identity"
-        with suppress(FileExistsError):
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-            path.write_text(uuid.uuid4().hex)
-        status = path.stat()
-        return hashlib.sha256(f"{path.read_text()} {status.st_ino} {status.st_ctime_ns}".encode()).hexdigest()[:16]
+        self._made: Home | None = None
+        self._last_round, self._last_stall = time.monotonic(), float("-inf")
 
     def take(self) -> Owner:
         with self._starting:
-            locks, node = self._locks, self.node
+            home = self._home
             if self._vouches:
                 self.keep_vouching()
-        owner = locks.take()
+        owner = home.locks.take()
         if owner.token not in self._registered:
-            self._execute("INSERT INTO owners (token, node) VALUES (%s, %s) ON CONFLICT DO NOTHING", owner.token, node)
+            sql = "INSERT INTO owners (token, node, host, boot) VALUES (%s, %s, %s, %s) ON CONFLICT DO NOTHING"
+            self._execute(sql, owner.token, *home.identity)
             self._registered.add(owner.token)
         return owner
 
     def give_back(self, owner: Owner) -> None:
-        self._locks.give_back(owner)
+        self._home.locks.give_back(owner)
 
     def alive(self, token: str | None) -> bool:
         return self._is_alive(token) is True
@@ -75,14 +72,15 @@ class NodeOwners:
 
     def keep_vouching(self) -> None:
         if not (self._voucher and self._voucher.is_alive()):
+            self._last_round = time.monotonic()
             self._voucher = threading.Thread(target=self._vouch_until_closed, name="crewledger-owners", daemon=True)
             self._voucher.start()
 
     def vouch(self, *, patient: bool = True) -> None:
         """Renew this node's living owners, and declare the others dead."""
-        rows = self._execute("SELECT token FROM owners WHERE node = %s", self.node, patient=patient)
+        rows = self._execute(f"SELECT token FROM owners WHERE {_OURS}", *self._home.identity, patient=patient)
         if tokens := [row["token"] for row in rows]:
-            living = [token for token in tokens if self._locks.alive(token)]
+            living = [token for token in tokens if self._home.locks.alive(token)]
             self._execute(
                 "WITH dead AS (DELETE FROM owners WHERE token = ANY(%s)) "
                 "UPDATE owners SET renewed_at = clock_timestamp() WHERE token = ANY(%s)",
@@ -92,48 +90,56 @@ class NodeOwners:
             )
 
     def close(self) -> None:
-        if not self._closed.is_set() and "_locks" in vars(self):
+        if not self._closed.is_set() and self._made:
             self._closed.set()
-            self._locks.close()
+            self._made.locks.close()
             if self._voucher:
                 with suppress(StoreError):
                     self.vouch(patient=False)
 
-    @cached_property
-    def _folder(self) -> Path:
-        if self._given is None:
-            self._scratch = tempfile.TemporaryDirectory(prefix="crewledger-node-")
-            return Path(self._scratch.name)
-        self._given.mkdir(mode=0o700, exist_ok=True)
-        return self._given
-
-    @cached_property
-    def _locks(self) -> Owners:
-        return Owners(self._folder / "owners")
+    @property
+    def _home(self) -> Home:
+        # A temporary folder goes with the process that made it, so a forked child makes its own.
+        if (made := self._made) and (self._given or made.pid == os.getpid()):
+            return made
+        with self._starting:
+            if self._made is made:
+                self._made = Home(self._given)
+        return self._home
 
     def _is_alive(self, token: str | None) -> bool | None:
         """None when nobody can tell."""
         rows = token and self._execute(
-            "SELECT node, now() - GREATEST(renewed_at, pg_postmaster_start_time()) < %s AS fresh "
+            f"SELECT {_OURS} AS ours, now() - GREATEST(renewed_at, pg_postmaster_start_time()) < %s AS fresh "
             "FROM owners WHERE token = %s",
+            *(self._home.identity if self._given or self._made else ("", "", "")),
             timedelta(seconds=LEASE_SECONDS),
             token,
         )
         if not rows:
             return False
-        if (self._given or self._registered) and rows[0]["node"] == self.node:
-            if self._locks.alive(token):
+        if rows[0]["ours"]:
+            if self._home.locks.alive(token):
                 return True
             # Its job may be on another node before the next renewal.
             self._execute("DELETE FROM owners WHERE token = %s", token)
             return False
-        # What kept this process from the database may have kept the other node from it too.
-        return rows[0]["fresh"] or time.monotonic() - self._connections.last_failure < LEASE_SECONDS or None
+        return rows[0]["fresh"] or self._was_held_up() or None
+
+    def _was_held_up(self) -> bool:
+        """What kept this process from the database may have kept the other nodes from it too."""
+        now = time.monotonic()
+        stalled = bool(self._voucher and self._voucher.is_alive()) and now - self._last_round > _STALL_SECONDS
+        recovering = now - self._last_stall < _STALL_SECONDS
+        return stalled or recovering or now - self._connections.last_failure < LEASE_SECONDS
 
     def _vouch_until_closed(self) -> None:
         while not self._closed.is_set():
             with suppress(StoreError, OSError):
                 self.vouch(patient=False)
+            if (now := time.monotonic()) - self._last_round > _STALL_SECONDS:
+                self._last_stall = now
+            self._last_round = now
             self._closed.wait(RENEW_SECONDS)
 
     def _execute(self, sql: str, *parameters: Any, patient: bool = True) -> list[Row]:

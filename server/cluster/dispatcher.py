@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
 from typing import Self
@@ -20,6 +21,8 @@ from crewledger.server.cluster.workflow import SUPERVISE
 from crewledger.server.dispatcher import LocalDispatcher
 from crewledger.server.settings import Settings
 from crewledger.server.supervisor import Supervisor
+
+log = logging.getLogger("crewledger")
 
 _HEARTBEAT_SECONDS = 0.5
 _LOOK_SECONDS = 0.5
@@ -60,7 +63,7 @@ class TemporalDispatcher(LocalDispatcher):
         """Temporal's giving up on this activity stops no work: only the fence does, once the owner's lease is out."""
         beating = asyncio.create_task(_keep_beating())
         try:
-            if not self._holds(action_id) and await self._needs_attempt(action_id):
+            if await self._needs_attempt(action_id):
                 super().submit(action_id)
             while self._holds(action_id):
                 if not self._open and action_id not in self._running:
@@ -73,6 +76,11 @@ class TemporalDispatcher(LocalDispatcher):
     async def _needs_attempt(self, action_id: str) -> bool:
         try:
             job = await asyncio.to_thread(self._jobs.states.get, action_id)
+            if job.phase == "queued" and action_id in self._running:
+                # A node that was frozen may be stuck in a tool of an attempt that lost the job.
+                raise _try_again("an earlier attempt has not ended on this node")
+            if self._holds(action_id):
+                return False
             if job.status == "running" and job.crew_id not in self._supervisor.crews:
                 raise _try_again("the job's crew is not in this node's registry")
             if job.phase in OWNED:
@@ -82,6 +90,12 @@ class TemporalDispatcher(LocalDispatcher):
         except StoreError as error:
             self._report(error)
             raise _try_again("the node cannot use the database") from None
+        except ApplicationError:
+            raise
+        except Exception as error:
+            # Temporal would keep its text, which may quote the job.
+            log.error("job %r met a fault in crewledger: %s", action_id, type(error).__name__)
+            raise _try_again("the node met a fault") from None
         if job.phase in OWNED:
             raise _try_again("the job's owner may be alive")
         return job.phase == "queued"

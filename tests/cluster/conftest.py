@@ -1,5 +1,8 @@
+from contextlib import ExitStack, closing
+
 import pytest
 
+from crewledger.flows.jobs import Jobs
 from support.cluster import Cluster
 
 
@@ -9,3 +12,14 @@ def cluster(world, postgres, temporal, tmp_path):
     made = Cluster(tmp_path, world.url, postgres.new_database(), temporal.address)
     yield made
     made.close()
+
+
+@pytest.fixture
+def url(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture
+def connect(url):
+    with ExitStack() as opened:
+        yield lambda *folder, url=url, **more: opened.enter_context(closing(Jobs.connect(url, *folder, **more)))

@@ -4,7 +4,7 @@ import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -18,17 +18,6 @@ from support.waiting import wait_until
 pytestmark = pytest.mark.cluster
 
 COUNT = "INSERT INTO fences VALUES ('count', 1) ON CONFLICT (state_id) DO UPDATE SET fence = fences.fence + 1"
-
-
-@pytest.fixture
-def url(postgres):
-    return postgres.new_database()
-
-
-@pytest.fixture
-def connect(url):
-    with ExitStack() as opened:
-        yield lambda *folder, url=url, **more: opened.enter_context(closing(Jobs.connect(url, *folder, **more)))
 
 
 class Relay:

@@ -1,0 +1,57 @@
+"""At no instant of a migration can both copies of the ledger be used."""
+
+from contextlib import closing
+
+import pytest
+
+from crewledger.flows.errors import Conflict
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.store import migration
+from crewledger.flows.store.directory import LEDGER_FILE
+from crewledger.receipts import IncompatibleStore, Ledger
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def state(tmp_path):
+    with closing(Jobs.open(tmp_path / "state")) as local:
+        local.ledger.apply_once("pay", {}, lambda _: "paid")
+    return tmp_path / "state"
+
+
+def test_a_directory_that_an_idle_program_has_open_is_refused(state, url):
+    with closing(Jobs.open(state)), pytest.raises(Conflict, match="stop it first"):
+        migration.migrate(state, url)
+    assert migration.migrate(state, url)["receipts"] == 1
+
+
+def test_a_migration_that_is_cut_off_before_its_commit_serves_nothing_until_it_is_run_again(
+    state, url, postgres, connect, monkeypatch
+):
+    record = migration.record_membership
+
+    def interrupted(*arguments):
+        record(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(migration, "record_membership", interrupted)
+        migration.migrate(state, url)
+    with pytest.raises(IncompatibleStore, match="in PostgreSQL"):
+        Jobs.open(state)
+    with pytest.raises(IncompatibleStore, match="crewledger migrate"):
+        connect(state)
+    with pytest.raises(IncompatibleStore, match="belongs to a store"):
+        migration.migrate(state, postgres.new_database())
+    assert migration.migrate(state, url)["receipts"] == 1
+    assert migration.migrate(state, url) is None
+    assert connect(state).ledger.apply_once("pay", {}, pytest.fail).result == "paid"
+
+
+def test_the_ledger_that_was_left_behind_can_be_read_and_allows_no_effect(state, url):
+    migration.migrate(state, url)
+    with Ledger(state / LEDGER_FILE) as old:
+        assert old.get("pay").result == "paid"
+        with pytest.raises(IncompatibleStore, match="migrated"):
+            old.apply_once("new", {}, pytest.fail)
