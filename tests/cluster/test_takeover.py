@@ -93,7 +93,10 @@ def test_a_stall_of_the_database_takes_nothing_from_a_live_owner(postgres, conne
     watching.keep_vouching()
     assert watching.alive(owner.token)
     with ExitStack() as frozen:
-        for process in psutil.Process(postgres.pid).children():
+        # First, so that it starts no process that would answer.
+        (server := psutil.Process(postgres.pid)).suspend()
+        frozen.callback(server.resume)
+        for process in server.children():
             with suppress(psutil.NoSuchProcess):
                 process.suspend()
                 frozen.callback(process.resume)
