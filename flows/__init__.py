@@ -1,9 +1,9 @@
 """Durable crews and Flows. Importing this does not import CrewAI; running a job does."""
 
+from crewledger.flows.authority.policy import Policy
 from crewledger.flows.declarations import effect, idempotency_key, read_only, resumable
 from crewledger.flows.errors import Conflict, InvalidRequest, NoRunInScope, RegistryError, UnknownId
 from crewledger.flows.job import Job
-from crewledger.flows.policy import Policy
 from crewledger.flows.registry import Entry
 from crewledger.flows.runtime import Runtime
 

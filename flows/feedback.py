@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from crewledger.flows import waits, wire
+from crewledger.flows.authority.principal import SYSTEM, current_actor
 from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
 from crewledger.flows.job import Event, JobState
 from crewledger.flows.jobs import Jobs
-from crewledger.flows.principal import SYSTEM, current_actor
 from crewledger.flows.request import checked_id
 from crewledger.flows.store.records import Record, write_records
 from crewledger.receipts import StoreError, audit

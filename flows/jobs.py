@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from crewledger.flows import doubt, forks, origins
-from crewledger.flows.decisions import Decisions
+from crewledger.flows.authority.decisions import Decisions
+from crewledger.flows.authority.pauses import Pauses, is_paused
+from crewledger.flows.authority.principal import current_actor
+from crewledger.flows.authority.tokens import Tokens
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState, Stop
-from crewledger.flows.pauses import Pauses, is_paused
-from crewledger.flows.principal import current_actor
 from crewledger.flows.request import Request, checked_action_id
 from crewledger.flows.store.directory import open_directory
 from crewledger.flows.store.events import StoredEvent, read_events, reopen_log
 from crewledger.flows.store.records import Record, read_records, write_records
 from crewledger.flows.store.states import States, note_copy
-from crewledger.flows.tokens import Tokens
 from crewledger.flows.waits import WAITING
 from crewledger.receipts import Ledger, Receipt, audit
 from crewledger.receipts.database import Database, Transaction, ordered_id, require_cluster_extra

@@ -43,4 +43,4 @@ def _load(modules: tuple[str, ...]) -> None:
         event.model_rebuild(raise_errors=False)
     # A child meets a damaged CA bundle again, in the job that needs it.
     with suppress(OSError):
-        importlib.import_module("crewledger.flows.seams.tls_context").shared_context()
+        importlib.import_module("crewledger.flows.seams.speed.tls_context").shared_context()

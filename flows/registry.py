@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from crewledger.flows.artifacts import NAME_PATTERN
+from crewledger.flows.authority.policy import DEFAULT_POLICY, Policy
 from crewledger.flows.copies import fresh_copy, unshared
 from crewledger.flows.errors import InvalidRequest, RegistryError, UnknownId
-from crewledger.flows.policy import DEFAULT_POLICY, Policy
+from crewledger.flows.folders.artifacts import NAME_PATTERN
 from crewledger.flows.request import checked_id
 from crewledger.flows.store.directory import private_directory
 

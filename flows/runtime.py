@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from crewledger.flows.attempt import Attempt
-from crewledger.flows.decisions import ApprovalView
+from crewledger.flows.authority.decisions import ApprovalView
 from crewledger.flows.errors import InvalidRequest
 from crewledger.flows.feedback import expire_questions, give_feedback
 from crewledger.flows.inspection import Inspection, inspect_job

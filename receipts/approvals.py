@@ -19,7 +19,7 @@ from crewledger.receipts.errors import ApprovalConflict, ApprovalRequired, SelfA
 from crewledger.receipts.receipt import Receipt
 
 if TYPE_CHECKING:
-    from crewledger.receipts.ledger import Intent
+    from crewledger.receipts.intents import Intent
 
 #: "withdrawn": the job ended before the approval was decided or spent.
 ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdrawn"]

@@ -15,18 +15,18 @@ from aiohttp import web
 
 from crewledger.flows.errors import Conflict, RegistryError
 from crewledger.flows.jobs import Jobs
-from crewledger.flows.takeover import import_journal
+from crewledger.flows.upkeep.takeover import import_journal
 from crewledger.receipts.owners import open_private
-from crewledger.server.app import build_app
-from crewledger.server.changes import Changes
-from crewledger.server.context import Context
-from crewledger.server.dispatcher import LocalDispatcher
+from crewledger.server.api.app import build_app
+from crewledger.server.api.changes import Changes
+from crewledger.server.api.context import Context
+from crewledger.server.api.tls import tls_context
 from crewledger.server.logs import configure_logging
 from crewledger.server.pruner import pruning
 from crewledger.server.settings import MAX_TOKEN_BYTES, BadSetting, Settings
-from crewledger.server.supervisor import Supervisor
-from crewledger.server.tls import tls_context
-from crewledger.server.worker import open_jobs
+from crewledger.server.workers.dispatcher import LocalDispatcher
+from crewledger.server.workers.supervisor import Supervisor
+from crewledger.server.workers.worker import open_jobs
 
 log = logging.getLogger("crewledger")
 

@@ -13,10 +13,10 @@ from pydantic import BaseModel
 
 from crewledger.flows import wire
 from crewledger.flows.errors import Conflict, InvalidRequest
+from crewledger.flows.folders.shared_folders import stop_unless_shared
 from crewledger.flows.operations.work import Work
 from crewledger.flows.replay.scope import current_scope
 from crewledger.flows.seams.flow_steps import give_state_id
-from crewledger.flows.shared_folders import stop_unless_shared
 
 # A task's messages are its prompts, and its tool failures quote arguments and exceptions.
 _TASK_FIELDS = ("description", "name", "expected_output", "summary", "raw", "agent", "output_format", "artifact")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows import artifacts, wire
+from crewledger.flows import wire
 from crewledger.flows.copies import fresh_copy
 from crewledger.flows.errors import Conflict
+from crewledger.flows.folders import artifacts
 from crewledger.flows.operations.work import Work
 from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.seams.task_feedback import trainer

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows import artifacts
 from crewledger.flows.errors import InvalidRequest
+from crewledger.flows.folders import artifacts
+from crewledger.flows.folders.shared_folders import TRAINING, stop_unless_shared
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.operations.slots import Slots
 from crewledger.flows.registry import Entry, Registry
@@ -17,7 +18,6 @@ from crewledger.flows.replay import calls
 from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.shared_folders import TRAINING, stop_unless_shared
 from crewledger.receipts.procedure import drive
 
 _BUDGETS = ("max_tool_calls", "max_tokens", "max_cost")

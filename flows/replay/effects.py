@@ -20,7 +20,7 @@ from crewledger.flows.replay.writes import Watch, restore_writes
 from crewledger.flows.store.records import Record
 from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue, codec
 from crewledger.receipts.errors import ApprovalRequired, Fenced
-from crewledger.receipts.ledger import Intent
+from crewledger.receipts.intents import Intent
 from crewledger.receipts.procedure import Procedure
 from crewledger.receipts.receipt import Origin
 

@@ -11,15 +11,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from crewledger.flows import wire
-from crewledger.flows.decisions import refusal
+from crewledger.flows.authority.decisions import refusal
+from crewledger.flows.authority.principal import SYSTEM, is_local
 from crewledger.flows.job import JobError, moment
-from crewledger.flows.principal import SYSTEM, is_local
 from crewledger.flows.replay.control import Halt, review
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.receipts import Receipt, UnstorableValue, codec
 from crewledger.receipts.approvals import Approval
-from crewledger.receipts.ledger import Intent
+from crewledger.receipts.intents import Intent
 from crewledger.receipts.procedure import Procedure, blocking
 
 if TYPE_CHECKING:

@@ -33,15 +33,15 @@ SEAMS = (
     "lazy_memory",
     "tracing",
     "console",
-    "tls_context",
-    "state_classes",
-    "task_outputs",
-    "flow_loop",
-    "flow_wiring",
+    "speed.tls_context",
+    "speed.state_classes",
+    "speed.task_outputs",
+    "speed.flow_loop",
+    "speed.flow_wiring",
     "flow_definitions",
-    "file_store",
-    "event_bus",
-    "openai_sdk",
+    "speed.file_store",
+    "speed.event_bus",
+    "speed.openai_sdk",
 )
 
 _NO_EGRESS = {

@@ -11,9 +11,9 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from crewledger.flows import wire
+from crewledger.flows.authority.principal import current_actor
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import SCHEMA_VERSION, Event, JobState
-from crewledger.flows.principal import current_actor
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
 from crewledger.flows.waits import answer_due

@@ -15,12 +15,12 @@ from crewledger.flows.errors import UnknownId
 from crewledger.flows.job import OWNED
 from crewledger.flows.jobs import Jobs
 from crewledger.receipts import StoreError
-from crewledger.server.changes import Changes
+from crewledger.server.api.changes import Changes
 from crewledger.server.cluster.temporal import Temporal
 from crewledger.server.cluster.workflow import SUPERVISE
-from crewledger.server.dispatcher import LocalDispatcher
 from crewledger.server.settings import Settings
-from crewledger.server.supervisor import Supervisor
+from crewledger.server.workers.dispatcher import LocalDispatcher
+from crewledger.server.workers.supervisor import Supervisor
 
 log = logging.getLogger("crewledger")
 

@@ -13,10 +13,10 @@ from crewledger.receipts import StoreError
 from crewledger.receipts.database import require_cluster_extra
 from crewledger.receipts.postgres.database import PostgresDatabase
 from crewledger.receipts.postgres.owners import NodeOwners
-from crewledger.server.changes import Changes
-from crewledger.server.dispatcher import LocalDispatcher
+from crewledger.server.api.changes import Changes
 from crewledger.server.settings import Settings
-from crewledger.server.supervisor import Supervisor
+from crewledger.server.workers.dispatcher import LocalDispatcher
+from crewledger.server.workers.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from crewledger.server.cluster.temporal import Temporal

@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from crewledger.flows.decisions import approval_view
+from crewledger.flows.authority.decisions import approval_view
+from crewledger.flows.authority.trail import trail
 from crewledger.flows.errors import Conflict
 from crewledger.flows.inspection import inspect_job
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.timeline import receipt_view
-from crewledger.flows.trail import trail
 from crewledger.receipts.approvals import Verdict
 from crewledger.receipts.receipt import Status
 from crewledger.server.commands.display import say
@@ -104,12 +104,12 @@ class LocalDesk:
         return job.view().model_dump(mode="json")
 
     def erase(self, job_id: str) -> Document:
-        from crewledger.flows.retention import erase
+        from crewledger.flows.upkeep.retention import erase
 
         return erase(self.jobs, job_id).model_dump(mode="json")
 
     def back_up(self, destination: Path) -> Document:
-        from crewledger.flows.backup import back_up
+        from crewledger.flows.upkeep.backup import back_up
 
         return back_up(self.jobs, destination).model_dump(mode="json")
 

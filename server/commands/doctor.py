@@ -20,6 +20,7 @@ from crewledger.flows.project import find_project
 from crewledger.flows.registry import Registry
 from crewledger.receipts import StoreError
 from crewledger.receipts.database import require_cluster_extra
+from crewledger.server.api.tls import tls_context
 from crewledger.server.commands.display import Exit, print_json, print_table, reserve_stdout
 from crewledger.server.commands.options import Store, json_option, remote_desk
 from crewledger.server.commands.registries import DEMO_REGISTRY
@@ -31,7 +32,6 @@ from crewledger.server.settings import (
     server_options,
     state_directory,
 )
-from crewledger.server.tls import tls_context
 
 Verdict = tuple[Literal["ok", "warning", "failed"], str]
 

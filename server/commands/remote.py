@@ -88,7 +88,7 @@ class RemoteDesk:
         return self._post(f"{path}/erase")
 
     def back_up(self, destination: Path) -> Document:
-        from crewledger.flows.backup import filling, read_archive
+        from crewledger.flows.upkeep.backup import filling, read_archive
 
         with filling(destination) as scratch, tempfile.TemporaryFile(dir=scratch) as download:
             with self._request("POST", "backup") as response:

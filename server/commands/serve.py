@@ -11,8 +11,8 @@ import click
 
 from crewledger.flows.project import find_project
 from crewledger.server.commands.registries import DEMO_REGISTRY
-from crewledger.server.fork_server import start_fork_server
 from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting, read_settings, server_options
+from crewledger.server.workers.fork_server import start_fork_server
 
 _WITHOUT_HTTP = {
     "host": "127.0.0.1",

@@ -91,7 +91,7 @@ def backup(desk: Desk, destination: Path | None, output: Path | None, as_json: b
 @json_option
 def prune(store: Store, retention_days: float, as_json: bool) -> None:
     """Take the content out of old finished jobs. A server does this by itself."""
-    from crewledger.flows import retention
+    from crewledger.flows.upkeep import retention
 
     pruned = retention.prune(store.open(), retention_days) if retention_days else 0
     if as_json:

@@ -8,12 +8,12 @@ from typing import Literal
 from aiohttp import web
 from pydantic import Field
 
-from crewledger.flows.decisions import MAX_NOTE_LENGTH, ApprovalsPage, ApprovalView, approval_view
+from crewledger.flows.authority.decisions import MAX_NOTE_LENGTH, ApprovalsPage, ApprovalView, approval_view
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
-from crewledger.server.access import principal
-from crewledger.server.context import CONTEXT
-from crewledger.server.messages import Body, Query
-from crewledger.server.routing import APPROVERS, Access, Routes
+from crewledger.server.api.access import principal
+from crewledger.server.api.context import CONTEXT
+from crewledger.server.api.messages import Body, Query
+from crewledger.server.api.routing import APPROVERS, Access, Routes
 
 routes = Routes()
 

@@ -7,11 +7,11 @@ import asyncio
 from aiohttp import web
 from pydantic import Field
 
-from crewledger.flows.trail import AuditPage, trail
-from crewledger.server.access import principal
-from crewledger.server.context import CONTEXT
-from crewledger.server.messages import Query
-from crewledger.server.routing import OPERATORS, Routes
+from crewledger.flows.authority.trail import AuditPage, trail
+from crewledger.server.api.access import principal
+from crewledger.server.api.context import CONTEXT
+from crewledger.server.api.messages import Query
+from crewledger.server.api.routing import OPERATORS, Routes
 
 routes = Routes()
 

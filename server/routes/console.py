@@ -6,7 +6,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from crewledger.server.routing import PUBLIC, Routes
+from crewledger.server.api.routing import PUBLIC, Routes
 
 routes = Routes()
 

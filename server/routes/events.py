@@ -19,11 +19,11 @@ from crewledger.flows.errors import UnknownId
 from crewledger.flows.job import JobState, Status
 from crewledger.flows.store.events import StoredEvent
 from crewledger.receipts import StoreError
-from crewledger.server.access import authenticate
-from crewledger.server.changes import Closing
-from crewledger.server.context import CONTEXT, Context
-from crewledger.server.messages import Query, Refused, validated
-from crewledger.server.routing import ANY_ROLE, Routes
+from crewledger.server.api.access import authenticate
+from crewledger.server.api.changes import Closing
+from crewledger.server.api.context import CONTEXT, Context
+from crewledger.server.api.messages import Query, Refused, validated
+from crewledger.server.api.routing import ANY_ROLE, Routes
 
 log = logging.getLogger("crewledger")
 routes = Routes()

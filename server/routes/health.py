@@ -12,10 +12,10 @@ from pydantic import BaseModel
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.operations.inputs import CONTROL_OPERATIONS
 from crewledger.receipts import StoreError
-from crewledger.server.access import principal
-from crewledger.server.context import CONTEXT
-from crewledger.server.messages import reply
-from crewledger.server.routing import ANY_ROLE, Routes
+from crewledger.server.api.access import principal
+from crewledger.server.api.context import CONTEXT
+from crewledger.server.api.messages import reply
+from crewledger.server.api.routing import ANY_ROLE, Routes
 
 routes = Routes()
 

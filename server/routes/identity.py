@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from aiohttp import web
 
-from crewledger.flows.principal import Principal
-from crewledger.server.access import principal
-from crewledger.server.routing import ANY_ROLE, Routes
+from crewledger.flows.authority.principal import Principal
+from crewledger.server.api.access import principal
+from crewledger.server.api.routing import ANY_ROLE, Routes
 
 routes = Routes()
 

@@ -13,11 +13,11 @@ from crewledger.flows.errors import UnknownId
 from crewledger.flows.feedback import give_feedback
 from crewledger.flows.job import Job, JobState, Phase, Status
 from crewledger.flows.timeline import TimelineEntry, flow_state, timeline
-from crewledger.server.access import principal, require_own_operation
-from crewledger.server.context import CONTEXT, Context
-from crewledger.server.messages import Body, Query, Refused, reply
+from crewledger.server.api.access import principal, require_own_operation
+from crewledger.server.api.context import CONTEXT, Context
+from crewledger.server.api.messages import Body, Query, Refused, reply
+from crewledger.server.api.routing import ANY_ROLE, OPERATORS, STEERERS, Routes
 from crewledger.server.routes.start import STOP_SECONDS, Id
-from crewledger.server.routing import ANY_ROLE, OPERATORS, STEERERS, Routes
 
 routes = Routes()
 

@@ -7,14 +7,14 @@ import asyncio
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from crewledger.flows.backup import write_archive
 from crewledger.flows.inspection import Inspection, inspect_job
-from crewledger.flows.retention import Erased, erase
-from crewledger.server.context import CONTEXT
-from crewledger.server.messages import Body, reply
-from crewledger.server.metrics import StoreCollector
-from crewledger.server.openapi import document
-from crewledger.server.routing import ANY_ROLE, OPERATORS, ROUTES, Routes
+from crewledger.flows.upkeep.backup import write_archive
+from crewledger.flows.upkeep.retention import Erased, erase
+from crewledger.server.api.context import CONTEXT
+from crewledger.server.api.messages import Body, reply
+from crewledger.server.api.metrics import StoreCollector
+from crewledger.server.api.openapi import document
+from crewledger.server.api.routing import ANY_ROLE, OPERATORS, ROUTES, Routes
 
 routes = Routes()
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from aiohttp import web
 from pydantic import BaseModel
 
+from crewledger.flows.authority.pauses import Pause
 from crewledger.flows.errors import UnknownId
-from crewledger.flows.pauses import Pause
-from crewledger.server.access import principal
-from crewledger.server.context import CONTEXT
-from crewledger.server.messages import Body, Refused
+from crewledger.server.api.access import principal
+from crewledger.server.api.context import CONTEXT
+from crewledger.server.api.messages import Body, Refused
+from crewledger.server.api.routing import ANY_ROLE, OPERATORS, Routes
 from crewledger.server.routes.start import Id
-from crewledger.server.routing import ANY_ROLE, OPERATORS, Routes
 
 routes = Routes()
 

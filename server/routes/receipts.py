@@ -10,10 +10,10 @@ from pydantic import BaseModel, Field
 
 from crewledger.flows.timeline import ReceiptView, receipt_view
 from crewledger.receipts.receipt import Status
-from crewledger.server.access import principal
-from crewledger.server.context import CONTEXT
-from crewledger.server.messages import Body, Query
-from crewledger.server.routing import OPERATORS, Routes
+from crewledger.server.api.access import principal
+from crewledger.server.api.context import CONTEXT
+from crewledger.server.api.messages import Body, Query
+from crewledger.server.api.routing import OPERATORS, Routes
 
 routes = Routes()
 

@@ -16,12 +16,12 @@ from crewledger.flows.job import Job, JobState
 from crewledger.flows.operations.inputs import CONTROL_OPERATIONS, INPUTS
 from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.flows.request import MAX_ID_LENGTH, Request, checked_input
-from crewledger.server.access import principal, require_own_operation, require_own_states
-from crewledger.server.changes import Watcher
-from crewledger.server.context import CONTEXT, Context
-from crewledger.server.messages import Body, Refused, reply, validated
+from crewledger.server.api.access import principal, require_own_operation, require_own_states
+from crewledger.server.api.changes import Watcher
+from crewledger.server.api.context import CONTEXT, Context
+from crewledger.server.api.messages import Body, Refused, reply, validated
+from crewledger.server.api.routing import CALLERS, Routes
 from crewledger.server.routes.events import first_unseen, stream_events
-from crewledger.server.routing import CALLERS, Routes
 
 routes = Routes()
 

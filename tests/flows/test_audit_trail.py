@@ -2,8 +2,8 @@ from contextlib import closing
 
 import pytest
 
+from crewledger.flows.authority.trail import trail
 from crewledger.flows.jobs import Jobs
-from crewledger.flows.trail import trail
 from crewledger.receipts import StoreError, audit
 
 

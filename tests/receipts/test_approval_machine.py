@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from crewledger.receipts import ApprovalConflict, Ledger, NotApplied, PayloadConflict
 from crewledger.receipts.errors import ApprovalRequired
-from crewledger.receipts.ledger import Intent
+from crewledger.receipts.intents import Intent
 from crewledger.receipts.procedure import drive
 from crewledger.receipts.receipt import Origin
 

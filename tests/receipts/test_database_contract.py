@@ -15,7 +15,7 @@ from crewledger.flows.request import Request
 from crewledger.receipts import IncompatibleStore, NotApplied, OutcomeUncertain, PayloadConflict, StoreError
 from crewledger.receipts import ledger as ledger_module
 from crewledger.receipts.errors import ApprovalConflict, ApprovalRequired, Fenced
-from crewledger.receipts.ledger import Intent
+from crewledger.receipts.intents import Intent
 from crewledger.receipts.procedure import drive
 from crewledger.receipts.receipt import Origin
 

@@ -23,7 +23,7 @@ from crewledger.receipts import (
     UnstorableValue,
 )
 from crewledger.receipts.errors import Fenced
-from crewledger.receipts.ledger import Intent
+from crewledger.receipts.intents import Intent
 from crewledger.receipts.procedure import blocking, drive
 from crewledger.receipts.receipt import Origin
 

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from crewledger.receipts import AlreadySettled, Ledger, OutcomeUncertain
-from crewledger.receipts.ledger import Intent
+from crewledger.receipts.intents import Intent
 from crewledger.receipts.procedure import drive
 from support.programs import python
 

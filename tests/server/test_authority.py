@@ -14,8 +14,8 @@ import trustme
 from click.testing import CliRunner
 
 from crewledger.flows.jobs import Jobs
-from crewledger.server.access import OWNED_BY_A_CREW
-from crewledger.server.app import _GROUPS
+from crewledger.server.api.access import OWNED_BY_A_CREW
+from crewledger.server.api.app import _GROUPS
 from crewledger.server.commands.pauses import pause
 from support.sidecar import Sidecar
 from support.waiting import wait_until

@@ -9,7 +9,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from crewledger.server.app import _GROUPS
+from crewledger.server.api.app import _GROUPS
 from support.sidecar import parse_events
 from support.waiting import wait_until
 from support.world import script

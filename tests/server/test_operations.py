@@ -98,7 +98,9 @@ def test_every_operation_and_an_answer_outlive_a_kill(launch, world, tag):
     assert views["train"]["output"]["size"] == (server.folder / "training" / f"{tag}_train").stat().st_size
     assert "Otters" in views["knowledge_query"]["output"]["results"][0]["content"]
     revised = waiting(server, tag)
-    assert (revised["request_id"] != question["request_id"], revised["output"]) == (True, world.answers[tag][1])
+    assert revised["request_id"] != question["request_id"]
+    # The model may also have answered the request that the kill cut off.
+    assert revised["output"] == world.answers[tag][-1] != question["output"]
 
 
 def test_batch_items_and_jobs_share_the_slots(server, world, tag):

@@ -12,12 +12,13 @@ from threading import Event
 import portalocker
 import pytest
 
-from crewledger.flows import doubt, retention
-from crewledger.flows.backup import back_up
+from crewledger.flows import doubt
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import JobError
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
+from crewledger.flows.upkeep import retention
+from crewledger.flows.upkeep.backup import back_up
 from crewledger.receipts import NotApplied, StoreError
 from crewledger.receipts import sqlite as our_sqlite
 from support.sidecar import TOKEN, Sidecar

@@ -16,7 +16,7 @@ from crewai.utilities import file_store
 from pydantic import BaseModel
 
 from crewledger.flows import seams
-from crewledger.flows.seams import event_bus
+from crewledger.flows.seams.speed import event_bus
 from crewledger.receipts.codec import subclasses
 from support.world import script
 

@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterable
 from datetime import datetime
 
+from crewledger.flows.authority.principal import ROLES, Principal, checked_name, current_actor
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.job import moment
-from crewledger.flows.principal import ROLES, Principal, checked_name, current_actor
 from crewledger.flows.request import checked_id
 from crewledger.receipts import audit
 from crewledger.receipts.database import Database, Row, Transaction, storable

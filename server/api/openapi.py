@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from crewledger.server.routing import Route
+from crewledger.server.api.routing import Route
 
 Json = dict[str, Any]
 

@@ -11,4 +11,4 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 # A worker meets the same refusal again, and can report it.
 with suppress(UnsupportedCrewAI):
-    preload("crewledger.server.worker")
+    preload("crewledger.server.workers.worker")

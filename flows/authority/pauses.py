@@ -8,8 +8,8 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
+from crewledger.flows.authority.principal import SYSTEM, current_actor
 from crewledger.flows.job import moment
-from crewledger.flows.principal import SYSTEM, current_actor
 from crewledger.flows.request import checked_id
 from crewledger.receipts import audit
 from crewledger.receipts.database import Database, Transaction

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from crewledger.flows.errors import RegistryError
-from crewledger.server.fork_server import processes
-from crewledger.server.reaper import Reaper
 from crewledger.server.settings import Settings
-from crewledger.server.worker import kill_tree, work
+from crewledger.server.workers.fork_server import processes
+from crewledger.server.workers.reaper import Reaper
+from crewledger.server.workers.worker import kill_tree, work
 
 log = logging.getLogger("crewledger")
 

@@ -14,9 +14,9 @@ from crewledger.flows.job import OWNED, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.receipts.errors import StoreFull
-from crewledger.server.changes import Changes
+from crewledger.server.api.changes import Changes
 from crewledger.server.settings import Settings
-from crewledger.server.supervisor import Supervisor
+from crewledger.server.workers.supervisor import Supervisor
 
 log = logging.getLogger("crewledger")
 

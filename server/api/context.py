@@ -9,7 +9,7 @@ from typing import Protocol
 from aiohttp import web
 
 from crewledger.flows.jobs import Jobs
-from crewledger.server.changes import Changes
+from crewledger.server.api.changes import Changes
 from crewledger.server.settings import Settings
 
 

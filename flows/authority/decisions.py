@@ -16,9 +16,9 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from crewledger.flows import waits, wire
+from crewledger.flows.authority.principal import SYSTEM, checked_name, current_actor
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState, moment
-from crewledger.flows.principal import SYSTEM, checked_name, current_actor
 from crewledger.flows.store.states import States
 from crewledger.receipts import StoreError, codec
 from crewledger.receipts.approvals import Approval, Approvals, ApprovalStatus, Verdict

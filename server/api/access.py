@@ -10,13 +10,13 @@ from contextlib import suppress
 
 from aiohttp import web
 
+from crewledger.flows.authority.principal import ANONYMOUS, BEARER, Principal, Role
+from crewledger.flows.authority.tokens import PREFIX
 from crewledger.flows.errors import UnknownId
 from crewledger.flows.jobs import Jobs
-from crewledger.flows.principal import ANONYMOUS, BEARER, Principal, Role
 from crewledger.flows.request import Request
-from crewledger.flows.tokens import PREFIX
-from crewledger.server.context import CONTEXT
-from crewledger.server.messages import Refused
+from crewledger.server.api.context import CONTEXT
+from crewledger.server.api.messages import Refused
 
 _PRINCIPAL = web.RequestKey("principal", Principal)
 

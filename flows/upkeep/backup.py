@@ -16,10 +16,10 @@ from typing import IO
 from pydantic import BaseModel
 
 from crewledger.flows import doubt
+from crewledger.flows.authority.principal import SYSTEM
 from crewledger.flows.errors import Conflict
 from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
-from crewledger.flows.principal import SYSTEM
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.receipts import StoreError
 from crewledger.receipts.database import Transaction

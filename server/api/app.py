@@ -21,10 +21,11 @@ from crewledger.receipts import (
     UnstorableValue,
 )
 from crewledger.receipts.errors import StoreFull
-from crewledger.server.access import authenticate
-from crewledger.server.changes import Closing
-from crewledger.server.context import CONTEXT, Context
-from crewledger.server.messages import MAX_BODY_BYTES, Refused, reply
+from crewledger.server.api.access import authenticate
+from crewledger.server.api.changes import Closing
+from crewledger.server.api.context import CONTEXT, Context
+from crewledger.server.api.messages import MAX_BODY_BYTES, Refused, reply
+from crewledger.server.api.routing import ROUTES
 from crewledger.server.routes import (
     approvals,
     audit,
@@ -38,7 +39,6 @@ from crewledger.server.routes import (
     receipts,
     start,
 )
-from crewledger.server.routing import ROUTES
 
 log = logging.getLogger("crewledger")
 

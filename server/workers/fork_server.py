@@ -9,7 +9,7 @@ from multiprocessing import forkserver
 _DESCRIPTORS = 16_384
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["crewledger.server.preload"])
+processes.set_forkserver_preload(["crewledger.server.workers.preload"])
 
 
 def start_fork_server() -> None:

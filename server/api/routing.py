@@ -18,9 +18,9 @@ from typing import Any, Literal, NotRequired, Required, TypedDict, TypeVar, Unpa
 from aiohttp import web
 from pydantic import BaseModel
 
-from crewledger.flows.principal import ROLES, Role, acting_as
-from crewledger.server.access import authorize
-from crewledger.server.messages import read_body, read_query, reply
+from crewledger.flows.authority.principal import ROLES, Role, acting_as
+from crewledger.server.api.access import authorize
+from crewledger.server.api.messages import read_body, read_query, reply
 
 Handler = Callable[..., Awaitable[BaseModel | web.StreamResponse]]
 Declared = TypeVar("Declared", bound=Handler)

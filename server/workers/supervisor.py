@@ -11,11 +11,11 @@ from crewledger.flows.job import JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.flows.seams import keep_crewai_offline
-from crewledger.server.changes import Changes
-from crewledger.server.loans import Loans
+from crewledger.server.api.changes import Changes
 from crewledger.server.logs import current_action
-from crewledger.server.pool import Assignment, Ending, Pool
 from crewledger.server.settings import Settings
+from crewledger.server.workers.loans import Loans
+from crewledger.server.workers.pool import Assignment, Ending, Pool
 
 log = logging.getLogger("crewledger")
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from crewledger.flows import doubt
+from crewledger.flows.authority.principal import current_actor
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import Event, JobState, Removal
 from crewledger.flows.jobs import Jobs
-from crewledger.flows.principal import current_actor
 from crewledger.flows.store.states import delete_content
 from crewledger.receipts import Receipt, StoreError, audit
 from crewledger.receipts.database import Row, Transaction, storable

@@ -1,0 +1,166 @@
+"""An intent: how it claims its receipt, and the verdict on what was then performed."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from crewledger.receipts import codec
+from crewledger.receipts.approvals import spend
+from crewledger.receipts.database import (
+    Transaction,
+    ordered_id,
+    storable,
+)
+from crewledger.receipts.errors import (
+    Fenced,
+    NotApplied,
+    OutcomeUncertain,
+    UnstorableValue,
+)
+from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.receipt import Origin, Receipt, Status
+
+
+@dataclass(frozen=True)
+class Intent:
+    """One effect that a caller wants to have happened."""
+
+    operation_id: str
+    payload: codec.Tree
+    perform: Callable[[], Procedure[Any]]
+    reconcile: Callable[[], Procedure[Any]] | None = None
+    idempotent: bool = False
+    name: str = ""
+    origin: Origin | None = None
+    #: Whether recording the intent must spend an approval of the origin's job.
+    gated: bool = False
+    #: Gives what `perform` changed in its job's memory, which must not be lost while the result is kept.
+    writes: Callable[[], codec.Tree] = lambda: None
+    #: Takes secrets out of an error's text before it is stored.
+    scrub: Callable[[str], str] = str
+    #: Called between looks at another owner's receipt; it ends the wait by raising.
+    while_waiting: Callable[[], None] = lambda: None
+
+
+def record_intent(
+    transaction: Transaction, intent: Intent, payload_hash: str, seen: Receipt | None, owner: str
+) -> Receipt | None:
+    """Move the receipt to pending, and spend its approval, if it is as it was seen and the job is not fenced."""
+    origin, now = intent.origin, time.time()
+    state_id, call_key, fence = (origin.state_id, origin.call, origin.fence) if origin else (None, None, 0)
+    job = (origin.action_id, origin.crew_id) if origin else (None, None)
+    recoverable = bool(intent.reconcile or intent.idempotent)
+    fenced = "SELECT 1 FROM fences WHERE state_id = ? AND fence > ?"
+    if seen is None:
+        seen = Receipt(
+            receipt_id=f"rcpt_{ordered_id().replace('-', '')}",
+            operation_id=intent.operation_id,
+            name=storable(intent.name) or "",
+            status="pending",
+            payload_hash=payload_hash,
+            payload_json=codec.dumps(intent.payload),
+            result_json=None,
+            unstorable=None,
+            error=None,
+            recoverable=recoverable,
+            owner=owner,
+            state_id=state_id,
+            call_key=call_key,
+            note=None,
+            created_at=now,
+            updated_at=now,
+        )
+        cursor = transaction.execute(
+            "INSERT INTO receipts (receipt_id, operation_id, name, status, payload_hash, payload_json, recoverable, "
+            "owner, state_id, call_key, action_id, crew_id, created_at, updated_at) "
+            "SELECT ?, ?, ?, 'pending', ?, ?, ?, ?, ?, ?, ?, ?, ?, ? "
+            f"WHERE NOT EXISTS ({fenced}) ON CONFLICT (operation_id) DO NOTHING",
+            (
+                *(seen.receipt_id, seen.operation_id, seen.name, payload_hash, seen.payload_json, int(recoverable)),
+                *(owner, state_id, call_key, *job, now, now, state_id, fence),
+            ),
+        )
+    else:
+        release_dead_owner(transaction, seen)
+        # The payload has the same hash, but may have been erased with the job that tried before.
+        seen = replace(seen, payload_json=codec.dumps(intent.payload))
+        cursor = transaction.execute(
+            "UPDATE receipts SET status = 'pending', recoverable = ?, owner = ?, state_id = COALESCE(?, state_id), "
+            "call_key = COALESCE(?, call_key), action_id = COALESCE(?, action_id), crew_id = COALESCE(?, crew_id), "
+            "payload_json = ?, updated_at = ? "
+            f"WHERE receipt_id = ? AND status = ? AND NOT EXISTS ({fenced})",
+            (
+                *(int(recoverable), owner, state_id, call_key, *job, seen.payload_json, now),
+                *(seen.receipt_id, seen.status, state_id, fence),
+            ),
+        )
+    if cursor.rowcount == 1:
+        if intent.gated:
+            spend(transaction, state_id, seen, intent.name)
+        return seen
+    if transaction.execute(fenced, (state_id, fence)).fetchone():
+        raise Fenced(f"job {state_id} has been stopped or taken over")
+    return None
+
+
+def release_dead_owner(transaction: Transaction, receipt: Receipt) -> None:
+    """Write down that the receipt's owner was found dead, if it was."""
+    if receipt.status == "uncertain" and receipt.owner:
+        transaction.execute(
+            "UPDATE receipts SET status = 'uncertain', owner = NULL "
+            "WHERE receipt_id = ? AND status = 'pending' AND owner = ?",
+            (receipt.receipt_id, receipt.owner),
+        )
+
+
+def perform_claimed(
+    intent: Intent, claim: Receipt, *, in_doubt: bool
+) -> Procedure[tuple[Receipt, BaseException | None]]:
+    """Run the effect under its claim. Returns the receipt as it should be settled, and what to raise after that."""
+    verdict, applied = partial(_verdict, claim), partial(applied_receipt, intent, claim)
+
+    def described(error: BaseException) -> str:
+        return intent.scrub(f"{type(error).__name__}: {error}")
+
+    if in_doubt and intent.reconcile:
+        try:
+            return applied((yield from intent.reconcile()), recovered=True), None
+        except NotApplied:
+            in_doubt = False
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                return verdict("uncertain", error=claim.error), error
+            doubt = OutcomeUncertain(verdict("uncertain", error=f"reconcile raised {described(error)}"))
+            doubt.__cause__ = error
+            return doubt.receipt, doubt
+
+    began = False
+    try:
+        # Lets a cancellation that came during the claim land before the effect, where it leaves no doubt.
+        yield lambda: None
+        began = True
+        result = yield from intent.perform()
+    except BaseException as error:
+        # That a repeat did nothing says nothing about the first try.
+        nothing_happened = not in_doubt and (isinstance(error, NotApplied) or not began)
+        return verdict("not_applied" if nothing_happened else "uncertain", error=described(error)), error
+    return applied(result, recovered=False), None
+
+
+def _verdict(claim: Receipt, status: Status, **fields: Any) -> Receipt:
+    return replace(claim, **{"status": status, "owner": None, "error": None, "updated_at": time.time(), **fields})
+
+
+def applied_receipt(intent: Intent, claim: Receipt, result: Any, *, recovered: bool) -> Receipt:
+    writes = intent.writes()
+    claim = replace(claim, writes_json=codec.dumps(writes) if writes else None)
+    try:
+        # A job's live run never fails over a value, and its journal can hold NaN.
+        tree = codec.encode(result, "its result", finite=intent.origin is None)
+    except UnstorableValue as refusal:
+        return _verdict(claim, "applied", unstorable=str(refusal), recovered=recovered)
+    return _verdict(claim, "applied", result_json=codec.dumps(tree), recovered=recovered)

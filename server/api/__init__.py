@@ -1,0 +1,1 @@
+"""The HTTP application around the routes: declarations, access, messages, TLS and OpenAPI."""
