@@ -123,6 +123,11 @@ class Jobs:
             job, "stop", stop, retry=True, also=_audit("cancelled", job) if why == "cancel" else None
         )
 
+    def may_still_act(self, job: JobState) -> bool:
+        """Whether an effect of the job is in the hands of an owner that is not known to be dead."""
+        owners = self.ledger.database.owners
+        return any(receipt.owner and not owners.dead(receipt.owner) for receipt in self.ledger.of_job(job.id))
+
     def finish_stop(self, action_id: str, *, cut_off: bool, owner: str | None = None) -> JobState:
         """End a job whose work has stopped. `cut_off` says that user code was killed, at no known place.
 

@@ -74,6 +74,7 @@ def test_a_frozen_node_wakes_to_change_nothing(cluster, world, tag):
         # The frozen attempt now holds an answer that asks for the second payment.
         release()
         check_taken_over(second, world, tag)
+        assert second.cancel(f"{tag}-says-no", second.view(f"{tag}-says-no")["crew_id"]).status_code == 504
         before = [(second.view(action), second.events(action)) for action in actions]
     [doubt] = second.view(f"{tag}-says-no")["uncertain_effects"]
     wait_until(lambda: second.http.get(f"/receipts/{doubt['receipt_id']}").json()["status"] == "applied")
@@ -81,6 +82,7 @@ def test_a_frozen_node_wakes_to_change_nothing(cluster, world, tag):
     first.process.terminate()
     assert first.process.wait(60) == 0
     assert [(second.view(action), second.events(action)) for action in actions] == before
+    assert second.cancel(f"{tag}-says-no", second.view(f"{tag}-says-no")["crew_id"]).status_code == 200
     second.http.post(f"/jobs/{tag}-says-no/resume").raise_for_status()
     assert second.settled(f"{tag}-says-no")["status"] == "completed"
     assert [world.count[f"effect:{tag}-{name}"] for name in (1, 2, *PAYERS)] == [1] * 5

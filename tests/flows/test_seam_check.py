@@ -33,14 +33,14 @@ def test_a_missing_seam_is_refused_by_name_before_anything_runs(tmp_path, monkey
 @pytest.mark.parametrize(
     ("seam", "owner", "name"),
     [
-        ("tls_context", "httpx", "HTTPTransport"),
-        ("state_classes", "crewai.flow.runtime:Flow", "_create_default_extension_state"),
-        ("task_outputs", "crewai.utilities.task_output_storage_handler:TaskOutputStorageHandler", "reset"),
-        ("flow_loop", "crewai.flow.runtime:Flow", "kickoff"),
-        ("flow_wiring", "crewai.flow.runtime:Flow", "_condition_met"),
-        ("file_store", "crewai.utilities.file_store", "_run_sync"),
-        ("event_bus", "crewai.events.event_bus:CrewAIEventsBus", "_prepare_event"),
-        ("openai_sdk", "openai._base_client:BaseClient", "_process_response_data"),
+        ("speed.tls_context", "httpx", "HTTPTransport"),
+        ("speed.state_classes", "crewai.flow.runtime:Flow", "_create_default_extension_state"),
+        ("speed.task_outputs", "crewai.utilities.task_output_storage_handler:TaskOutputStorageHandler", "reset"),
+        ("speed.flow_loop", "crewai.flow.runtime:Flow", "kickoff"),
+        ("speed.flow_wiring", "crewai.flow.runtime:Flow", "_condition_met"),
+        ("speed.file_store", "crewai.utilities.file_store", "_run_sync"),
+        ("speed.event_bus", "crewai.events.event_bus:CrewAIEventsBus", "_prepare_event"),
+        ("speed.openai_sdk", "openai._base_client:BaseClient", "_process_response_data"),
         ("lazy_memory", "crewai.memory.storage.factory", "resolve_memory_storage"),
     ],
 )
