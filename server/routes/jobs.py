@@ -133,7 +133,7 @@ async def cancel_job(request: web.Request, body: CancelBody) -> web.Response:
             job = await _job(request)
     if job.status == "running":
         detail = "no new call can begin, but a tool is still running on a worker that other jobs share; ask again"
-    elif job.uncertain_effects and await asyncio.to_thread(context.jobs.may_still_act, job):
+    elif job.uncertain_outcome and await asyncio.to_thread(context.jobs.may_still_act, job):
         detail = "no new call can begin, but a node that has fallen silent may still be running a tool; ask again"
     else:
         return reply(job.view())

@@ -118,7 +118,7 @@ def test_an_effect_that_raised_waits_for_evidence(connect):
 def test_a_fence_waits_for_an_intent_that_has_passed_it(connect, monkeypatch):
     """Or whoever raised the fence would see no receipt, and take the effect for one that never began."""
     old, new = connect().ledger, connect().ledger
-    checked, commit, record = threading.Event(), threading.Event(), ledger_module._record_intent
+    checked, commit, record = threading.Event(), threading.Event(), ledger_module.record_intent
 
     def record_and_linger(*arguments, **named):
         claim = record(*arguments, **named)
@@ -130,7 +130,7 @@ def test_a_fence_waits_for_an_intent_that_has_passed_it(connect, monkeypatch):
         new.raise_fence("job", 2)
         return new.of_job("job")
 
-    monkeypatch.setattr(ledger_module, "_record_intent", record_and_linger)
+    monkeypatch.setattr(ledger_module, "record_intent", record_and_linger)
     with ThreadPoolExecutor(2) as pool:
         pool.submit(drive, old.apply(intent("first", [])))
         checked.wait()
