@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from math import inf
 
 from crewledger.flows.errors import InvalidRequest
@@ -43,9 +42,7 @@ def _with_receipts(records: list[Record], receipts: list[Receipt]) -> list[Recor
             tick = 1 + max((max(record.began, record.ended or 0) for record in records), default=0)
             record = Record(tick, receipt.call_key, "effect", receipt.name, 0, receipt.created_at)
             records.append(record)
-        record.ref, record.body["happened"] = receipt.operation_id, True
-        if not record.finished:
-            record.body["writes"] = json.loads(receipt.writes_json or "null")
+        record.learn_from(receipt)
     return records
 
 

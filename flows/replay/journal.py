@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from enum import IntFlag
 
@@ -114,9 +113,7 @@ class Journal:
                 self.weights.pop(record.key, None)
             return
         record = record or Record(self.tick(), receipt.call_key, "effect", receipt.name, 0, receipt.created_at)
-        record.ref, record.body["happened"] = receipt.operation_id, True
-        if not record.finished:
-            record.body["writes"] = json.loads(receipt.writes_json or "null")
+        record.learn_from(receipt)
         self.add(record)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
 
-from crewledger.receipts import codec
+from crewledger.receipts import Receipt, codec
 from crewledger.receipts.database import Database, Row, Transaction
 
 #: The first eight are containers, which replay always enters.
@@ -75,6 +75,12 @@ class Record:
     @property
     def scope(self) -> str:
         return self.key.rpartition("/")[0]
+
+    def learn_from(self, receipt: Receipt) -> None:
+        """Take on what the ledger knows of this effect, which a crash may have kept from the journal."""
+        self.ref, self.body["happened"] = receipt.operation_id, True
+        if not self.finished:
+            self.body["writes"] = json.loads(receipt.writes_json or "null")
 
     def row(self, state_id: str) -> tuple[Any, ...]:
         values = [int(value) if type(value) is bool else value for value in _column_values(self)]

@@ -12,7 +12,7 @@ import click
 
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
 from crewledger.server.commands.display import brief, local_time, print_fields, print_json, print_table, say
-from crewledger.server.commands.options import Callback, desk_options, json_option
+from crewledger.server.commands.options import Callback, desk_options, json_option, page_options
 from crewledger.server.commands.registries import unused_registry_options
 
 if TYPE_CHECKING:
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 @click.argument("approval_id", required=False)
 @click.option("--status", type=click.Choice([*get_args(ApprovalStatus), "all"]), default="pending", show_default=True)
 @click.option("--job", "--action-id", "action_id", help="Only those of the job with this action id.")
-@click.option("--limit", "-n", type=click.IntRange(1, 1000), default=50, show_default=True, help="The most to show.")
-@click.option("--cursor", help="Where the previous page ended.")
+@page_options(most=1000)
 @desk_options
 @unused_registry_options
 @json_option

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from crewledger.server.commands.display import local_time, print_json, print_table, say
-from crewledger.server.commands.options import desk_options, json_option
+from crewledger.server.commands.options import desk_options, json_option, page_options
 from crewledger.server.commands.registries import unused_registry_options
 
 if TYPE_CHECKING:
@@ -16,8 +16,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("action_id", required=False)
-@click.option("--limit", "-n", type=click.IntRange(1, 1000), default=50, show_default=True, help="The most to show.")
-@click.option("--cursor", help="Where the previous page ended.")
+@page_options(most=1000)
 @desk_options
 @unused_registry_options
 @json_option

@@ -11,7 +11,7 @@ from crewledger.server.commands import job_text
 from crewledger.server.commands.completion import job_argument
 from crewledger.server.commands.display import local_time, print_fields, print_json, print_table, say
 from crewledger.server.commands.inputs import parse_json
-from crewledger.server.commands.options import Word, desk_options, json_option
+from crewledger.server.commands.options import Word, desk_options, json_option, page_options
 from crewledger.server.commands.registries import unused_registry_options
 
 if TYPE_CHECKING:
@@ -45,8 +45,7 @@ def inspect(desk: Desk, job_id: str, as_json: bool) -> None:
 @click.option("--status", type=Word(get_args(Status)), help="Only jobs with this status.")
 @click.option("--phase", type=Word(get_args(Phase)), help="Only jobs in this phase.")
 @click.option("--crew", "--crew-id", "crew_id", help="Only jobs of this crew or Flow.")
-@click.option("--limit", "-n", type=click.IntRange(1, 100_000), default=50, show_default=True, help="The most to show.")
-@click.option("--cursor", help="Where the previous page ended.")
+@page_options(most=100_000)
 @desk_options
 @unused_registry_options
 @json_option

@@ -14,6 +14,7 @@ from click.core import ParameterSource
 from crewledger.server.settings import (
     DEFAULT_STATE_DIR,
     PREFIX,
+    Command,
     database_url_option,
     is_loopback,
     read_token,
@@ -129,3 +130,11 @@ def desk_options(command: Callback) -> Callback:
         return command(desk=LocalDesk(store), **others)
 
     return with_desk
+
+
+def page_options(*, most: int) -> Callable[[Command], Command]:
+    limit = click.option(
+        "--limit", "-n", type=click.IntRange(1, most), default=50, show_default=True, help="The most to show."
+    )
+    cursor = click.option("--cursor", help="Where the previous page ended.")
+    return lambda command: limit(cursor(command))

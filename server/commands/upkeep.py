@@ -13,7 +13,7 @@ from crewledger.receipts.receipt import Status
 from crewledger.server.commands import job_text
 from crewledger.server.commands.completion import job_argument
 from crewledger.server.commands.display import brief, harmless, local_time, print_fields, print_json, print_table, say
-from crewledger.server.commands.options import Store, Word, desk_options, json_option, store_options
+from crewledger.server.commands.options import Store, Word, desk_options, json_option, page_options, store_options
 from crewledger.server.commands.registries import unused_registry_options
 from crewledger.server.settings import retention_option
 
@@ -35,8 +35,7 @@ def cancel(desk: Desk, job_id: str, reason: str | None, as_json: bool) -> None:
 @click.command()
 @click.argument("receipt_id", required=False)
 @click.option("--status", type=Word(get_args(Status)), help="Only receipts with this status.")
-@click.option("--limit", "-n", type=click.IntRange(1, 100_000), default=50, show_default=True, help="The most to show.")
-@click.option("--cursor", help="Where the previous page ended.")
+@page_options(most=100_000)
 @desk_options
 @unused_registry_options
 @json_option
