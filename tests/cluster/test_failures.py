@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.freezing import frozen
 from support.servers import PASSWORD
 from support.waiting import wait_until
 from support.world import script
@@ -69,7 +70,7 @@ def test_a_frozen_node_wakes_to_change_nothing(cluster, world, tag):
     release = begin_work(first, world, tag)
     [second] = cluster.start(1)
     actions = [tag, *(f"{tag}-{payer}" for payer in PAYERS)]
-    with first.frozen():
+    with frozen(first.process):
         world.reached(f"model:{tag}:1", times=2, timeout=90)
         # The frozen attempt now holds an answer that asks for the second payment.
         release()
@@ -142,7 +143,7 @@ def blocking_start(action):
 
 def test_a_job_whose_workflow_was_never_started_still_runs(cluster, temporal, world, tag):
     first, second = cluster.start(2)
-    with second.frozen():
+    with frozen(second.process):
         temporal.crash()
         try:
             assert first.enqueue(tag, {"a": script(tag, pay=tag)}).status_code == 202

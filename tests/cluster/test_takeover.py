@@ -4,7 +4,6 @@ import asyncio
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import psutil
@@ -18,6 +17,7 @@ from crewledger.receipts.errors import Fenced
 from crewledger.receipts.postgres import home
 from crewledger.receipts.postgres.owners import LEASE_SECONDS
 from crewledger.server.cluster.dispatcher import TemporalDispatcher
+from support.freezing import frozen
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.cluster
@@ -92,14 +92,7 @@ def test_a_stall_of_the_database_takes_nothing_from_a_live_owner(postgres, conne
     owner = slow.take()
     watching.keep_vouching()
     assert watching.alive(owner.token)
-    with ExitStack() as frozen:
-        # First, so that it starts no process that would answer.
-        (server := psutil.Process(postgres.pid)).suspend()
-        frozen.callback(server.resume)
-        for process in server.children():
-            with suppress(psutil.NoSuchProcess):
-                process.suspend()
-                frozen.callback(process.resume)
+    with frozen(psutil.Process(postgres.pid)):
         time.sleep(LEASE_SECONDS + 0.5)
     assert watching.alive(owner.token)
     wait_until(lambda: not watching.alive(owner.token))

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import shlex
 import sys
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from support.sidecar import Sidecar
 
@@ -27,20 +23,6 @@ class Node(Sidecar):
 
     def log(self) -> str:
         return (self.folder / "sidecar.log").read_text()
-
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        self.process.suspend()
-        family = [self.process, *self.process.children(recursive=True)]
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.suspend()
-        try:
-            yield
-        finally:
-            for process in family:
-                with suppress(psutil.NoSuchProcess):
-                    process.resume()
 
 
 class Cluster:

@@ -12,12 +12,12 @@ import psutil
 T = TypeVar("T")
 
 
-def wait_until(condition: Callable[[], T], timeout: float = 90) -> T:
+def wait_until(condition: Callable[[], T], timeout: float = 90, pause: float = 0.05) -> T:
     """Return the condition's first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
