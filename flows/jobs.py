@@ -239,12 +239,10 @@ class Jobs:
             job.uncertain_effects = rest
             return []
 
-        stopped = self.states.page(phase="needs_review", limit=1000)
-        with suppress(UnknownId):
-            stopped.append(self.states.by_state_id(receipt.state_id or ""))
-        for job in stopped:
-            if any(effect.receipt_id == receipt.receipt_id for effect in job.uncertain_effects):
-                self.states.change(job.action_id, "resolve", strike)
+        for action_id in self.states.in_doubt_of(receipt.receipt_id):
+            # It may have been archived since.
+            with suppress(UnknownId):
+                self.states.change(action_id, "resolve", strike)
         return receipt
 
     def _admissible(self, action_id: str) -> str:

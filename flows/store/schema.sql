@@ -40,6 +40,10 @@ CREATE INDEX jobs_by_deadline ON jobs (deadline) WHERE deadline IS NOT NULL;
 CREATE INDEX jobs_by_source ON jobs (forked_from) WHERE forked_from IS NOT NULL;
 CREATE INDEX jobs_to_prune ON jobs (prunable_since, state_id) WHERE prunable_since IS NOT NULL;
 
+-- The jobs that have listed an effect as uncertain. With a business key there may be several.
+CREATE TABLE doubts (state_id TEXT NOT NULL, receipt_id TEXT NOT NULL, PRIMARY KEY (state_id, receipt_id)) WITHOUT ROWID;
+CREATE INDEX doubts_by_receipt ON doubts (receipt_id);
+
 CREATE TABLE inputs (state_id TEXT PRIMARY KEY, input_json TEXT NOT NULL);
 
 CREATE TABLE events (

@@ -98,6 +98,11 @@ class States:
         )
         return [row["action_id"] for row in rows]
 
+    def in_doubt_of(self, receipt_id: str) -> list[str]:
+        """The action ids of the jobs that list this effect as uncertain, or once did."""
+        sql = "SELECT action_id FROM doubts JOIN jobs USING (state_id) WHERE receipt_id = ?"
+        return [row["action_id"] for row in self.database.read(sql, [receipt_id])]
+
     def overdue(self, crew_ids: Sequence[str]) -> list[str]:
         rows = self.database.read("SELECT action_id, crew_id FROM jobs WHERE deadline <= ?", [time.time()])
         return [row["action_id"] for row in rows if row["crew_id"] in crew_ids]
@@ -211,7 +216,7 @@ def note_copy(transaction: Transaction, job: JobState, source_id: str) -> None:
 
 
 def delete_content(transaction: Transaction, state_id: str) -> None:
-    for table in ("inputs", "events", "journal"):
+    for table in ("inputs", "events", "journal", "doubts"):
         transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [state_id])
 
 
@@ -237,6 +242,9 @@ def _save(
         "UPDATE flow_states SET method_name = ?, timestamp = ?, state_json = ? WHERE flow_uuid = ?",
         (step, _now(), state_json, job.id),
     )
+    if reindex and job.uncertain_effects:
+        rows = [(job.id, effect.receipt_id) for effect in job.uncertain_effects]
+        transaction.executemany("INSERT INTO doubts VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
     return True
 
 

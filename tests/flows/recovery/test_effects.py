@@ -184,6 +184,24 @@ def test_an_effect_that_failed_its_step_stops_the_job_until_it_is_resolved(lab):
     assert lab.happened == ["a"]
 
 
+@pytest.mark.parametrize(("idempotent", "times"), [(False, 1), (True, 2)])
+def test_resolving_an_effect_takes_it_off_every_job_that_lists_it(lab, idempotent, times):
+    def keyed():
+        declare = effect(operation_id="order-1", idempotent=idempotent)
+        return crew_of(clerk(pays("a"), bank(raises(TimeoutError()), declare)))
+
+    def act(runtime):
+        runtime.start("target", action_id="second")
+        before = [runtime.inspect(name).uncertain_effects for name in (JOB, "second")]
+        runtime.resolve(before[0][0].receipt_id, "applied")
+        return before, [runtime.inspect(name).uncertain_effects for name in (JOB, "second")]
+
+    lab.start(keyed)
+    (first, second), after = lab.then(act)
+
+    assert (len(first), second, after, lab.happened) == (1, first, [[], []], ["a"] * times)
+
+
 def test_an_effect_that_was_cancelled_is_not_performed_by_a_retry(lab):
     async def work(_):
         began = asyncio.Event()
