@@ -21,6 +21,7 @@ from crewledger.flows.store.directory import open_directory
 from crewledger.flows.store.events import StoredEvent, read_events, reopen_log
 from crewledger.flows.store.records import Record, read_records, write_records
 from crewledger.flows.store.states import States, note_copy
+from crewledger.flows.upkeep.restore import hold_if_restored
 from crewledger.flows.waits import WAITING
 from crewledger.receipts import Ledger, Receipt, audit
 from crewledger.receipts.database import Database, Transaction, ordered_id, require_cluster_extra
@@ -47,7 +48,9 @@ class Jobs:
         require_cluster_extra("psycopg")
         from crewledger.flows.store.postgres import open_postgres
 
-        return cls(*open_postgres(database_url, directory, vouch=vouch))
+        database, ledger = open_postgres(database_url, directory, vouch=vouch)
+        hold_if_restored(jobs := cls(database, ledger), database)
+        return jobs
 
     def close(self) -> None:
         self.database.close()

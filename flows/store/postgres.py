@@ -31,6 +31,8 @@ def open_postgres(url: str, directory: Path | None, *, vouch: bool = True) -> tu
         if directory:
             _require_own_store(directory, receipts)
         _, ledger = open_pair(state, receipts)
+        for database in (state, receipts):
+            database.stay()
         if directory:
             record_membership(directory, ledger.store_id)
     except BaseException:

@@ -6,23 +6,19 @@ import io
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import IO
 
 from pydantic import BaseModel
 
-from crewledger.flows import doubt
-from crewledger.flows.authority.principal import SYSTEM
 from crewledger.flows.errors import Conflict
-from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
+from crewledger.flows.upkeep.restore import Unfinished
 from crewledger.receipts import StoreError
-from crewledger.receipts.database import Transaction
 from crewledger.receipts.owners import open_private
 from crewledger.receipts.sqlite import sync_to_disk
 
@@ -89,7 +85,11 @@ def _copy(jobs: Jobs, folder: Path) -> Backup:
     jobs.ledger.database.copy_to(folder / LEDGER_FILE)
     with closing(Jobs.open(folder)) as copy:
         [count] = copy.database.read("SELECT COUNT(*) AS jobs FROM jobs")
-        return Backup(taken_at=taken_at, jobs=count["jobs"], unfinished=_hold_for_review(copy, taken_at))
+        unfinished = Unfinished.of(copy)
+        unfinished.hold_for_review(copy, f"a backup of {taken_at:%Y-%m-%d %H:%M:%S} UTC")
+        # The ledger is the newer copy, and its fences could refuse every later attempt. No attempt is alive in a copy.
+        copy.ledger.database.write(lambda transaction: transaction.execute("DELETE FROM fences").rowcount)
+        return Backup(taken_at=taken_at, jobs=count["jobs"], unfinished=[job.action_id for job in unfinished.jobs])
 
 
 @contextmanager
@@ -104,30 +104,3 @@ def _named_errors(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StoreError(f"cannot back up into {folder}: {error.strerror}") from error
-
-
-def _hold_for_review(copy: Jobs, taken_at: datetime) -> list[str]:
-    """The original goes on working, so no job of the copy, not even a queued one, is known to be where it stands."""
-    message = (
-        f"the job was restored from a backup of {taken_at:%Y-%m-%d %H:%M:%S} UTC, and nothing records what it did "
-        "after that; check the outside systems before you resume it"
-    )
-
-    def hold(found: doubt.Doubt, job: JobState, _: Transaction) -> Sequence[Event]:
-        job.uncertain_effects = doubt.listed(found.effects)
-        job.stopped_by = [receipt.receipt_id for receipt in found.blocking]
-        if job.stopping == "cancel":
-            return [job.cancel(in_doubt=True)]
-        return [job.fail(JobError(type="Restored", message=message), "needs_review", in_doubt=True)]
-
-    rows = copy.database.read("SELECT action_id FROM jobs WHERE status = 'running' ORDER BY state_id")
-    unfinished = [row["action_id"] for row in rows]
-    for job in map(copy.states.get, unfinished):
-        found = doubt.assess(copy.records(job), copy.ledger.of_job(job.id))
-        copy.states.change(job.action_id, "backup", partial(hold, found))
-    # The ledger is the newer copy, and its fences could refuse every later attempt. No attempt is alive in a copy.
-    copy.ledger.database.write(lambda transaction: transaction.execute("DELETE FROM fences").rowcount)
-    # The original may yet spend these.
-    for approval in copy.ledger.approvals.unspent():
-        copy.ledger.approvals.lapse(approval, "withdrawn", SYSTEM)
-    return unfinished

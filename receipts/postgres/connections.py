@@ -40,12 +40,18 @@ SET default_transaction_isolation = 'read committed';
 SET extra_float_digits = 3;
 SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
 """
+_DATABASE = b"""
+SELECT system_identifier || '/' || oid AS database
+FROM pg_control_system(), pg_database WHERE datname = current_database()
+"""
 _PASSING = (errors.IdleInTransactionSessionTimeout, errors.ReadOnlySqlTransaction, psycopg.OperationalError)
 
 
 class Connection(psycopg.Connection[DictRow]):
     #: Its row in a schema's `last_commits`.
     writer: str
+    #: The server and the database, by numbers that a standby shares and a restored dump does not.
+    database: str
     schema: str | None = None
 
 
@@ -135,6 +141,7 @@ class Connections:
             if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
                 raise StoreError(f"{self.name} has the encoding {encoding}; create the database with ENCODING 'UTF8'")
             connection.execute(_SESSION, prepare=False)
+            connection.database = connection.execute(_DATABASE).fetchall()[0]["database"]
         except BaseException:
             connection.close()
             raise

@@ -5,6 +5,8 @@ runs alone. What a write reads under its turn therefore cannot change before it 
 
 A write's outcome is known. Each leaves its id in `last_commits`, so that when the reply to a commit is lost, the next
 try waits for the turn and looks there, and the work is neither dropped nor done twice.
+
+A schema also knows its place. A restored dump has the same rows in tables with new numbers, which is how it is told.
 """
 
 from __future__ import annotations
@@ -30,6 +32,8 @@ NODES_SCHEMA = "crewledger_nodes"
 #: How long a call waits for the database to come back. It may hold a result that exists nowhere else.
 _PATIENCE = 900.0
 _LAST_COMMITS = "CREATE TABLE last_commits (writer TEXT PRIMARY KEY, write_id TEXT NOT NULL, at TIMESTAMPTZ NOT NULL)"
+_META_NUMBER = "SELECT 'meta'::regclass::oid AS number"
+_SET_PLACE = "INSERT INTO meta VALUES ('place', ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"
 
 
 class PostgresTransaction:
@@ -49,6 +53,7 @@ class PostgresDatabase:
     def __init__(self, connections: Connections, schema: str, owners: Liveness) -> None:
         self.connections, self.schema, self.owners = connections, schema, owners
         self.name = f"the schema {schema} of {connections.name}"
+        self._opened_at: str | None = None
 
     def beside(self, schema: str) -> PostgresDatabase:
         """Another schema, on the same connections."""
@@ -65,7 +70,7 @@ class PostgresDatabase:
         unanswered: dict[str, T] = {}
 
         def attempt(connection: Connection) -> T:
-            connection.execute(f"BEGIN; {take_turn(self.schema, turn)}".encode(), prepare=False)
+            self._require_place(_place(connection, "BEGIN", take_turn(self.schema, turn)))
             if unanswered:
                 found = "SELECT writer FROM last_commits WHERE write_id = %s"
                 if row := connection.execute(found, [write_id]).fetchone():
@@ -100,15 +105,28 @@ class PostgresDatabase:
                     connection.execute(f"CREATE SCHEMA {self.schema}".encode())
                 connection.execute(dialect.schema(f"{_LAST_COMMITS}; {schema}").encode())
                 PostgresTransaction(connection).executemany("INSERT INTO meta VALUES (?, ?)", meta.items())
+                if meta:
+                    PostgresTransaction(connection).execute(_SET_PLACE, [_place(connection)])
 
         self.connections.run(self.schema, install)
+
+    def stay(self) -> None:
+        """From now on, refuse to write to a dump that has been restored under this process."""
+        self._opened_at = self.connections.run(self.schema, _place)
+
+    def has_moved(self) -> bool:
+        """Whether the rows were written in another place than the one that `stay` found."""
+        return self.meta().get("place") != self._opened_at
+
+    def record_place(self) -> None:
+        self.write(lambda transaction: transaction.execute(_SET_PLACE, [self._opened_at]).rowcount)
 
     def forget_old_commits(self) -> None:
         sql = b"DELETE FROM last_commits WHERE at < now() - interval '1 day'"
         self.connections.run(self.schema, lambda connection: connection.execute(sql))
 
     def check(self) -> None:
-        self.connections.run(self.schema, lambda connection: connection.execute("SELECT 1 FROM meta"), patient=False)
+        self._require_place(self.connections.run(self.schema, _place, patient=False))
 
     def verify(self) -> None:
         for table in self.tables():
@@ -125,6 +143,10 @@ class PostgresDatabase:
     def close(self) -> None:
         self.owners.close()
         self.connections.close()
+
+    def _require_place(self, place: str) -> None:
+        if self._opened_at not in (None, place):
+            raise IncompatibleStore(f"{self.name} has been restored or replaced; restart this process")
 
 
 def ledger_database(url: str, locks: Path | None = None, *, vouch: bool = True) -> PostgresDatabase:
@@ -144,6 +166,14 @@ def take_turn(schema: str, turn: str | None) -> str:
         return f"SELECT pg_advisory_xact_lock({whole})"
     own = _lock_number(f"{schema}/{turn}")
     return f"SELECT pg_advisory_xact_lock_shared({whole}); SELECT pg_advisory_xact_lock({own})"
+
+
+def _place(connection: Connection, *first: str) -> str:
+    """Where the connection's schema is. The statements `first` share the round trip."""
+    cursor = connection.execute("; ".join([*first, _META_NUMBER]).encode(), prepare=False)
+    while cursor.nextset():
+        pass
+    return f"{connection.database}/{cursor.fetchall()[0]['number']}"
 
 
 def _lock_number(name: str) -> int:

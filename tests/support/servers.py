@@ -70,6 +70,12 @@ class Postgres:
         command = [self._bin / "pgbench", "--no-vacuum", "--file=-", *options, url]
         return subprocess.run(command, input=statement, capture_output=True, text=True, check=True).stdout
 
+    def dump(self, url: str) -> bytes:
+        return subprocess.check_output([self._bin / "pg_dump", "--format=custom", url])
+
+    def restore(self, url: str, dump: bytes) -> None:
+        subprocess.run([self._bin / "pg_restore", "--clean", "--if-exists", "--dbname", url], input=dump, check=True)
+
     def _answers(self) -> bool:
         return self._spawn("pg_isready", "-h", "127.0.0.1", "-p", str(self.port)).wait() == 0
 

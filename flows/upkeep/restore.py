@@ -1,0 +1,65 @@
+"""A store that was restored. Its original went on working, so no unfinished job is known to be where it stands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+from crewledger.flows import doubt
+from crewledger.flows.authority.principal import SYSTEM
+from crewledger.flows.job import Event, JobError, JobState
+from crewledger.receipts.approvals import Approval
+from crewledger.receipts.database import Transaction
+
+if TYPE_CHECKING:
+    from crewledger.flows.jobs import Jobs
+    from crewledger.receipts.postgres.database import PostgresDatabase
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """What the original may have gone on with: jobs, queued and waiting ones too, and approvals that it could spend."""
+
+    jobs: list[JobState]
+    approvals: list[Approval]
+
+    @classmethod
+    def of(cls, copy: Jobs) -> Self:
+        rows = copy.database.read("SELECT action_id FROM jobs WHERE status = 'running' ORDER BY state_id")
+        return cls([copy.states.get(row["action_id"]) for row in rows], copy.ledger.approvals.unspent())
+
+    def hold_for_review(self, copy: Jobs, source: str) -> None:
+        message = (
+            f"the job was restored from {source}, and nothing records what it did after that; "
+            "check the outside systems before you resume it"
+        )
+
+        def hold(seen: JobState, found: doubt.Doubt, job: JobState, _: Transaction) -> Sequence[Event] | None:
+            # Another node has held it, and someone may have resumed it since.
+            if job.status != "running" or job.fence != seen.fence:
+                return None
+            job.fence += 1
+            job.uncertain_effects = doubt.listed(found.effects)
+            job.stopped_by = [receipt.receipt_id for receipt in found.blocking]
+            if job.stopping == "cancel":
+                return [job.cancel(in_doubt=True)]
+            return [job.fail(JobError(type="Restored", message=message), "needs_review", in_doubt=True)]
+
+        for seen in self.jobs:
+            found = doubt.assess(copy.records(seen), copy.ledger.of_job(seen.id))
+            copy.states.change(seen.action_id, "backup", partial(hold, seen, found))
+        for approval in self.approvals:
+            copy.ledger.approvals.lapse(approval, "withdrawn", SYSTEM)
+
+
+def hold_if_restored(jobs: Jobs, database: PostgresDatabase) -> None:
+    """Nobody prepares a dump as `back_up` does its copy, so whoever opens a restored one first does that."""
+    if not database.has_moved():
+        return
+    unfinished = Unfinished.of(jobs)
+    # Otherwise another node has been quicker, and the list may hold jobs that are newer than the restore.
+    if database.has_moved():
+        unfinished.hold_for_review(jobs, "a dump of the database")
+        database.record_place()
