@@ -47,13 +47,21 @@ export async function get(url, query = {}) {
   return parseExactly(await (await send(search ? `${url}?${search}` : url)).text());
 }
 
-export async function post(url, body = {}) {
-  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+async function change(url, options) {
   try {
     return await (await send(url, options)).json();
   } finally {
     session.events.dispatchEvent(new Event("changed"));
   }
+}
+
+export const post = (url, body = {}) =>
+  change(url, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
+
+export function archive(actionId) {
+  // A header holds bytes, and the server reads them as UTF-8.
+  const confirmation = String.fromCharCode(...new TextEncoder().encode(actionId));
+  return change(path`/jobs/${actionId}`, { method: "DELETE", headers: { "X-AIP-Archive-Confirmation": confirmation } });
 }
 
 /** Yield a job's events in batches until the stream ends. EventSource cannot send the token. */

@@ -1,6 +1,6 @@
 // The things that wait for a person, each with the decision that it needs. The server checks every role again.
 
-import { parseExactly, path, post, session } from "./api.js";
+import { archive, parseExactly, path, post, session } from "./api.js";
 import { badge, confirm, errorSlot, facts, h, jobUrl, json, labelled, sentence, time, toast } from "./dom.js";
 
 const jobLink = (id, text = id) => h("a.id", { href: jobUrl(id) }, text);
@@ -147,13 +147,26 @@ export function resumeButton({ action_id, error }) {
   );
 }
 
+/** The way out of the inbox for a job that nobody will resume. */
+export function archiveButton({ action_id, phase }) {
+  if (phase !== "needs_review" || !session.may("operator")) return null;
+  const body = h("p", "It is deleted with its timeline, and never runs again. Its receipts and the audit trail stay.");
+  async function act() {
+    await archive(action_id);
+    location.hash = "#/inbox";
+    return `Archived ${action_id}`;
+  }
+  const onclick = () => confirm({ title: "Give up on this job?", body, verb: "Archive", danger: true, act });
+  return h("button", { onclick }, "Archive");
+}
+
 export const reviewCard = (job) =>
   card(
     "needs_review",
     jobLink(job.action_id),
     ["stopped ", time(job.finished_at)],
     h("p", sentence(job.error.message)),
-    session.may("caller", "operator") && h(".actions", resumeButton(job)),
+    session.may("caller", "operator") && h(".actions", resumeButton(job), archiveButton(job)),
   );
 
 export const questionsOf = (job) =>

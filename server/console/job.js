@@ -1,7 +1,7 @@
 // One job: what it waits for, what it has done, and what it is saying now.
 
 import { events, get, keepFresh, path, post, session } from "./api.js";
-import { approvalCard, feedbackCard, questionsOf, receiptCard, resumeButton } from "./cards.js";
+import { approvalCard, archiveButton, feedbackCard, questionsOf, receiptCard, resumeButton } from "./cards.js";
 import { confirm, count, empty, errorSlot, facts, h, jobBadge, jobUrl, json, labelled } from "./dom.js";
 import { sentence, show, sync, time } from "./dom.js";
 import { took } from "./jobs.js";
@@ -46,6 +46,7 @@ function heading(job, steps) {
     job.status === "running"
       ? cancelButton(job)
       : !job.content_removed && [
+          archiveButton(job),
           forkButton(job, steps),
           job.status === "failed" && job.phase !== "rejected" && resumeButton(job),
         ];

@@ -1,10 +1,14 @@
 """The console in headless Chromium, against a real server."""
 
 import uuid
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
 
+from crewledger.flows.job import JobError
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.request import Request
 from support.sidecar import TOKEN
 from support.world import script
 
@@ -110,6 +114,19 @@ def test_resolve_resume_and_fork_after_a_crash(visit, page, operated, world, tag
     assert world.count[f"effect:{tag}"] == 1
 
 
+def test_a_job_that_nobody_will_resume_can_leave_the_inbox(visit, page, operated, tag):
+    with closing(Jobs.open(operated.folder / "state")) as jobs:
+        job = jobs.admit(Request("retired", name := f"{tag} 注文 é"))
+        error = JobError(type="Interrupted", message="it died")
+        jobs.states.change(job.action_id, "recover", lambda job, _: [job.fail(error, "needs_review")])
+    visit("inbox")
+    card = page.get_by_role("article").filter(has_text=name)
+    press(card, "Archive")
+    confirm(page, "Archive")
+    expect(card).to_have_count(0)
+    assert operated.http.get("/audit", params={"action_id": name}).json()["entries"][0]["action"] == "archived"
+
+
 def test_text_shows_while_the_model_is_still_speaking(visit, page, operated, world, tag):
     world.hold(f"effect:{tag}")
     operated.submit(tag, {"tag": tag}, "speech")
@@ -139,7 +156,9 @@ def test_the_list_is_live_and_works_by_keyboard(visit, page, operated, tag):
     visit("jobs?crew_id=rounds")
     expect(page.get_by_text("Nothing matches")).to_be_visible()
     page.get_by_label("Crew").select_option(label="transfer")
-    page.get_by_role("link", name="Completed").click()
+    # The page is drawn anew after its address changes, and until then its links keep the old filter.
+    page.locator("a[href*=transfer]", has_text="Completed").first.click()
+    expect(page.locator(".tabs [aria-current]")).to_have_text("Completed")
     operated.run(name := f"{tag} <i>é&+", {"order": tag}, "transfer").raise_for_status()
     expect(page.locator("a.row").first).to_have_text(name)
     page.keyboard.press("j")
