@@ -131,6 +131,11 @@ class Jobs:
         owners = self.ledger.database.owners
         return any(receipt.owner and not owners.dead(receipt.owner) for receipt in self.ledger.of_job(job.id))
 
+    def require_stopped(self, job: JobState) -> None:
+        """Ending a job stops no tool on a node that has only fallen silent."""
+        if job.uncertain_outcome and self.may_still_act(job):
+            raise Conflict(f"job {job.action_id!r} can begin no new call, but a silent node may still run its tool")
+
     def finish_stop(self, action_id: str, *, cut_off: bool, owner: str | None = None) -> JobState:
         """End a job whose work has stopped. `cut_off` says that user code was killed, at no known place.
 

@@ -98,7 +98,9 @@ class Runtime:
     def cancel(self, job_id: str, reason: str | None = None) -> Job:
         """End a job for good, whichever process runs it. Returns once its work has stopped."""
         job = self._jobs.request_stop(self._find(job_id).action_id, "cancel", reason)
-        return self._see_through(job)
+        ended = self._see_through(job)
+        self._jobs.require_stopped(self._find(job.action_id))
+        return ended
 
     def inspect(self, job_id: str) -> Inspection:
         """The job with its timeline, its Flow's state and its receipts. Changes nothing."""

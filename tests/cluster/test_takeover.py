@@ -4,19 +4,27 @@ import asyncio
 import subprocess
 import sys
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from click.testing import CliRunner
 from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
-from crewledger.flows import doubt
+from crewledger.flows import Runtime, doubt
+from crewledger.flows.errors import Conflict
+from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
 from crewledger.receipts.errors import Fenced
+from crewledger.receipts.intents import Intent
 from crewledger.receipts.postgres import home
 from crewledger.receipts.postgres.owners import LEASE_SECONDS
+from crewledger.receipts.procedure import drive
+from crewledger.receipts.receipt import Origin
 from crewledger.server.cluster.dispatcher import TemporalDispatcher
+from crewledger.server.commands.upkeep import cancel
 from support.freezing import frozen
 from support.waiting import wait_until
 
@@ -55,6 +63,20 @@ def test_an_attempt_that_lost_its_job_cannot_say_that_the_next_has_stopped(conne
     jobs.request_stop("job", "cancel")
     assert woken.finish_stop("job", cut_off=False, owner=stale.owner).phase == "cancelling"
     assert jobs.finish_stop("job", cut_off=False, owner=owner.token).status == "cancelled"
+
+
+def test_no_cancel_is_confirmed_while_a_silent_node_may_be_running_a_tool(url, silent):
+    job, woken = silent
+
+    def pay():
+        yield lambda: wait_until(lambda: elsewhere.ledger.get("pay").status == "uncertain")
+        with pytest.raises(Conflict, match="silent node"):
+            Runtime({}, elsewhere).cancel("job")
+        assert "silent node" in str(CliRunner().invoke(cancel, ["job", "--database-url", url]).exception)
+
+    with closing(Jobs.connect(url)) as elsewhere:
+        drive(woken.ledger.apply(Intent("pay", {}, pay, origin=Origin(job.id, "call", job.fence))))
+        assert Runtime({}, elsewhere).cancel("job").status == "cancelled"
 
 
 @pytest.mark.parametrize(
