@@ -45,6 +45,11 @@ _SHARED_FLAGS = {
     **dict.fromkeys(("--registry", "--state-dir", "--state-file", "--database-url"), 1),
     **dict.fromkeys(("--url", "--token", "--token-file"), 1),
 }
+#: The commands that never ask a server, and what to do in place of that.
+_NO_SERVER = {
+    "start": "it runs the job itself; send POST /jobs to a server, or write --input url=URL for an input",
+    "token": "no token may make or revoke another; give the server's --state-dir or --database-url",
+}
 
 
 class _Commands(click.Group):
@@ -53,6 +58,7 @@ class _Commands(click.Group):
         while name < len(args) and (flag := args[name].partition("=")[0]) in _SHARED_FLAGS:
             name += 1 if "=" in args[name] else 1 + _SHARED_FLAGS[flag]
         end = args.index("--", name) if "--" in args[name:] else len(args)
+        _refuse_server(args[:name], *args[name:end])
         return super().parse_args(ctx, [*args[name:end], *args[:name], *args[end:]])
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -60,6 +66,14 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return _load(COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
+
+
+def _refuse_server(before: list[str], command: str = "", *after: str) -> None:
+    """After `start`, a --url alone is an input. Taking a server's address for one would run the job here."""
+    early, late = ({word.partition("=")[0] for word in words} for words in (before, after))
+    as_input = command == "start" and "--url" not in early and not {"--token", "--token-file"} & (early | late)
+    if command in _NO_SERVER and "--url" in early | late and not as_input:
+        raise click.UsageError(f"{command} takes no --url: {_NO_SERVER[command]}")
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -19,6 +19,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 PREFIX = "AIP_CREWAI_"
 DEFAULT_STATE_DIR = Path(".crewledger")
+MAX_RETENTION_DAYS = 36_500
 MAX_TOKEN_BYTES = 16_384
 
 
@@ -89,7 +90,7 @@ retention_option = setting(
     "RETENTION_DAYS",
     "How long a finished job keeps its content; 0 is for ever.",
     default=30.0,
-    type=_Amount(0, 36_500),
+    type=_Amount(0, MAX_RETENTION_DAYS),
 )
 registry_option = setting("REGISTRY", "The crews and Flows to run, as module:attribute.")
 state_dir_option = setting(

@@ -1,11 +1,12 @@
 import os
 import tempfile
 import uuid
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import settings
 
+from crewledger.flows.jobs import Jobs
 from crewledger.flows.seams import keep_crewai_offline
 from support.lab import Lab
 from support.servers import Postgres, Temporal
@@ -90,6 +91,14 @@ def launch(world, new_store, tmp_path):
     yield start
     for running in started:
         running.kill()
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.cluster)])
+def connect(request, tmp_path):
+    """Opens one store, on each database in turn."""
+    url = request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None
+    with ExitStack() as opened:
+        yield lambda: opened.enter_context(closing(Jobs.connect(url) if url else Jobs.open(tmp_path / "state")))
 
 
 @pytest.fixture

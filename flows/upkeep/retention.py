@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from pydantic import BaseModel
 
@@ -33,6 +34,17 @@ class Erased(BaseModel):
     forks: list[str]
     #: The job that this one was forked from. It has the same input, and is not touched.
     forked_from: str | None
+
+
+class Pruned(BaseModel):
+    pruned: int
+
+
+def prune_on_request(jobs: Jobs, days: float) -> Pruned:
+    """As with the setting, 0 days keeps everything. A person may choose any period, so the trail says who did."""
+    if pruned := prune(jobs, days) if days else 0:
+        jobs.database.write(partial(audit.record, actor=current_actor(), action="pruned", subject=f"{days:g} days"))
+    return Pruned(pruned=pruned)
 
 
 def prune(jobs: Jobs, days: float, stopped: Callable[[], bool] = lambda: False) -> int:

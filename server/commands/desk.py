@@ -39,6 +39,8 @@ class Desk(Protocol):
 
     def erase(self, job_id: str) -> Document: ...
 
+    def prune(self, days: float) -> Document: ...
+
     def back_up(self, destination: Path) -> Document: ...
 
     def resolve(
@@ -101,12 +103,18 @@ class LocalDesk:
             if time.monotonic() > patience:
                 raise Conflict(f"job {action_id!r} can begin no new call, but a tool is still running; ask again")
             time.sleep(_POLL_SECONDS)
+        self.jobs.require_stopped(job)
         return job.view().model_dump(mode="json")
 
     def erase(self, job_id: str) -> Document:
         from crewledger.flows.upkeep.retention import erase
 
         return erase(self.jobs, job_id).model_dump(mode="json")
+
+    def prune(self, days: float) -> Document:
+        from crewledger.flows.upkeep.retention import prune_on_request
+
+        return prune_on_request(self.jobs, days).model_dump(mode="json")
 
     def back_up(self, destination: Path) -> Document:
         from crewledger.flows.upkeep.backup import back_up

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 import click
 import httpx
+from click.core import ParameterSource
 
 from crewledger.server.settings import is_loopback
 
@@ -86,6 +87,11 @@ class RemoteDesk:
             # An archived job is unknown to a reader, but its receipts can still be erased.
             path = f"jobs/{_segment(job_id)}"
         return self._post(f"{path}/erase")
+
+    def prune(self, days: float) -> Document:
+        # This shell's default must not cut short what the server is set to keep.
+        typed = click.get_current_context().get_parameter_source("retention_days") is ParameterSource.COMMANDLINE
+        return self._post("prune", retention_days=days if typed else None)
 
     def back_up(self, destination: Path) -> Document:
         from crewledger.flows.upkeep.backup import filling, read_archive

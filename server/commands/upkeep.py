@@ -13,7 +13,7 @@ from crewledger.receipts.receipt import Status
 from crewledger.server.commands import job_text
 from crewledger.server.commands.completion import job_argument
 from crewledger.server.commands.display import brief, harmless, local_time, print_fields, print_json, print_table, say
-from crewledger.server.commands.options import Store, Word, desk_options, json_option, page_options, store_options
+from crewledger.server.commands.options import Word, desk_options, json_option, page_options
 from crewledger.server.commands.registries import unused_registry_options
 from crewledger.server.settings import retention_option
 
@@ -85,18 +85,16 @@ def backup(desk: Desk, destination: Path | None, output: Path | None, as_json: b
 
 @click.command()
 @retention_option
-@store_options
+@desk_options
 @unused_registry_options
 @json_option
-def prune(store: Store, retention_days: float, as_json: bool) -> None:
+def prune(desk: Desk, retention_days: float, as_json: bool) -> None:
     """Take the content out of old finished jobs. A server does this by itself."""
-    from crewledger.flows.upkeep import retention
-
-    pruned = retention.prune(store.open(), retention_days) if retention_days else 0
+    answer = desk.prune(retention_days)
     if as_json:
-        print_json({"pruned": pruned})
+        print_json(answer)
     else:
-        print_fields({"Jobs pruned": pruned})
+        print_fields({"Jobs pruned": answer["pruned"]})
 
 
 def _print_receipts(page: Document) -> None:

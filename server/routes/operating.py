@@ -1,4 +1,4 @@
-"""For those who run the server: its metrics, its OpenAPI document, backups, and inspecting or erasing a job."""
+"""For those who run the server: its metrics, its OpenAPI document, backups, pruning, inspecting and erasing."""
 
 from __future__ import annotations
 
@@ -6,17 +6,24 @@ import asyncio
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import Field
 
 from crewledger.flows.inspection import Inspection, inspect_job
 from crewledger.flows.upkeep.backup import write_archive
-from crewledger.flows.upkeep.retention import Erased, erase
+from crewledger.flows.upkeep.retention import Erased, Pruned, erase, prune_on_request
 from crewledger.server.api.context import CONTEXT
 from crewledger.server.api.messages import Body, reply
 from crewledger.server.api.metrics import StoreCollector
 from crewledger.server.api.openapi import document
 from crewledger.server.api.routing import ANY_ROLE, OPERATORS, ROUTES, Routes
+from crewledger.server.settings import MAX_RETENTION_DAYS
 
 routes = Routes()
+
+
+class PruneBody(Body):
+    #: The server's own period, if none is given.
+    retention_days: float | None = Field(None, ge=0, le=MAX_RETENTION_DAYS)
 
 
 @routes.get("/metrics", roles=ANY_ROLE, all_crews=True, response=None, media_types=("text/plain",))
@@ -44,6 +51,14 @@ async def get_inspection(request: web.Request) -> Inspection:
     """A job with its Flow state, its timeline and its receipts."""
     jobs = request.app[CONTEXT].jobs
     return await asyncio.to_thread(lambda: inspect_job(jobs, jobs.states.get(request.match_info["action_id"])))
+
+
+@routes.post("/prune", roles=OPERATORS, all_crews=True, body=PruneBody, response=Pruned)
+async def prune_jobs(request: web.Request, body: PruneBody) -> Pruned:
+    """Take the content out of the jobs that ended longer ago than the retention period."""
+    context = request.app[CONTEXT]
+    days = context.settings.retention_days if body.retention_days is None else body.retention_days
+    return await asyncio.to_thread(prune_on_request, context.jobs, days)
 
 
 @routes.post("/backup", roles=OPERATORS, all_crews=True, body=Body, response=None, media_types=("application/x-tar",))

@@ -3,14 +3,13 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 from crewledger.flows.errors import Conflict
 from crewledger.flows.job import Event
-from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
 from crewledger.receipts import IncompatibleStore, NotApplied, OutcomeUncertain, PayloadConflict, StoreError
 from crewledger.receipts import ledger as ledger_module
@@ -20,13 +19,6 @@ from crewledger.receipts.procedure import drive
 from crewledger.receipts.receipt import Origin
 
 SET = "INSERT INTO meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.cluster)])
-def connect(request, tmp_path):
-    url = request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None
-    with ExitStack() as opened:
-        yield lambda: opened.enter_context(closing(Jobs.connect(url) if url else Jobs.open(tmp_path / "state")))
 
 
 def race(count, call):

@@ -71,6 +71,16 @@ def test_cancel_on_the_directory_stops_a_servers_job(operated, world, tag):
     world.release(f"model:{tag}:0")
 
 
+def test_prune_goes_by_the_servers_period_unless_one_is_typed(operated, remote, tag, monkeypatch):
+    operated.run(tag, {"order": tag}, "transfer").raise_for_status()
+    monkeypatch.setattr(operated, "env", operated.env | {"AIP_CREWAI_RETENTION_DAYS": "1e-9"})
+    assert remote("prune") == {"pruned": 0}
+    assert remote("prune", "--retention-days", "1e-9")["pruned"] > 0
+    assert operated.settled(tag)["content_removed"] == "pruned"
+    entries = operated.http.get("/audit").json()["entries"]
+    assert [entry["actor"] for entry in entries if entry["action"] == "pruned"] == ["bearer-token"]
+
+
 def test_refusals_are_one_line(operated, remote):
     assert remote("inspect", "nobody", code=2) == "crewledger: no job has the id 'nobody'\n"
     assert "bearer token" in remote("list", "--token", "wrong", code=2)

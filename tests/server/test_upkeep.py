@@ -29,7 +29,12 @@ REGISTRY = "support.operated_crews:crews"
 
 
 @pytest.fixture
-def jobs(tmp_path):
+def jobs(connect):
+    return connect()
+
+
+@pytest.fixture
+def on_disk(tmp_path):
     with closing(Jobs.open(tmp_path / "jobs")) as opened:
         yield opened
 
@@ -104,20 +109,20 @@ def test_inspect_says_that_a_job_was_erased_and_offers_no_resume(operated, tag):
     assert "crewledger resume" not in shown
 
 
-def test_erase_says_when_a_reader_keeps_old_pages(jobs, monkeypatch):
+def test_erase_says_when_a_reader_keeps_old_pages(on_disk, monkeypatch):
     monkeypatch.setattr(our_sqlite, "BUSY_SECONDS", 0.05)
-    jobs.database.disconnect()
-    ended(jobs, "job")
-    with closing(sqlite3.connect(jobs.database.name, isolation_level=None)) as reader:
+    on_disk.database.disconnect()
+    ended(on_disk, "job")
+    with closing(sqlite3.connect(on_disk.database.name, isolation_level=None)) as reader:
         reader.execute("BEGIN").execute("SELECT * FROM inputs").fetchall()
         with pytest.raises(StoreError, match="try again"):
-            retention.erase(jobs, "job")
-    assert retention.erase(jobs, "job").action_id == "job"
+            retention.erase(on_disk, "job")
+    assert retention.erase(on_disk, "job").action_id == "job"
 
 
-def test_erasing_for_longer_than_sqlite_would_wait_fails_no_writer(jobs, tmp_path, monkeypatch):
+def test_erasing_for_longer_than_sqlite_would_wait_fails_no_writer(on_disk, tmp_path, monkeypatch):
     monkeypatch.setattr(our_sqlite, "BUSY_SECONDS", 0.01)
-    ended(jobs, "job")
+    ended(on_disk, "job")
     rewriting, may_finish = Event(), Event()
 
     class SlowVacuum(sqlite3.Connection):
@@ -130,9 +135,9 @@ def test_erasing_for_longer_than_sqlite_would_wait_fails_no_writer(jobs, tmp_pat
             return super().execute(sql, *parameters)
 
     monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=SlowVacuum))
-    jobs.database.disconnect()
+    on_disk.database.disconnect()
     with ThreadPoolExecutor() as pool:
-        erasing = pool.submit(retention.erase, jobs, "job")
+        erasing = pool.submit(retention.erase, on_disk, "job")
         assert rewriting.wait(60)
         with closing(Jobs.open(tmp_path / "jobs")) as other:
             assert other.states.get("job").content_removed == "erased"
@@ -217,15 +222,24 @@ def test_prune_goes_by_age_and_through_every_page(jobs, monkeypatch):
     assert [job.content_removed for job in jobs.states.page()] == [None, *["pruned"] * 5]
 
 
-@pytest.mark.slow
-def test_a_server_prunes_what_is_settled_and_repeats_nothing(launch, world, tag):
-    server = launch(REGISTRY=REGISTRY, RETENTION_DAYS=2 / 86_400)
+@pytest.mark.parametrize(
+    "database", [pytest.param("sqlite", marks=pytest.mark.slow), pytest.param("postgresql", marks=pytest.mark.cluster)]
+)
+def test_a_server_prunes_what_is_settled_and_repeats_nothing(request, database, launch, world, tag):
+    store = {"DATABASE_URL": request.getfixturevalue("postgres").new_database()} if database == "postgresql" else {}
+    server = launch(REGISTRY=REGISTRY, **store)
     server.submit("waits", {}, "question")
     server.run("doubt", {"a": script(f"{tag}-doubt", pay="x", tool="pay_then_time_out")}).raise_for_status()
     server.run("tool", {"a": script(tag, pay=f"{tag}-tool")}).raise_for_status()
     first = server.run("business", {"order": tag}, "transfer").json()
+    wait_until(lambda: server.http.get("/jobs/waits").json()["waiting_for"])
+    server.kill()
 
-    wait_until(lambda: server.settled("business")["content_removed"] == "pruned")
+    # A server with so short a period could prune an answer before its caller had read it.
+    server = launch(REGISTRY=REGISTRY, RETENTION_DAYS=1e-9, **store)
+    wait_until(lambda: "pruned 2 jobs" in (server.folder / "sidecar.log").read_text())
+    server.kill()
+    server = launch(REGISTRY=REGISTRY, **store)
 
     kept = [job["action_id"] for job in server.http.get("/jobs").json()["jobs"] if not job["content_removed"]]
     assert kept == ["doubt", "waits"]
@@ -233,7 +247,7 @@ def test_a_server_prunes_what_is_settled_and_repeats_nothing(launch, world, tag)
     assert server.run("business", {"order": tag}, "transfer").status_code == 409
     assert server.run("again", {"order": tag}, "transfer").json()["raw"] == first["raw"]
     assert world.count[f"effect:{tag}"] == 1
-    wait_until(lambda: f"{tag}-tool" not in server.http.get("/receipts").text)
+    assert f"{tag}-tool" not in server.http.get("/receipts").text
     assert [r["action_id"] for r in server.http.get("/receipts").json()["receipts"]] == ["business", "tool", "doubt"]
 
 
@@ -260,16 +274,16 @@ def test_a_restored_job_waits_for_review_and_keeps_its_receipts(operated, world,
         restored.kill()
 
 
-def test_a_backup_has_the_receipts_of_work_done_while_it_was_taken(jobs, tmp_path, monkeypatch):
-    job, copy_state = jobs.admit(Request("crew", "job")), jobs.database.copy_to
+def test_a_backup_has_the_receipts_of_work_done_while_it_was_taken(on_disk, tmp_path, monkeypatch):
+    job, copy_state = on_disk.admit(Request("crew", "job")), on_disk.database.copy_to
 
     def copy_then_work(path):
         copy_state(path)
-        jobs.ledger.apply_once("meanwhile", {}, lambda _: "paid")
-        jobs.ledger.raise_fence(job.id, 9)
+        on_disk.ledger.apply_once("meanwhile", {}, lambda _: "paid")
+        on_disk.ledger.raise_fence(job.id, 9)
 
-    monkeypatch.setattr(jobs.database, "copy_to", copy_then_work)
-    back_up(jobs, tmp_path / "copy")
+    monkeypatch.setattr(on_disk.database, "copy_to", copy_then_work)
+    back_up(on_disk, tmp_path / "copy")
     with closing(Jobs.open(tmp_path / "copy")) as copy:
         assert copy.ledger.get("meanwhile").result == "paid"
         assert copy.states.get("job").phase == "needs_review"
