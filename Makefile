@@ -28,7 +28,7 @@ test-strict: $(READY)
 
 # Needs PostgreSQL's server programs and `temporal`. Without them the tests fail; none is skipped.
 test-cluster: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m cluster $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --timeout 600 -m cluster $(ARGS)
 	$(BIN)/pytest -q -n 2 --dist loadfile --cluster $(API_TESTS) $(ARGS)
 
 lint: $(READY)

@@ -111,8 +111,12 @@ def test_every_node_gives_the_same_totals_and_serves_the_console(nodes, tag):
 
 def test_the_history_holds_only_ids(nodes, temporal, tag):
     nodes[0].run(tag, {"a": script(tag, pay="confidential")}).raise_for_status()
-    [run] = wait_until(lambda: [run for run in runs_of(temporal, tag) if run["status"].endswith("COMPLETED")])
-    history = temporal.command("workflow", "show", "-w", run["execution"]["workflowId"], "--output", "json").stdout
+    # A node that saw the job wait may start a second run, which finds nothing to do.
+    runs = wait_until(
+        lambda: [run["execution"] for run in runs_of(temporal, tag) if run["status"].endswith("COMPLETED")]
+    )
+    show = ("workflow", "show", "--output", "json")
+    history = "".join(temporal.command(*show, "-w", run["workflowId"], "-r", run["runId"]).stdout for run in runs)
     assert {base64.b64decode(data) for data in re.findall(r'"data":\s*"(.*?)"', history)} == {f'"{tag}"'.encode()}
     assert "confidential" not in history
 

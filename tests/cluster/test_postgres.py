@@ -90,11 +90,13 @@ def test_a_frozen_writer_loses_its_locks_and_writes_once_when_it_wakes(connect):
 
 
 def test_a_result_outlasts_an_outage(postgres, connect):
-    jobs = connect()
+    jobs, down = connect(), threading.Event()
 
     with ThreadPoolExecutor(1) as pool:
-        applied = pool.submit(jobs.ledger.apply_once, "pay", {}, lambda _: postgres.crash() or "paid")
+        applied = pool.submit(jobs.ledger.apply_once, "pay", {}, lambda _: postgres.crash() or down.set() or "paid")
         try:
+            # A renewal can fail while the old server is still ending, and no new one starts before it has.
+            wait_until(down.is_set)
             wait_until(lambda: jobs.database.connections.last_failure > 0)
             with pytest.raises(StoreUnavailable):
                 jobs.check()
