@@ -29,6 +29,7 @@ def install() -> None:
     with closing(_Loop()) as loop:
         loop.has_other_work()
     instead(Flow, "kickoff", _kickoff)
+    instead(Flow, "_execute_start_method", _start_again)
 
 
 def run_flow(kickoff: Coroutine[Any, Any, Any]) -> Any:
@@ -42,6 +43,12 @@ def _kickoff(_: Scope, original: Callable[..., Any], flow: Any, /, *args: Any, *
     if plain_call and asyncio._get_running_loop() is None and (flow.is_crewai_internal or _only_plain_steps(flow)):
         return run_flow(flow.kickoff_async(*args, **kwargs))
     return original(flow, *args, **kwargs)
+
+
+def _start_again(_: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A loop through `@start("again")` recurses, and our own frames would end it sooner. A task has an empty stack."""
+    turn = original(*args, **kwargs)
+    return asyncio.ensure_future(turn) if _stack_is_deep() else turn
 
 
 def _only_plain_steps(flow: Any) -> bool:

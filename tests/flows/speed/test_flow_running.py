@@ -138,6 +138,22 @@ def test_a_step_late_in_a_long_loop_has_room_to_recurse(either_way):
     assert either_way(lambda: Long().kickoff()) == "done"
 
 
+def test_a_loop_through_a_start_step_does_not_run_out_of_stack(in_job):
+    class Long(Flow):
+        _skip_auto_memory = True
+        max_method_calls: int = 1000
+
+        @start("again")
+        def step(self):
+            self.state["turns"] = self.state.get("turns", 0) + 1
+
+        @router(step)
+        def decide(self):
+            return "again" if self.state["turns"] < 500 else "done"
+
+    assert in_job(lambda: Long().kickoff()) == "done"
+
+
 def test_a_lone_step_costs_no_thread(in_job):
     class Lone(Flow):
         @start()
