@@ -16,7 +16,7 @@ from crewledger.flows.replay.control import TAKEN, Halt, review
 from crewledger.flows.replay.journal import Weight
 from crewledger.flows.replay.rounds import Performed
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.replay.writes import Watch, restore_writes
+from crewledger.flows.replay.writes import Holder, Watch, restore_writes
 from crewledger.flows.store.records import Record
 from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue, codec
 from crewledger.receipts.errors import ApprovalRequired, Fenced
@@ -35,6 +35,8 @@ class Call:
     body: calls.Body
     #: The tool object, if this is a tool's call and not a declared function's.
     tool: Any
+    #: What it may write to besides that which the code around it may.
+    holders: tuple[Holder, ...]
 
     @property
     def stem(self) -> str:
@@ -44,6 +46,7 @@ class Call:
         scope = Scope(parent.run, parent, record)
         scope.conduct = self.conduct.declared or self.conduct
         scope.subject, scope.entered = self.tool, self.tool is None
+        scope.holders += self.holders
         return scope
 
 
@@ -55,10 +58,12 @@ def tool_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     tool: Any = None,
+    holders: tuple[Holder, ...] = (),
 ) -> Procedure[Any]:
     arguments = Arguments(function, args, kwargs)
     payload = codec.encode(arguments.named, stand_in=codec.opaque)
-    call = Call(name, conduct, arguments, payload, codec.digest(payload), partial(function, *args, **kwargs), tool)
+    body = partial(function, *args, **kwargs)
+    call = Call(name, conduct, arguments, payload, codec.digest(payload), body, tool, holders)
     return (yield from (_effect if conduct.kind == "effect" else _read)(parent, call))
 
 
@@ -66,12 +71,12 @@ def _read(parent: Scope, call: Call) -> Procedure[Any]:
     run = parent.run
     key, earlier = yield from parent.locate("read", call.stem, call.name)
     if earlier and run.journal.replays(earlier):
-        return outcomes.replay(parent, earlier)
+        return outcomes.replay(parent, earlier, call.holders)
     record = run.begin(key, "read", call.name, arguments=call.payload)
     _announce(parent, record, new=earlier is None)
     run.boundary("before-read", record)
-    report = partial(_report, parent, record)
-    return (yield from calls.perform(call.scope(parent, record), record, call.body, parent.holders, report))
+    scope = call.scope(parent, record)
+    return (yield from calls.perform(scope, record, call.body, scope.holders, partial(_report, parent, record)))
 
 
 def _effect(parent: Scope, call: Call) -> Procedure[Any]:
@@ -246,7 +251,7 @@ def _replay(parent: Scope, call: Call, record: Record) -> Any:
     _count_in_rounds(parent, call, record.key, operation_id)
     parent.run.raised_effects.pop((call.name, call.payload_hash), None)
     try:
-        return outcomes.replay(parent, record)
+        return outcomes.replay(parent, record, call.holders)
     except Exception as error:
         if operation_id and not parent.aborted:
             _hold_in_doubt(parent, call, operation_id, error)

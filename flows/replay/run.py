@@ -15,6 +15,7 @@ from crewledger.flows.replay.limits import Limits
 from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.replay.write_order import WriteOrder
+from crewledger.flows.replay.writes import Holder
 from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Kind, Record, enclosing
 from crewledger.receipts import Ledger, StoreError
 from crewledger.receipts.errors import Fenced
@@ -42,6 +43,8 @@ class Run:
         self.seen: set[str] = set()
         self.unstored: dict[str, Any] = {}
         self.write_order = WriteOrder(journal, self.seen)
+        #: The holders of the fields of tool objects, by the labels and identities of those.
+        self.tool_holders: dict[tuple[tuple[str, int], ...], Holder] = {}
         self._earlier_failures = frozenset(journal.retries)
         #: Operation ids of this job's effects that raised, by name and payload hash.
         self.raised_effects: dict[tuple[str, str], str] = {}

@@ -43,10 +43,10 @@ class _Step:
 
 
 class Steps:
-    def __init__(self, scope: Scope, record: Record, holder: Holder) -> None:
+    def __init__(self, scope: Scope, record: Record, holder: Holder, tools: tuple[Holder, ...]) -> None:
         self._scope, self._record, self._holder = scope, record, holder
         self._run = scope.run
-        self._outer_holders = scope.holders
+        self._outer_holders = (*scope.holders, *tools)
         scope.holders = (*scope.holders, holder)
         earlier = [step for step in self._run.journal.children[scope.key].values() if step.kind == "step"]
         earlier.sort(key=lambda step: step.ended or 0, reverse=True)

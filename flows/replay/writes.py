@@ -52,7 +52,7 @@ class Holder:
 
     def __init__(self, values: MutableMapping[str, Any], owner: object = None) -> None:
         self.values = values
-        self._stand_in = partial(_by_identity, home=type(owner).__module__.partition(".")[0] if owner else None)
+        self._home = type(owner).__module__.partition(".")[0] if owner else None
         self.lock = threading.RLock()
         #: The steps in flight, if these are a Flow's values.
         self.steps: set[Scope] = set()
@@ -67,8 +67,17 @@ class Holder:
             objects[name,] = value
             members = codec.members(value) if isinstance(value, BaseModel) else value if type(value) is dict else {}
             objects |= {(name, key): member for key, member in list(members.items()) if type(key) is str}
-        trees = codec.encode(list(values.values()), stand_in=self._stand_in)
+        trees = codec.encode(list(values.values()), stand_in=self.stand_in)
         return Snapshot(dict(zip(values, trees, strict=True)), objects)
+
+    def stand_in(self, value: Any) -> codec.Tree:
+        return _by_identity(value, self._home)
+
+    def to_record(self, since: Snapshot, patch: Patch) -> dict[str, Any]:
+        return {"patch": patch}
+
+    def to_put_back(self, part: dict[str, Any]) -> Patch:
+        return list(part["patch"])
 
     def at(self, path: list[str]) -> Any:
         return reduce(patches.member, path, self.values)
@@ -107,7 +116,8 @@ class _Window:
         if since and (patch := since.changes_to(self.holder.snapshot())):
             # Another step may write the same field before this is put back, and then it no longer fits.
             expects = [[op[1][:2], since.digest(op[1][:2])] for op in patch] if self._contested else []
-            self.parts.append({"patch": patch, "expects": expects, "stamp": next(self.scope.run.write_order.stamps)})
+            stamp = next(self.scope.run.write_order.stamps)
+            self.parts.append(self.holder.to_record(since, patch) | {"expects": expects, "stamp": stamp})
 
 
 class Watch:
@@ -133,12 +143,12 @@ def restore_writes(holders: tuple[Holder, ...], writes: list[list[dict[str, Any]
                 for path, digest in part["expects"]:
                     if now and now.digest(path) != digest:
                         raise UnstorableValue(f"it wrote {'.'.join(map(str, path))}, as did a step that ran beside it")
-                patches.apply(part["patch"], holder.values)
+                patches.apply(patch := holder.to_put_back(part), holder.values)
                 # Parallel calls replay in any order, and the one that ended last saw the writes of all.
                 later = []
                 while holder.restored and holder.restored[-1][0] > part["stamp"]:
                     later.append(holder.restored.pop())
-                holder.restored.append((part["stamp"], part["patch"]))
+                holder.restored.append((part["stamp"], patch))
                 for entry in reversed(later):
                     patches.apply(entry[1], holder.values)
                     holder.restored.append(entry)
