@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,7 @@ from crewai import Crew, CrewOutput, TaskOutput
 from crewai.flow.async_feedback.types import HumanFeedbackPending
 from crewai.flow.persistence.sqlite import SQLiteFlowPersistence
 from crewai.lite_agent_output import LiteAgentOutput
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from crewledger.flows import wire
 from crewledger.flows.errors import Conflict, InvalidRequest
@@ -17,9 +20,12 @@ from crewledger.flows.folders.shared_folders import stop_unless_shared
 from crewledger.flows.operations.work import Work
 from crewledger.flows.replay.scope import current_scope
 from crewledger.flows.seams.flow_steps import give_state_id
+from crewledger.receipts.codec import NEVER_STORED
 
 # A task's messages are its prompts, and its tool failures quote arguments and exceptions.
+_PRIVATE_FIELDS = ("messages", "tool_failures")
 _TASK_FIELDS = ("description", "name", "expected_output", "summary", "raw", "agent", "output_format", "artifact")
+_SEQUENCES = (list, tuple, set, frozenset, deque)
 
 
 def run(work: Work) -> dict[str, Any]:
@@ -71,15 +77,28 @@ def _structured(result: Any) -> dict[str, Any]:
 
 
 def _without_prompts(value: Any, depth: int = 0) -> Any:
-    """A Flow's result may hold the outputs of its crews anywhere inside it."""
+    """A Flow's result may hold CrewAI's outputs and live objects anywhere. A part that holds neither keeps its form."""
     if isinstance(value, CrewOutput | TaskOutput | LiteAgentOutput):
         return describe(value)
-    if depth > wire.MAX_DEPTH:
+    if not NEVER_STORED.isdisjoint(type(value).__mro__):
+        return f"<{type(value).__name__}>"
+    if depth > wire.MAX_DEPTH or not (parts := _parts(value)):
         return value
-    if isinstance(value, dict):
-        return {key: _without_prompts(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_prompts(item, depth + 1) for item in value]
-    if isinstance(value, BaseModel) and (fields := dict(value)) != (clean := _without_prompts(fields, depth)):
-        return clean
-    return value
+    private = _PRIVATE_FIELDS if parts.keys() >= {"raw", *_PRIVATE_FIELDS} else ()
+    clean = {key: _without_prompts(part, depth + 1) for key, part in parts.items() if key not in private}
+    if not private and all(clean[key] is part for key, part in parts.items()):
+        return value
+    if isinstance(value, _SEQUENCES):
+        return list(clean.values())
+    return clean["root"] if isinstance(value, RootModel) else clean
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, _SEQUENCES):
+        return dict(enumerate(value))
+    if isinstance(value, BaseModel):
+        excluded = {name for name, field in type(value).model_fields.items() if field.exclude}
+        return {name: part for name, part in value if name not in excluded}
+    if is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in fields(value)}
+    return dict(value) if isinstance(value, Mapping) else {}
