@@ -34,11 +34,10 @@ def unshared(crew: Any) -> Any:
     """The crew itself if no job has been given any part of it, and otherwise a copy."""
     with _lock:
         parts = [crew, *_agents(crew), *crew.tasks]
-        if not any(map(_Unused.picture_of, parts)):
+        if not (used := any(map(_Unused.picture_of, parts))):
             for part in parts:
                 _Unused(part)
-            return crew
-    return fresh_copy(crew)
+    return fresh_copy(crew) if used else _with_own_knowledge(crew)
 
 
 def fresh_copy(crew: Any) -> Any:
@@ -69,7 +68,14 @@ def fresh_copy(crew: Any) -> Any:
         fields["knowledge_sources"] = None
     twin = type(crew)(**fields)
     twin.knowledge_sources = source.knowledge_sources
-    return twin
+    return _with_own_knowledge(twin)
+
+
+def _with_own_knowledge(crew: Any) -> Any:
+    from crewledger.flows.seams.knowledge import adopt_knowledge
+
+    adopt_knowledge(crew)
+    return crew
 
 
 def _agents(crew: Any) -> list[Any]:

@@ -11,8 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from crewai import Crew
 from crewai.knowledge.knowledge import Knowledge
 from crewai.knowledge.storage import factory
+from crewai.knowledge.storage.knowledge_storage import KnowledgeStorage
 from crewai.rag.config.utils import default_embedding_function, get_active_rag_config
 from crewai.rag.embeddings.factory import build_embedder
 from crewai_core.paths import db_storage_path
@@ -20,7 +22,7 @@ from pydantic import BaseModel
 
 from crewledger.flows.folders.crew_storage import folder_of
 from crewledger.flows.folders.knowledge_store import Embed, SharedKnowledge, erase, reading_sources
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.seams.patching import around, instead
 from crewledger.receipts.procedure import Procedure
 
@@ -28,12 +30,22 @@ _SECRET = re.compile("key|token|secret|credential|password|session")
 
 
 def install() -> None:
+    Crew.create_crew_knowledge  # noqa: B018
     instead(factory, "resolve_knowledge_storage", _resolve)
     around(Knowledge, ("add_sources", "aadd_sources"), _read_sources)
 
 
 def erase_knowledge(crew_id: str) -> None:
     erase(_file_of(crew_id))
+
+
+def adopt_knowledge(crew: Any) -> None:
+    """A crew that was made at import, outside any run, has read its sources into the collection of all crews."""
+    stock = crew.knowledge_sources and type(getattr(crew.knowledge, "storage", None)) is KnowledgeStorage
+    if stock and current_scope.get() and _is_default(get_active_rag_config()):
+        # Reading a source adds to its chunks.
+        crew.knowledge_sources = [each.model_copy(update={"chunks": [*each.chunks]}) for each in crew.knowledge_sources]
+        crew.create_crew_knowledge()
 
 
 def _resolve(scope: Scope, original: Callable[..., Any], embedder: Any, collection_name: str | None) -> Any:

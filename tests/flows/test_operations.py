@@ -358,6 +358,14 @@ def test_resetting_one_crews_knowledge_leaves_anothers(open_runtime, crews):
     assert [found(runtime, crew, "note") for crew in ("left", "right")] == [[], ["right note"]]
 
 
+def test_crews_made_at_import_have_their_own_knowledge(open_runtime, crews):
+    handed_out = crews.knowing("right note")
+    runtime = open_runtime(left=crews.knowing("left note"), right=lambda: handed_out)
+    assert [found(runtime, crew, "note") for crew in ("left", "right")] == [["left note"], ["right note"]]
+    assert runtime.start("left", {"command_type": "knowledge"}, operation="memory_reset").status == "completed"
+    assert found(runtime, "right", "note") == ["right note"]
+
+
 def test_resetting_one_crews_memory_leaves_anothers(open_runtime, crews):
     made_at_import = Memory(embedder=crews.WordCounts())
 
