@@ -16,6 +16,7 @@ from crewledger.receipts.ledger import MEMBER_FILE as MEMBER_FILE
 from crewledger.receipts.owners import open_private
 from crewledger.receipts.sqlite import SQLiteDatabase, sync_to_disk
 
+DEFAULT_NAME = ".crewledger"
 STATE_FILE = "flow-state.sqlite3"
 FORMAT_VERSION = 1
 
@@ -46,6 +47,10 @@ def record_membership(path: Path, store_id: str) -> None:
 
 def open_directory(path: Path) -> tuple[Database, Ledger]:
     private_directory(path, "state directory")
+    if path.name == DEFAULT_NAME and not (path / ".gitignore").exists():
+        # It lies in the user's project, and holds prompts and a token.
+        with suppress(OSError), open_private(path / ".gitignore") as ignored:
+            ignored.write(b"*\n")
     if (path / MEMBER_FILE).exists():
         raise IncompatibleStore(
             f"the jobs and receipts of {path} are in PostgreSQL, and without them every effect could happen again; "

@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 import stat
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -103,3 +104,12 @@ def test_crewais_own_persistence_loads_a_job_whose_input_overwrote_nothing(tmp_p
     assert state["output"] == job.output
     with Runtime(registry, tmp_path) as runtime:
         assert runtime.inspect(job.state_id).output == job.output
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_the_default_directory_stays_out_of_a_projects_repository(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    Runtime(registry).close()
+    assert (tmp_path / ".crewledger" / STATE_FILE).exists()
+    assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
