@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 import portalocker
 
@@ -67,6 +67,10 @@ class SQLiteDatabase:
         self._was_full = False
         self._damage: str | None = None
         self._inode: int | None = None
+        self._idle: deque[sqlite3.Connection] = deque()
+        self._idle_queue_files: deque[IO[bytes]] = deque()
+        # Not only on `close`: an abandoned attempt may use the database after that.
+        finalize(self, _close_all, self._idle, self._idle_queue_files)
         self.start_afresh()
         _databases.add(self)
 
@@ -150,17 +154,12 @@ class SQLiteDatabase:
         self.disconnect()
 
     def disconnect(self) -> None:
-        for idle in (self._idle, self._idle_queue_files):
-            with suppress(IndexError):
-                while True:
-                    idle.pop().close()
+        _close_all(self._idle, self._idle_queue_files)
 
     def start_afresh(self) -> None:
-        self._idle: deque[sqlite3.Connection] = deque()
         self._waiting: deque[_Write] = deque()
         self._committed = threading.Condition(threading.Lock())
         self._committing = False
-        self._idle_queue_files: deque[IO[bytes]] = deque()
 
     def _make_room(self) -> None:
         # Only a log that has been copied into the database is reused.
@@ -238,9 +237,8 @@ class SQLiteDatabase:
     def _connect(self) -> sqlite3.Connection:
         self._require_same_file()
         # mode=rw: a file that has gone missing must not come back empty.
-        connection = sqlite3.connect(
-            f"{self.path.as_uri()}?mode=rw", BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
-        )
+        uri = f"{self.path.as_uri()}?mode=rw"
+        connection = sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
         connection.row_factory = sqlite3.Row
         connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         return connection
@@ -280,6 +278,13 @@ def sync_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _close_all(*pools: deque[Any]) -> None:
+    for idle in pools:
+        with suppress(IndexError):
+            while True:
+                idle.pop().close()
 
 
 def _run_apart(write: _Write, connection: sqlite3.Connection) -> None:

@@ -1,5 +1,6 @@
 """One caller at a time: what each kind of receipt does to the next call."""
 
+import gc
 import math
 import sqlite3
 import stat
@@ -206,6 +207,15 @@ def test_a_fenced_attempt_records_no_intent(ledger, doubted, pay):
             apply(operation_id, 1)
     assert ledger.receipts() == [doubted] and not pay.called
     assert apply("new", 2).result == "paid"
+
+
+def test_what_is_opened_after_closing_is_closed_with_the_ledger(tmp_path, pay, recwarn):
+    ledger = Ledger(tmp_path / "late.sqlite3")
+    ledger.close()
+    ledger.apply_once("late", {}, pay)
+    del ledger
+    gc.collect()
+    assert [str(warning.message) for warning in recwarn if "late.sqlite3" in str(warning.message)] == []
 
 
 def test_its_files_are_private(tmp_path, ledger, pay):
