@@ -186,13 +186,12 @@ class Jobs:
 
     def resume(self, action_id: str) -> JobState:
         """Queue a failed job again. One that is running or completed is returned as it is."""
-        seen = self.states.get(action_id)
+        _require_journal(seen := self.states.get(action_id))
         if seen.status in ("running", "completed"):
             return seen
         if seen.status == "cancelled" or seen.phase == "rejected":
             ending = "cancelled" if seen.status == "cancelled" else "rejected"
             raise Conflict(f"job {action_id!r} was {ending} and cannot be resumed; fork it or start a new action")
-        _require_journal(seen)
         if open_receipts := doubt.uncertain([self.ledger.get(receipt_id) for receipt_id in seen.stopped_by]):
             raise Conflict(doubt.unresolved(open_receipts).message)
         effects = doubt.listed(doubt.uncertain(self.ledger.of_job(seen.id)))

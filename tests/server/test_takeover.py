@@ -53,7 +53,8 @@ def test_old_ids_answer_as_before(journal, launch):
 
     ending = server.events("cut")[-1]
     assert (ending["event"], ending["sequence"], ending["data"]["uncertain_outcome"]) == ("failed", 1, True)
-    assert [server.http.post(f"/jobs/cut/{verb}").status_code for verb in ("resume", "fork")] == [409, 409]
+    paths = [f"/jobs/{action}/{verb}" for action in ("cut", "act_1") for verb in ("resume", "fork")]
+    assert [server.http.post(path).status_code for path in paths] == [409] * 4
     assert journal.read_bytes() == before
 
 
