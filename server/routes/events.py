@@ -97,6 +97,8 @@ async def stream_events(request: web.Request, job: JobState, cursor: int) -> web
     job.output = None
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     response = web.StreamResponse(headers=headers)
+    if request.method == "HEAD":
+        return response
     await response.prepare(request)
     # Once the headers are out, all that is left of an error is a stream without its last event.
     with suppress(Closing, ConnectionError, Refused, UnknownId):

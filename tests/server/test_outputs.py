@@ -1,11 +1,12 @@
 """What comes out of a server: answers of every size, streams, failures and its log."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.sidecar import Sidecar, parse_events
+from support.sidecar import TOKEN, Sidecar, parse_events
 from support.world import script
 
 MIB = 1024 * 1024
@@ -64,6 +65,16 @@ def test_last_event_id_goes_on_after_that_event(server, tag):
         assert reply.text.startswith("id: 2\n") and list(parse_events(reply, cursor=2)) == events[2:]
     for last, status in ((str(len(events) - 1), 200), (str(len(events)), 416), ("x", 422)):
         assert server.http.get(f"/jobs/{tag}/events", headers=headers | {"Last-Event-ID": last}).status_code == status
+
+
+def test_the_head_of_a_stream_has_no_body(server, tag):
+    server.run(tag, {"a": script(tag)}).raise_for_status()
+    headers = f"Host: localhost\r\nAuthorization: Bearer {TOKEN}\r\nAccept: text/event-stream\r\nConnection: close"
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=40) as connection:
+        connection.sendall(f"HEAD /jobs/{tag}/events HTTP/1.1\r\n{headers}\r\n\r\n".encode())
+        with connection.makefile("rb") as reply:
+            head, _, body = reply.read().partition(b"\r\n\r\n")
+    assert b"text/event-stream" in head and body == b""
 
 
 @pytest.mark.slow
