@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from crewledger.receipts.owners import open_private
+
 FILE_NAME = "demo-effects.jsonl"
 
 
@@ -16,8 +18,8 @@ def _path() -> Path:
 
 def happen(**fact: Any) -> None:
     _path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(_path(), "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(json.dumps(fact) + "\n")
+    with open_private(_path()) as file:
+        file.write(json.dumps(fact).encode() + b"\n")
 
 
 def happened() -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from crewledger.flows.errors import InvalidRequest
+from crewledger.receipts.owners import open_private
 from crewledger.receipts.sqlite import sync_to_disk
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
@@ -68,7 +69,7 @@ class _PlainData(pickle.Unpickler):
 def _replace(path: Path, content: bytes, scratch: Path) -> None:
     scratch.unlink(missing_ok=True)
     try:
-        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open_private(scratch) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
