@@ -1,4 +1,7 @@
-"""Everything that patches CrewAI or uses a private name of it: one seam to a file, each inert outside a run."""
+"""Everything that patches CrewAI or uses a private name of it: one seam to a file.
+
+Outside a run they change no result. A few still look on there: at listeners, at new subclasses and at stray calls.
+"""
 
 from __future__ import annotations
 
