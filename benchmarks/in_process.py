@@ -68,6 +68,35 @@ class Ours:
         runtime = Runtime({"counting": _counting_flow(steps, size)()}, "state")
         return lambda: expect(runtime.start("counting").output["raw"], str(steps))
 
+    def mailing(self, rows: int) -> Once:
+        from crewai.flow.flow import Flow, start
+        from pydantic import BaseModel
+
+        from crewledger.flows import Runtime, effect
+
+        class Recipient(BaseModel):
+            number: int
+            tags: list[str] = []
+            sent: int = 0
+
+        class Recipients(BaseModel):
+            rows: list[Recipient] = []
+
+        @effect
+        def send(number: int) -> int:
+            return 1
+
+        class Mailing(Flow[Recipients]):
+            @start()
+            def send_all(self) -> int:
+                self.state.rows = [Recipient(number=number) for number in range(rows)]
+                for row in self.state.rows:
+                    row.sent = send(row.number)
+                return sum(row.sent for row in self.state.rows)
+
+        runtime = Runtime({"mailing": Mailing}, "state")
+        return lambda: expect(runtime.start("mailing").output["raw"], str(rows))
+
     def effect(self) -> Once:
         from crewledger.receipts import Ledger
 
@@ -151,6 +180,9 @@ class Dbos:
 
     def flow(self, steps: int, size: int) -> Once:
         return lambda: expect(self._counting(steps, size), steps)
+
+    def mailing(self, rows: int) -> Once:
+        return self.flow(rows, 0)
 
     def effect(self) -> Once:
         """One step, with the cost of its workflow spread over a hundred."""

@@ -19,6 +19,16 @@ def flow(bench: Bench) -> Iterator[Figure]:
     yield Figure(IN_PROCESS, f"A Flow with 1 MB of state over {steps} steps", "ms", large)
 
 
+def mailing(bench: Bench) -> Iterator[Figure]:
+    """One step with an effect for each row of its state, beside as many DBOS steps."""
+    sizes = bench.scaled(200), bench.scaled(2000)
+    cases = [f"mailing:1:{rows}" for rows in sizes]
+    times = {name: bench.in_process(name, *cases) for name in bench.contestants("DBOS")}
+    for case, rows in enumerate(sizes):
+        each = {name: seconds[case] * 1000 / rows for name, seconds in times.items()}
+        yield Figure(IN_PROCESS, f"An effect for each of {rows:,} models in the state", "ms an effect", each)
+
+
 def apply_once(bench: Bench) -> Iterator[Figure]:
     """`Ledger.apply_once` beside a DBOS step."""
     repeats = {US: bench.scaled(2000), "DBOS": bench.scaled(20)}
@@ -33,4 +43,4 @@ def replay(bench: Bench) -> Iterator[Figure]:
         yield Figure(ALONE, f"Resume and replay {calls:,} model calls, median", "ms", {US: seconds * 1000})
 
 
-ROWS = (flow, apply_once, replay)
+ROWS = (flow, mailing, apply_once, replay)

@@ -13,7 +13,7 @@ import importlib
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -64,7 +64,7 @@ class _Refusal(Exception):
         self.place: list[str] = []
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, *, finite: bool, stand_in: Callable[[Any], Tree] | None) -> None:
         self.finite = finite
         self.stand_in = stand_in
@@ -100,12 +100,11 @@ class _Encoder:
         if kind is list:
             return self.items(value)
         if kind is dict and FORM not in value and {str}.issuperset(map(type, value)):
-            return self.fields(value.items())
+            return self.fields(value)
         if kind in _MAPPINGS:
-            return {FORM: _MAPPINGS[kind], "v": self.items(map(list, value.items()))}
+            return {FORM: _MAPPINGS[kind], "v": self.pairs(value)}
         if kind is defaultdict and value.default_factory in _DEFAULT_FACTORIES.values():
-            pairs = self.items(map(list, value.items()))
-            return {FORM: "defaultdict", "v": pairs, "of": value.default_factory.__name__}
+            return {FORM: "defaultdict", "v": self.pairs(value), "of": value.default_factory.__name__}
         if kind in _COLLECTIONS:
             items = self.items(value)
             return {FORM: _COLLECTIONS[kind], "v": items if kind is tuple else sorted(items, key=canonical)}
@@ -128,14 +127,14 @@ class _Encoder:
         if isinstance(value, AnyUrl):
             return {FORM: "url", **named, "v": str(value)}
         if isinstance(value, BaseModel):
-            tree = {FORM: "model", **named, "v": self.fields(members(value).items())}
+            tree = {FORM: "model", **named, "v": self.fields(members(value))}
             if unset := kind.model_fields.keys() - value.model_fields_set:  # type: ignore[attr-defined]
                 tree["unset"] = sorted(unset)
             return tree
         if dataclasses.is_dataclass(kind):
-            return {FORM: "dataclass", **named, "v": self.fields(members(value).items())}
+            return {FORM: "dataclass", **named, "v": self.fields(members(value))}
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
-            return {FORM: "namedtuple", **named, "v": self.fields(value._asdict().items())}
+            return {FORM: "namedtuple", **named, "v": self.fields(value._asdict())}
         return self.refuse(value, f"a {kind.__name__}")
 
     def items(self, values: Iterable[Any]) -> list[Tree]:
@@ -148,9 +147,12 @@ class _Encoder:
             raise
         return trees
 
-    def fields(self, pairs: Iterable[tuple[str, Any]]) -> dict[str, Tree]:
+    def pairs(self, mapping: Mapping[Any, Any]) -> list[Tree]:
+        return self.items(map(list, mapping.items()))
+
+    def fields(self, members: Mapping[str, Any]) -> dict[str, Tree]:
         trees: dict[str, Tree] = {}
-        for name, value in list(pairs):
+        for name, value in list(members.items()):
             try:
                 trees[name] = value if type(value) is str else self.tree(value)
             except _Refusal as refusal:
@@ -169,7 +171,7 @@ def encode(
 ) -> Tree:
     """Return the tree for `value`. A part with no stored form is refused, or replaced by `stand_in(part)`."""
     try:
-        return _Encoder(finite=finite, stand_in=stand_in).tree(value)
+        return Encoder(finite=finite, stand_in=stand_in).tree(value)
     except _Refusal as refusal:
         place = name + "".join(reversed(refusal.place[-12:]))
         raise UnstorableValue(f"{place} is {refusal.what}, which cannot be stored") from None

@@ -11,6 +11,8 @@ from __future__ import annotations
 import copy
 import marshal
 from collections.abc import Callable, Iterator, MutableMapping
+from itertools import compress, count, filterfalse, repeat
+from operator import is_not
 from typing import Any
 
 from crewledger.receipts import UnstorableValue, codec
@@ -23,19 +25,20 @@ _LONG_TEXT = 200
 
 
 def diff(old: Tree, new: Tree, path: Path) -> Iterator[list[Any]]:
-    if _same(old, new):
-        return
+    """Members that are the very same object in both trees, as most are, cost no call."""
     before, after = fields(old), fields(new)
     if before is not None and after is not None and old.get("class") == new.get("class"):
-        yield from (["del", [*path, name]] for name in before if name not in after)
-        for name, value in after.items():
+        yield from (["del", [*path, name]] for name in filterfalse(after.__contains__, before))
+        for name in compress(after, map(is_not, map(before.get, after, repeat(...)), after.values())):
+            value = after[name]
             yield from diff(before[name], value, [*path, name]) if name in before else [["set", [*path, name], value]]
     elif type(old) is type(new) is list and len(new) >= len(old):
-        if not _same(old, new[: len(old)]):
-            for index, item in enumerate(old):
-                yield from diff(item, new[index], [*path, index])
+        for index in compress(count(), map(is_not, old, new)):
+            yield from diff(old[index], new[index], [*path, index])
         if len(new) > len(old):
             yield ["tail", path, len(old), new[len(old) :]]
+    elif _same(old, new):
+        return
     elif type(old) is type(new) is str and len(old) > _LONG_TEXT and new.startswith(old):
         yield ["tail", path, len(old), new[len(old) :]]
     else:

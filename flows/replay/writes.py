@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from crewledger.flows.replay import patches
 from crewledger.flows.replay.patches import Patch
+from crewledger.flows.replay.reencoding import Reencoder
 from crewledger.receipts import UnstorableValue, codec
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class Holder:
     def __init__(self, values: MutableMapping[str, Any], owner: object = None) -> None:
         self.values = values
         self._home = type(owner).__module__.partition(".")[0] if owner else None
+        self._encoder = Reencoder()
         self.lock = threading.RLock()
         #: The steps in flight, if these are a Flow's values.
         self.steps: set[Scope] = set()
@@ -67,7 +69,7 @@ class Holder:
             objects[name,] = value
             members = codec.members(value) if isinstance(value, BaseModel) else value if type(value) is dict else {}
             objects |= {(name, key): member for key, member in list(members.items()) if type(key) is str}
-        trees = codec.encode(list(values.values()), stand_in=self.stand_in)
+        trees = self._encoder.encode(list(values.values()), self.stand_in)
         return Snapshot(dict(zip(values, trees, strict=True)), objects)
 
     def stand_in(self, value: Any) -> codec.Tree:
