@@ -22,7 +22,9 @@ def token() -> None:
 def create(store: Store, name: str, roles: tuple[str, ...], crews: tuple[str, ...]) -> None:
     """Print a new token. Only its hash is stored, so it cannot be shown again."""
     listed = [role.strip().lower() for given in roles for role in given.split(",")]
-    click.echo(store.open(create=True).tokens.create(name, listed, [crew.strip() for crew in crews]))
+    # With a database, this command is no node, and must not tie a folder to that store.
+    jobs = store.open(create=not store.database_url)
+    click.echo(jobs.tokens.create(name, listed, [crew.strip() for crew in crews]))
 
 
 @token.command("list")

@@ -127,6 +127,7 @@ def test_commands_work_on_the_database_and_leave_no_folder(cluster, world, tag, 
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    command("token", "create", "finance", "--role", "approver")
     command("pause")
     node.enqueue(tag, {"a": script(tag, pay=tag)}).raise_for_status()
     assert [job["phase"] for job in json.loads(command("list", "--json"))["jobs"]] == ["queued"]
