@@ -29,7 +29,6 @@ _INCIDENTAL = re.compile(
     """,
     re.VERBOSE,
 )
-_CACHED_LENGTH = 20_000
 
 
 class Fingerprint(NamedTuple):
@@ -40,17 +39,23 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(texts: list[str], *, hint: str = "") -> Fingerprint:
     """A `hint` tells equal requests apart, and may change without making a request another one."""
-    digests = [(_cached_digests if len(text) <= _CACHED_LENGTH else _digests)(text) for text in texts]
+    digests = [_digests(text) for text in texts]
     loose, exact = (hashlib.sha256(b"".join(pair[side] for pair in digests)).hexdigest()[:20] for side in (0, 1))
     return Fingerprint(loose, f"{exact} {hint}".rstrip())
 
 
 def _digests(text: str) -> tuple[bytes, bytes]:
-    loose, exact = (
-        hashlib.sha256(form.encode(errors="replace")).digest() for form in (_INCIDENTAL.sub("*", text), text)
-    )
-    return loose, exact
+    exact = _hash(text)
+    if not (loose := _known_loose(exact)):
+        loose.append(_hash(_INCIDENTAL.sub("*", text)))
+    return loose[0], exact
 
 
-# Each turn of a conversation sends all the earlier messages again.
-_cached_digests = lru_cache(maxsize=4096)(_digests)
+@lru_cache(maxsize=4096)
+def _known_loose(exact: bytes) -> list[bytes]:
+    """Each turn of a conversation sends the earlier messages again. Going by their hashes keeps no text alive."""
+    return []
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()
