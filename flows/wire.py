@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import json
 import math
 from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from crewledger.flows.errors import InvalidRequest
 
 # The gateway stops at 128, and an event or a page wraps a value in a few levels of its own.
 MAX_DEPTH = 100
 
-_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-
 
 def dumps(value: Any) -> str:
-    return _COMPACT.encode(value)
+    return _encoded(value).decode()
 
 
 def size(value: Any) -> int:
-    return len(dumps(value).encode())
+    return len(_encoded(value))
+
+
+def _encoded(value: Any) -> bytes:
+    return to_json(value, inf_nan_mode="null")
 
 
 def text(value: str) -> str:

@@ -6,6 +6,8 @@ CREATE TABLE flow_states (
     flow_uuid   TEXT NOT NULL,
     method_name TEXT NOT NULL,
     timestamp   TEXT NOT NULL,
+    -- A large state without its output. It comes first, as SQLite reads through all that is before a column.
+    brief_json  TEXT,
     state_json  TEXT NOT NULL
 );
 CREATE UNIQUE INDEX idx_flow_states_uuid ON flow_states (flow_uuid);

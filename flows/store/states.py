@@ -25,6 +25,10 @@ from crewledger.receipts.errors import Fenced
 Transition = Callable[[JobState, Transaction], Sequence[Event] | None]
 
 _SELECT = "SELECT jobs.revision, state_json FROM jobs JOIN flow_states ON flow_uuid = state_id"
+_SELECT_BRIEF = (
+    "SELECT COALESCE(brief_json, state_json) AS state_json FROM jobs JOIN flow_states ON flow_uuid = state_id"
+)
+_LARGE_STATE_CHARACTERS = 16 * 1024
 _HAS_CONTENT = "SELECT 1 FROM jobs JOIN inputs USING (state_id) WHERE action_id = ?"
 _TOMBSTONE = "SELECT 1 FROM jobs WHERE action_id = ? AND status = 'archived'"
 
@@ -45,6 +49,10 @@ class States:
             if to_continue and _storable(action_id) and self.database.read(_TOMBSTONE, [action_id]):
                 raise _archived(action_id) from None
             raise
+
+    def brief(self, action_id: str) -> JobState:
+        """A job without its output, which may be many megabytes."""
+        return _without_output(self._one("action_id", action_id, "job", _SELECT_BRIEF))
 
     def by_state_id(self, state_id: str) -> JobState:
         return self._one("state_id", state_id, "Flow state")
@@ -87,8 +95,8 @@ class States:
                 "state_id < ?": before,
             }
         )
-        rows = self.database.read(f"{_SELECT} {clause} ORDER BY state_id DESC LIMIT ?", [*values, limit])
-        return [_parse(row).model_copy(update={"output": None}) for row in rows]
+        rows = self.database.read(f"{_SELECT_BRIEF} {clause} ORDER BY state_id DESC LIMIT ?", [*values, limit])
+        return [_without_output(_parse(row)) for row in rows]
 
     def in_phase(self, phase: str, crew_ids: Sequence[str], limit: int = 1_000_000) -> list[str]:
         """Action ids, oldest first."""
@@ -133,8 +141,9 @@ class States:
             if job.forked_from:
                 note_copy(transaction, job, job.forked_from)
             transaction.execute(
-                "INSERT INTO flow_states (flow_uuid, method_name, timestamp, state_json) VALUES (?, 'admit', ?, ?)",
-                (job.id, _now(), state_json),
+                "INSERT INTO flow_states (flow_uuid, method_name, timestamp, brief_json, state_json) "
+                "VALUES (?, 'admit', ?, ?, ?)",
+                (job.id, _now(), _brief_json(job, state_json), state_json),
             )
             transaction.execute("INSERT INTO inputs (state_id, input_json) VALUES (?, ?)", (job.id, input_json))
             append_events(transaction, job.id, 0, events)
@@ -202,8 +211,8 @@ class States:
 
         self.database.write(write)
 
-    def _one(self, column: str, value: str, what: str) -> JobState:
-        if _storable(value) and (rows := self.database.read(f"{_SELECT} WHERE {column} = ?", [value])):
+    def _one(self, column: str, value: str, what: str, select: str = _SELECT) -> JobState:
+        if _storable(value) and (rows := self.database.read(f"{select} WHERE {column} = ?", [value])):
             return _parse(rows[0])
         raise UnknownId(f"no {what} has the id {value[:300]!r}")
 
@@ -239,13 +248,23 @@ def _save(
     ).rowcount:
         return False
     transaction.execute(
-        "UPDATE flow_states SET method_name = ?, timestamp = ?, state_json = ? WHERE flow_uuid = ?",
-        (step, _now(), state_json, job.id),
+        "UPDATE flow_states SET method_name = ?, timestamp = ?, brief_json = ?, state_json = ? WHERE flow_uuid = ?",
+        (step, _now(), _brief_json(job, state_json), state_json, job.id),
     )
     if reindex and job.uncertain_effects:
         rows = [(job.id, effect.receipt_id) for effect in job.uncertain_effects]
         transaction.executemany("INSERT INTO doubts VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
     return True
+
+
+def _brief_json(job: JobState, state_json: str) -> str | None:
+    large = job.output is not None and len(state_json) > _LARGE_STATE_CHARACTERS
+    return job.model_dump_json(exclude={"output"}) if large else None
+
+
+def _without_output(job: JobState) -> JobState:
+    job.output = None
+    return job
 
 
 def _parse(row: Row) -> JobState:

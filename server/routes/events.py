@@ -68,7 +68,7 @@ async def job_events(request: web.Request, query: EventsQuery) -> web.StreamResp
     context = request.app[CONTEXT]
     streaming = "text/event-stream" in request.headers.get("Accept", "").lower()
     cursor = first_unseen(request, query.cursor) if streaming else query.cursor
-    job = await asyncio.to_thread(context.jobs.states.get, request.match_info["action_id"])
+    job = await asyncio.to_thread(context.jobs.states.brief, request.match_info["action_id"])
     if streaming:
         return await stream_events(request, job, cursor)
     _check_cursor(job, cursor)
@@ -127,8 +127,7 @@ async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator
             at_end = job.status != "running" and (not more or cursor >= job.event_count)
             if at_end or time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 # The job may have been resumed, or archived.
-                job = await watcher.read(context.jobs.states.get, job.action_id)
-                job.output = None
+                job = await watcher.read(context.jobs.states.brief, job.action_id)
             if time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 last_write = time.monotonic()
                 yield b": keep-alive\n\n"

@@ -62,14 +62,17 @@ class Supervisor:
                 )
             if ending == "died":
                 log.warning("the worker of job %r is gone", action_id)
-            return ending, await asyncio.to_thread(
-                self._jobs.recover, action_id, auto_resume=self._settings.auto_resume
-            )
+            return ending, await asyncio.to_thread(self._recover, action_id)
         finally:
             loans.close()
             del self.running[action_id]
             self._stopping.discard(assignment)
             self._changes.notify(action_id)
+
+    def _recover(self, action_id: str) -> JobState:
+        if (job := self._jobs.states.brief(action_id)).status != "running":
+            return job
+        return self._jobs.recover(action_id, auto_resume=self._settings.auto_resume)
 
     def stop(self, action_id: str) -> None:
         """Stop the work of a job that has been fenced. What does not stop in time goes with its worker."""

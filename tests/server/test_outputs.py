@@ -33,6 +33,13 @@ def test_a_long_answer_streams_whole_in_merged_chunks(server, world, tag):
     assert {"chunk_type", "task_index", "task_name", "task_id", "agent_role", "agent_id", "tool_call"} <= set(chunk)
 
 
+def test_a_job_with_a_large_output_is_listed_as_it_is_read(server, tag):
+    output = server.run(tag, {"a": script(tag, words=5000)}).json()
+    view, [listed] = server.settled(tag), server.http.get("/jobs?limit=1").json()["jobs"]
+    assert len(output["raw"]) > 16 * 1024 and view["output"] == output and listed == view | {"output": None}
+    assert server.events(tag)[-1]["data"] == output
+
+
 @pytest.mark.parametrize("crew", ["one", "instance"])
 def test_concurrent_streams_do_not_mix(server, world, tag, crew):
     names = [f"{tag}-{number}" for number in range(6)]
