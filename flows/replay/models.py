@@ -18,6 +18,8 @@ from crewledger.receipts.procedure import Procedure
 
 _CHUNK = {"channel": "llm", "chunk_type": "text", "tool_call": None}
 _NO_TASK = {"task_index": 0, "task_name": "", "task_id": "", "agent_role": "", "agent_id": ""}
+#: The gateway gives up on a stream at 100,000 events or 64 MiB. From here on, a call's text waits for its end.
+_LIVE_EVENTS = 50_000
 
 
 class ModelCall(Scope):
@@ -31,12 +33,15 @@ class ModelCall(Scope):
         self._call_id, self._model = str(record.ref), record.name
         self._fields = _CHUNK | _NO_TASK | self.task | agent
         self._streamed = False
+        self._held: list[str] = []
 
     def stream(self, text: str) -> None:
         if self.run.control.halt and self.run.control.halt.kind == "taken":
             # Raising here is what hangs up on the provider.
             self.check()
-        if text:
+        if text and self.run.job.event_count >= _LIVE_EVENTS:
+            self._held.append(text)
+        elif text:
             self._streamed = True
             self.run.recorder.stream(self._call_id, text, self._fields)
 
@@ -44,6 +49,8 @@ class ModelCall(Scope):
         if isinstance(answer, Exception):
             if self._streamed:
                 self.run.recorder.emit("retracted", {"discard": [self._call_id]})
+        elif self._held:
+            self.run.recorder.stream(self._call_id, "".join(self._held), self._fields)
         elif not self._streamed and isinstance(answer, str | BaseModel):
             text = answer if isinstance(answer, str) else answer.model_dump_json(warnings=False, fallback=str)
             self.run.recorder.stream(self._call_id, text, self._fields)
