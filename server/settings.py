@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import json
 import math
+import os
 import secrets
 import stat
 from collections.abc import Callable
@@ -70,6 +71,12 @@ class _Amount(click.FloatRange):
         return amount
 
 
+class _Path(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """No shell expands the `~` of a variable in a service file, or of `--flag=~/folder`."""
+        return super().convert(os.path.expanduser(value), param, ctx)
+
+
 def setting(name: str, description: str, **options: Any) -> Callable[[Command], Command]:
     flag = name.lower().replace("_", "-")
     declaration = f"--{flag}/--no-{flag}" if isinstance(options.get("default"), bool) else f"--{flag}"
@@ -84,7 +91,7 @@ def setting(name: str, description: str, **options: Any) -> Callable[[Command], 
     )
 
 
-_PATH = click.Path(path_type=Path)
+_PATH = _Path(path_type=Path)
 _LOG_FORMATS = click.Choice(["auto", "json", "text"], case_sensitive=False)
 retention_option = setting(
     "RETENTION_DAYS",

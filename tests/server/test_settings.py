@@ -91,6 +91,12 @@ def test_an_unsafe_training_directory_is_refused(start, tmp_path, name, cause):
     assert ("AIP_CREWAI_TRAINING_DIR" in refusal, cause in refusal) == (True, True), refusal
 
 
+def test_a_tilde_is_the_home_folder_as_it_is_for_a_runtime(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    settings = start("--training-dir=~/training", STATE_FILE="~/state/runs.json")
+    assert (settings.state_dir, settings.training_dir) == (home / "state", home / "training")
+
+
 def test_the_sidecars_defaults(start):
     settings = start(MAX_EVENTS_PER_RUN="junk", CREWS_FILE="the host's")
     assert (settings.host, settings.port, settings.allowed_operations) == ("0.0.0.0", 8090, ("run",))
