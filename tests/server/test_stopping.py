@@ -51,7 +51,8 @@ def start_async(server, action, **body):
 
 
 def stuck_program(server, world, name, **more):
-    server.submit(name, {"a": script(name, tool="run_program", pay=name)}, crew="tools", **more)
+    # On this clock, the time that a new worker takes to start does not count.
+    start_async(server, name, crew_id="tools", input={"a": script(name, tool="run_program", pay=name)}, **more)
     world.reached(f"effect:{name}-child")
     return psutil.Process(int((server.folder / f"{name}.pid").read_text()))
 
