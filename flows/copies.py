@@ -34,10 +34,11 @@ def unshared(crew: Any) -> Any:
     """The crew itself if no job has been given any part of it, and otherwise a copy."""
     with _lock:
         parts = [crew, *_agents(crew), *crew.tasks]
-        if not (used := any(map(_Unused.picture_of, parts))):
+        if not any(map(_Unused.picture_of, parts)):
             for part in parts:
                 _Unused(part)
-    return fresh_copy(crew) if used else _with_own_knowledge(crew)
+            return crew
+    return fresh_copy(crew)
 
 
 def fresh_copy(crew: Any) -> Any:
@@ -68,14 +69,7 @@ def fresh_copy(crew: Any) -> Any:
         fields["knowledge_sources"] = None
     twin = type(crew)(**fields)
     twin.knowledge_sources = source.knowledge_sources
-    return _with_own_knowledge(twin)
-
-
-def _with_own_knowledge(crew: Any) -> Any:
-    from crewledger.flows.seams.knowledge import adopt_knowledge
-
-    adopt_knowledge(crew)
-    return crew
+    return twin
 
 
 def _agents(crew: Any) -> list[Any]:

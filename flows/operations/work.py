@@ -39,10 +39,10 @@ class Work:
         return self.registry.entry(self.scope.run.job.crew_id)
 
     def perform(self, operation: Operation) -> dict[str, Any]:
-        from crewledger.flows.seams.lazy_memory import adopt_memories
+        from crewledger.flows.seams.crews import adopt_stores
         from crewledger.flows.seams.training_files import guidance
 
-        adopt_memories(self.target)
+        adopt_stores(self.target)
         if name := self.entry.artifact:
             # Journaled, so that training the crew again does not change the prompts of a job under way.
             read = partial(artifacts.read, self.artifact_path(name))

@@ -10,6 +10,8 @@ from crewai import Crew
 
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.knowledge import adopt_knowledge
+from crewledger.flows.seams.lazy_memory import adopt_memories
 from crewledger.flows.seams.patching import around
 from crewledger.receipts.procedure import Procedure
 
@@ -18,11 +20,19 @@ def install() -> None:
     around(Crew, ("kickoff", "akickoff"), _kickoff)
 
 
+def adopt_stores(target: Any) -> None:
+    """Give a crew or a Flow that was made at import the stores of the job's registry entry."""
+    adopt_memories(target)
+    if isinstance(target, Crew):
+        adopt_knowledge(target)
+
+
 def _kickoff(scope: Scope, original: Callable[..., Any], crew: Crew, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     body = partial(original, crew, *args, **kwargs)
     if crew.stream:
         # This call returns a stream, whose thread kicks off again.
         return (yield body)
+    adopt_stores(crew)
     inputs = args[0] if args else kwargs.get("inputs")
     inner, record = yield from calls.open_kickoff(scope, "crew", crew.name or "crew", crew, inputs)
     return (yield from calls.enter_container(inner, record, body))

@@ -22,7 +22,7 @@ from pydantic import BaseModel
 
 from crewledger.flows.folders.crew_storage import folder_of
 from crewledger.flows.folders.knowledge_store import Embed, SharedKnowledge, erase, reading_sources
-from crewledger.flows.replay.scope import Scope, current_scope
+from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import around, instead
 from crewledger.receipts.procedure import Procedure
 
@@ -39,13 +39,13 @@ def erase_knowledge(crew_id: str) -> None:
     erase(_file_of(crew_id))
 
 
-def adopt_knowledge(crew: Any) -> None:
+def adopt_knowledge(crew: Crew) -> None:
     """A crew that was made at import, outside any run, has read its sources into the collection of all crews."""
-    stock = crew.knowledge_sources and type(getattr(crew.knowledge, "storage", None)) is KnowledgeStorage
-    if stock and current_scope.get() and _is_default(get_active_rag_config()):
+    stock = type(getattr(crew.knowledge, "storage", None)) is KnowledgeStorage
+    if crew.knowledge_sources and stock and _is_default(get_active_rag_config()):
         # Reading a source adds to its chunks.
         crew.knowledge_sources = [each.model_copy(update={"chunks": [*each.chunks]}) for each in crew.knowledge_sources]
-        crew.create_crew_knowledge()
+        crew.create_crew_knowledge()  # type: ignore[operator]
 
 
 def _resolve(scope: Scope, original: Callable[..., Any], embedder: Any, collection_name: str | None) -> Any:

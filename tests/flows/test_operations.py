@@ -27,6 +27,7 @@ from crewledger.flows import (
     resumable,
 )
 from crewledger.flows.operations.inputs import require_valid
+from crewledger.flows.testing import ScriptedModel
 from support.world import script
 
 
@@ -364,6 +365,27 @@ def test_crews_made_at_import_have_their_own_knowledge(open_runtime, crews):
     assert [found(runtime, crew, "note") for crew in ("left", "right")] == [["left note"], ["right note"]]
     assert runtime.start("left", {"command_type": "knowledge"}, operation="memory_reset").status == "completed"
     assert found(runtime, "right", "note") == ["right note"]
+
+
+def test_so_have_those_that_a_flow_runs(open_runtime, crews):
+    def running(side):
+        memory = Memory(embedder=crews.WordCounts(), llm=ScriptedModel(RuntimeError("memory does without a model")))
+        sources = [StringKnowledgeSource(content=f"{side} fact")]
+        crew = crews.crew_with(memory=memory, knowledge_sources=sources, embedder=crews.EMBEDDER)
+
+        class Runs(Flow):
+            @start()
+            def look(self):
+                crew.kickoff({"a": "Begin"})
+                memory.remember(f"{side} note", scope="/notes", categories=["notes"], importance=0.5)
+                notes = [match.record.content for match in memory.recall("note", scope="/notes", depth="shallow")]
+                return [*notes, *(found["content"] for found in crew.query_knowledge(["fact"]))]
+
+        return Runs
+
+    runtime = open_runtime(left=running("left"), right=running("right"))
+    for side in ("left", "right"):
+        assert json.loads(runtime.start(side).output["raw"]) == [f"{side} note", f"{side} fact"]
 
 
 def test_resetting_one_crews_memory_leaves_anothers(open_runtime, crews):
