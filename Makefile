@@ -5,6 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 READY := .venv/.ready
 API_TESTS := $(patsubst %,tests/server/test_%.py,gateway jobs_api bad_input operations stopping authority)
+STRICT_WARNINGS := 'ignore::DeprecationWarning:crewai\..*' 'error:::crewledger\..*'
 
 .PHONY: demo test test-slow test-strict test-browser test-cluster lint lock bench
 
@@ -24,7 +25,7 @@ test-browser: $(READY)
 # The library without its asserts, and with warnings from its own modules as errors.
 test-strict: $(READY)
 	PYTHONOPTIMIZE=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
-		-o 'filterwarnings=error:::crewledger\..*' tests/receipts tests/flows $(ARGS)
+		-o "filterwarnings=$$(printf '%s\n' $(STRICT_WARNINGS))" tests/receipts tests/flows $(ARGS)
 
 # Needs PostgreSQL's server programs and `temporal`. Without them the tests fail; none is skipped.
 test-cluster: $(READY)
