@@ -367,7 +367,7 @@ def test_crews_made_at_import_have_their_own_knowledge(open_runtime, crews):
     assert found(runtime, "right", "note") == ["right note"]
 
 
-def test_so_have_those_that_a_flow_runs(open_runtime, crews):
+def test_crews_made_at_import_that_flows_run_share_no_store(open_runtime, crews):
     def running(side):
         memory = Memory(embedder=crews.WordCounts(), llm=ScriptedModel(RuntimeError("memory does without a model")))
         sources = [StringKnowledgeSource(content=f"{side} fact")]
