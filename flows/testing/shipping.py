@@ -100,7 +100,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             id(value): f"{module_name}:{name}"
             # Oldest last, so that the module that made a value wins over those that imported it.
             for module_name, module in reversed(sys.modules.copy().items())
-            if module_name != "__main__" and getattr(module, "__dict__", {}).get("__file__")
+            # A script is also loaded as `__mp_main__`, and the new process has it under neither name.
+            if module is not sys.modules["__main__"] and getattr(module, "__dict__", {}).get("__file__")
             for name, value in vars(module).copy().items()
             if type(value) in (object, ContextVar) or BaseModel in type(value).__mro__
         }

@@ -106,13 +106,18 @@ def _live(plan: Plan, folder: Path, tally: Tally, aim: Point | None, *, first: b
             trial.stops.append(job)
             plan.on_stop(runtime, job)
             job = runtime.recover(ACTION_ID)
-            if job == trial.stops[-1]:
+            if job == trial.stops[-1] or _is_stuck(job, trial.stops[-1]):
                 break
         errors = [entry.error for entry in runtime.inspect(ACTION_ID).timeline if entry.error]
     trial.job, trial.traceback = job, errors[-1].traceback if errors else ""
     if job.status == "completed":
         trial.output = (plan.output or _answers)(job)
     (folder / "trial").write_bytes(pickle.dumps(trial))
+
+
+def _is_stuck(job: Job, before: Job) -> bool:
+    """A resume that meets the same drift or the same lost value will meet it for ever."""
+    return bool(job.error and job.error == before.error and job.error.type in ("ReplayDrift", "UnstorableValue"))
 
 
 def _answers(job: Job) -> object:

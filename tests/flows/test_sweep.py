@@ -4,11 +4,13 @@ import asyncio
 import getpass
 import os
 import sqlite3
+import sys
 import threading
 import urllib.request
 import uuid
 from contextlib import closing
 from pathlib import Path
+from types import ModuleType
 
 import httpx
 import pytest
@@ -238,6 +240,31 @@ def test_a_recovery_that_hangs_is_wrong_and_shows_where():
     report = sweep(one_step(hangs_the_second_time), points="after-step", check=False)
 
     assert "hangs_the_second_time" in report.wrong[0].reason
+
+
+def test_a_review_gives_up_on_a_stop_that_no_resume_can_clear():
+    class Unstorable(Flow):
+        @start()
+        def work(self):
+            self.state["lock"] = threading.Lock()
+
+        @listen(work)
+        def finish(self):
+            pass
+
+    [outcome] = sweep(Unstorable, points="before-step:finish", on_stop=review, check=False)
+
+    assert (outcome.job.error.type, len(outcome.reviews)) == ("UnstorableValue", 2)
+
+
+def test_a_script_may_sweep_a_tool_that_it_holds(monkeypatch):
+    script = ModuleType("__main__")
+    script.__file__, script.refund = "script.py", tool("pay")(pay.func)
+    for name in ("__main__", "__mp_main__"):
+        monkeypatch.setitem(sys.modules, name, script)
+    refund = script.refund
+
+    assert sweep(lambda: crew_of(call("pay", name="a"), "{results}", tools=[refund]), points="after-receipt").recovered
 
 
 def test_a_clean_run_that_fails_is_an_error_with_its_traceback():
