@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,11 @@ from crewai.tools.mcp_tool_wrapper import MCPToolWrapper
 from crewai.tools.tool_failure import ToolFailure, ToolFailureReason
 
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.seams.patching import instead
+from crewledger.flows.seams.patching import around, instead
 from crewledger.receipts import NotApplied
 from crewledger.receipts.procedure import Procedure, drive
+
+_error_replies: ContextVar[list[Any] | None] = ContextVar("crewledger_mcp_errors", default=None)
 
 
 class McpToolError(Exception):
@@ -26,7 +29,7 @@ def install() -> None:
     MCPNativeTool._extract_content  # noqa: B018
     MCPToolWrapper._execute_tool_with_timeout  # noqa: B018
     instead(MCPNativeTool, "_run", partial(_once, _send))
-    instead(MCPToolWrapper, "_run", partial(_once, lambda tool, given: tool._execute_tool_with_timeout(**given)))
+    instead(MCPToolWrapper, "_run", partial(_once, _send_to_address))
 
 
 def shown_name(tool: Any) -> str:
@@ -36,8 +39,10 @@ def shown_name(tool: Any) -> str:
     return f"mcp_{hashlib.sha256(tool.server_name.encode()).hexdigest()[:6]}_{tool.original_tool_name}"
 
 
-def as_failure(tool: Any, error: McpToolError) -> ToolFailure:
+def as_failure(tool: Any, error: McpToolError) -> ToolFailure | str:
     """What CrewAI gives for such an error."""
+    if isinstance(tool, MCPToolWrapper):
+        return str(error)
     details = {"server": tool.server_name, "tool": tool.original_tool_name}
     return ToolFailure(message=str(error), reason=ToolFailureReason.MCP_ERROR, details=details)
 
@@ -47,6 +52,30 @@ def _once(send: Callable[..., Any], scope: Scope, original: Callable[..., Any], 
         return (yield partial(send, tool, arguments))
 
     return drive(sending()) if scope.kind == "effect" else original(tool, **arguments)
+
+
+async def _send_to_address(tool: Any, arguments: dict[str, Any]) -> Any:
+    """For a server given as a URL, CrewAI drops the flag that marks a reply as an error."""
+    from mcp import ClientSession
+
+    if not hasattr(ClientSession.call_tool, "__wrapped__"):
+        around(ClientSession, "call_tool", _note_error)
+    errors: list[Any] = []
+    token = _error_replies.set(errors)
+    try:
+        text = await tool._execute_tool_with_timeout(**arguments)
+    finally:
+        _error_replies.reset(token)
+    if errors:
+        raise McpToolError(text)
+    return text
+
+
+def _note_error(_: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    reply = yield partial(original, *args, **kwargs)
+    if reply.isError and (errors := _error_replies.get()) is not None:
+        errors.append(reply)
+    return reply
 
 
 async def _send(tool: Any, arguments: dict[str, Any]) -> Any:

@@ -1,7 +1,8 @@
-"""An MCP server that writes each payment to the file it is given. It serves stdio."""
+"""An MCP server that writes each payment to the file it is given. It serves stdio or HTTP."""
 
 import json
 import sys
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 TOOL = {
@@ -11,8 +12,8 @@ TOOL = {
 }
 
 
-def pay(name):
-    with Path(sys.argv[1]).open("a") as payments:
+def pay(file, name):
+    with Path(file).open("a") as payments:
         print(name, file=payments)
     failed = name == "fails"
     return {
@@ -21,20 +22,35 @@ def pay(name):
     }
 
 
-def result_of(method, parameters):
+def result_of(file, method, parameters):
     if method == "initialize":
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "bank", "version": "1"}}
         return about | {"protocolVersion": parameters["protocolVersion"]}
-    return pay(**parameters["arguments"]) if method == "tools/call" else {"tools": [TOOL]}
+    return pay(file, **parameters["arguments"]) if method == "tools/call" else {"tools": [TOOL]}
+
+
+def reply_to(file, request):
+    result = result_of(file, request["method"], request.get("params"))
+    return json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result})
+
+
+class OverHttp(BaseHTTPRequestHandler):
+    def __init__(self, file, *connection):
+        self.file = file
+        super().__init__(*connection)
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        reply = reply_to(self.file, request).encode() if "id" in request else b""
+        self.send_response(200 if reply else 202)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
 
 
 if __name__ == "__main__":
     # The protocol is spoken by hand because each call starts a server, and the SDK takes a second to import.
     for request in map(json.loads, sys.stdin):
         if "id" in request:
-            reply = {
-                "jsonrpc": "2.0",
-                "id": request["id"],
-                "result": result_of(request["method"], request.get("params")),
-            }
-            print(json.dumps(reply), flush=True)
+            print(reply_to(sys.argv[1], request), flush=True)

@@ -1,15 +1,20 @@
 """Tools of an MCP server, which runs as a process of its own and keeps its own count."""
 
 import re
+import threading
+from functools import partial
+from http.server import ThreadingHTTPServer
 
-from crewai.mcp import client
+import pytest
+from crewai.mcp import MCPServerHTTP, client
 from crewai.tools.mcp_tool_wrapper import MCPToolWrapper
 
 from crewledger.flows import Entry
 from crewledger.flows.testing import happened
+from support import mcp_bank
 from support.lab import answer, stop
 from support.shapes.crews import mcp_crew
-from support.shapes.parts import clerk, crew_of, pays
+from support.shapes.parts import clerk, crew_of, pay, pays
 
 
 def payments(lab):
@@ -62,3 +67,30 @@ def test_a_call_to_a_server_named_by_its_address_is_not_sent_again_either(lab):
     job = lab.start(target)
 
     assert (lab.happened, len(job.uncertain_effects)) == (["sent"], 1)
+
+
+@pytest.fixture
+def http_bank(lab):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(mcp_bank.OverHttp, lab.folder / "payments"))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield f"http://127.0.0.1:{server.server_port}/mcp"
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("given_as", ["configuration", "address"])
+def test_over_http_a_call_is_sent_once_and_a_reported_error_stays_uncertain(lab, http_bank, given_as):
+    def target():
+        if given_as == "address":
+            # What CrewAI makes of an address, which it takes only if that begins with https.
+            remote = MCPToolWrapper({"url": http_bank}, "pay", {"args_schema": pay.args_schema}, "bank")
+        else:
+            [remote] = clerk("idle").get_mcp_tools([MCPServerHTTP(url=http_bank)])
+        remote.name = "pay"
+        return crew_of(clerk(pays("fails", "a", "fails", "b"), remote))
+
+    lab.start(target, kill="after-receipt")
+    job = lab.recover()
+
+    assert re.fullmatch("no reply from the bank, paid a, .*was not performed again.*, paid b", answer(job))
+    assert (payments(lab), len(job.uncertain_effects)) == (["fails", "a", "b"], 1)
