@@ -4,6 +4,7 @@ A patch is a list of operations, each safe to apply twice:
     ["set", path, tree]            ["del", path]
     ["tail", path, index, tree]    a list or string goes on differently from `index`
     ["own", path]                  another object took this place, so the one there must not be changed in place
+    ["same", path, other path]     both places hold one object
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from __future__ import annotations
 import copy
 import marshal
 from collections.abc import Callable, Iterator, MutableMapping
+from functools import reduce
 from itertools import compress, count, filterfalse, repeat
 from operator import is_not
 from typing import Any
@@ -49,10 +51,11 @@ def apply(patch: Patch, root: MutableMapping[str, Any], decode: Callable[[Tree],
     """Change live objects in place, so that code which holds on to one of them sees the change."""
     for operation, path, *operands in patch:
         try:
-            parent: Any = root
-            for part in path[:-1]:
-                parent = member(parent, part)
-            _apply_one(operation, parent, path[-1], [*operands[:-1], *map(decode, operands[-1:])])
+            parent = reduce(member, path[:-1], root)
+            if operation == "same":
+                _assign(parent, path[-1], reduce(member, operands[0], root))
+            else:
+                _apply_one(operation, parent, path[-1], [*operands[:-1], *map(decode, operands[-1:])])
         except (UnstorableValue, LookupError, AttributeError, TypeError) as error:
             cause = error if isinstance(error, UnstorableValue) else "it no longer has the recorded shape"
             raise UnstorableValue(f"{'.'.join(map(str, path))} cannot be restored, as {cause}") from error

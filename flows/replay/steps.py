@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from crewledger.flows.replay import calls, outcomes, patches
+from crewledger.flows.replay import calls, links, outcomes, patches
 from crewledger.flows.replay.control import review
 from crewledger.flows.replay.journal import Weight
 from crewledger.flows.replay.scope import POLL, Scope
@@ -23,6 +23,9 @@ from crewledger.flows.replay.writes import Holder, Snapshot, Watch
 from crewledger.flows.store.records import Record
 from crewledger.receipts import UnstorableValue, codec
 from crewledger.receipts.procedure import drive_async
+
+#: The parts of a step's record that change the Flow's values, in the order in which they are put back.
+_CHANGES = ("parted", "patch", "joined")
 
 
 @dataclass(eq=False)
@@ -52,10 +55,11 @@ class Steps:
         earlier.sort(key=lambda step: step.ended or 0, reverse=True)
         #: Steps that ended in an earlier attempt and have not been handed back yet; the next is last.
         self._turns = [step for step in earlier if step.ended and not step.body.get("cancelled")]
-        self._patches = [step for step in earlier if step.finished and "patch" in step.body]
+        self._patches = [step for step in earlier if step.finished and step.body.keys() & set(_CHANGES)]
         self._turn_passed = asyncio.Event()
         self._opened = False
         self._base: Snapshot | None = None
+        self._links: links.Links = {}
         self._unrecorded: list[_Step] = []
 
     async def take(
@@ -108,15 +112,21 @@ class Steps:
         if self._opened:
             return
         self._opened = True
-        self._base = self._holder.snapshot()
+        opening = self._baseline()
         if "opening" not in self._record.body:
             with self._run.lock:
-                self._record.body["opening"] = patches.unwatched(self._base.tree["state"])
+                self._record.body["opening"] = patches.unwatched(opening.tree["state"])
                 self._run.recorder.put(self._record)
             return
-        patch = patches.diff(self._base.tree["state"], self._record.body["opening"], ["state"])
+        patch = patches.diff(opening.tree["state"], self._record.body["opening"], ["state"])
         # What could not be stored stays as this attempt built it.
         self._apply(self._record, [op for op in patch if '{"$":"opaque"' not in codec.dumps(op)])
+
+    def _baseline(self) -> Snapshot:
+        """What the changes of the next steps are measured from."""
+        if self._base is None:
+            self._base, self._links = self._holder.snapshot(), links.find(self._holder.values)[0]
+        return self._base
 
     async def _replay(self, record: Record) -> Any:
         if record.body.get("cancelled"):
@@ -133,7 +143,7 @@ class Steps:
     def _begin(self, key: str, name: str, earlier: Record | None, repeatable: bool) -> _Step:
         run = self._run
         self._restore_up_to(None)
-        self._base = self._base or self._holder.snapshot()
+        self._baseline()
         with run.lock:
             record = run.begin(key, "step", name, repeatable=repeatable)
             if earlier and earlier in self._turns:
@@ -217,12 +227,15 @@ class Steps:
         self._unrecorded = [step for step in self._unrecorded if step not in group]
         run = self._run
         run.boundary("before-save", group[-1].record)
+        linked, places = links.find(self._holder.values, [step.result for step in group])
+        left = ({"patch": patch} if patch else {}) | links.changes(self._links, patch, linked)
+        self._links = linked
         with run.lock:
             tick = run.journal.tick()
-            for step in group:
-                shared: dict[str, Any] = {"group": tick, **({"patch": patch} if step is group[-1] and patch else {})}
-                if path := now.path_of(step.result):
-                    shared["held_at"] = path
+            for step, place in zip(group, places, strict=True):
+                shared: dict[str, Any] = {"group": tick, **(left if step is group[-1] else {})}
+                if place:
+                    shared["held_at"] = list(place)
                 failure = {"error": step.record.body["error"]} if "error" in step.record.body else {}
                 run.finish(step.record, step.outcome | shared | failure)
                 if not failure and not step.cancelled:
@@ -232,7 +245,7 @@ class Steps:
     def _restore_up_to(self, group: int | None) -> None:
         while self._patches and (group is None or self._patches[-1].body["group"] <= group):
             record = self._patches.pop()
-            self._apply(record, record.body["patch"])
+            self._apply(record, [op for name in _CHANGES for op in record.body.get(name, ())])
 
     def _apply(self, record: Record, patch: patches.Patch) -> None:
         try:

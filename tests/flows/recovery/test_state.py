@@ -97,6 +97,34 @@ def test_changes_to_an_object_of_the_users_are_made_again_though_it_cannot_be_st
     assert (b"tea" in stored, b"never written down" in stored) == (True, False)
 
 
+@resumable
+class Shared(Flow):
+    @start()
+    def fill(self):
+        self.state["items"] = items = [{"name": name, "done": []} for name in "abcd"]
+        self.state.update(current=items[0], chosen=items[1:3], dropped=items[3])
+        return items[2]
+
+    @listen(fill)
+    def part(self, returned):
+        self.state["items"][3] = {"name": "e", "done": []}
+        self.state["chosen"] = [*self.state["chosen"], self.state["dropped"]]
+        return returned
+
+    @listen(part)
+    def mark(self, returned):
+        send("ready")
+        for mark, item in enumerate([self.state["current"], self.state["chosen"][0], returned, self.state["dropped"]]):
+            item["done"].append(mark)
+        return [[f"{item['name']}{item['done']}" for item in self.state[name]] for name in ("items", "chosen")]
+
+
+def test_an_object_that_skipped_steps_left_in_two_places_is_still_one_object(lab):
+    lab.start(Shared, kill="after-receipt")
+
+    assert json.loads(answer(lab.recover())) == [["a[0]", "b[1]", "c[2]", "e[]"], ["b[1]", "c[2]", "d[3]"]]
+
+
 class Overlapping(Flow[Books]):
     @start()
     async def quick(self):
