@@ -43,8 +43,8 @@ class Run:
         self.seen: set[str] = set()
         self.unstored: dict[str, Any] = {}
         self.write_order = WriteOrder(journal, self.seen)
-        #: The holders of the fields of tool objects, by the labels and identities of those.
-        self.tool_holders: dict[tuple[tuple[str, int], ...], Holder] = {}
+        #: The holders of the fields of tools and the like, by the labels and identities of those.
+        self.field_holders: dict[tuple[tuple[str, int], ...], Holder] = {}
         self._earlier_failures = frozenset(journal.retries)
         #: Operation ids of this job's effects that raised, by name and payload hash.
         self.raised_effects: dict[tuple[str, str], str] = {}

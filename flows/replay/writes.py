@@ -36,11 +36,6 @@ class Snapshot:
         replaced = (path for path in inside if self.objects.get(path) is not later.objects.get(path))
         return [["own", list(path)] for path in sorted(replaced, key=len)] + patch
 
-    def path_of(self, value: Any) -> list[str] | None:
-        """Where a changeable object is held, if it is one of those near the top."""
-        paths = (list(path) for path, held in self.objects.items() if held is value)
-        return next(paths, None) if isinstance(value, list | dict | set | BaseModel) else None
-
     def digest(self, path: list[Any]) -> str:
         tree: codec.Tree = self.tree
         for part in path:
@@ -159,16 +154,19 @@ def restore_writes(holders: tuple[Holder, ...], writes: list[list[dict[str, Any]
 def _by_identity(value: Any, home: str | None, depth: int = _WATCHED_DEPTH) -> codec.Tree:
     """An object with no stored form cannot be made again, but changes to the user's own can be made to it again."""
     tree = codec.opaque(value) | {"class": id(value)}
-    ancestry = (kind for kind in type(value).__mro__ if kind not in (object, ABC, Generic))
-    if depth and hasattr(value, "__dict__") and all(_is_the_users(kind.__module__, home) for kind in ancestry):
+    if depth and hasattr(value, "__dict__") and is_the_users(type(value), home):
         # Private attributes are where clients keep their connections and tokens.
         public = {name: member for name, member in vars(value).copy().items() if not name.startswith("_")}
         tree["watched"] = codec.encode(public, stand_in=partial(_by_identity, home=home, depth=depth - 1))
     return tree
 
 
+def is_the_users(kind: type, home: str | None) -> bool:
+    return all(_is_users_module(base.__module__, home) for base in kind.__mro__ if base not in (object, ABC, Generic))
+
+
 @cache
-def _is_the_users(module: str, home: str | None) -> bool:
+def _is_users_module(module: str, home: str | None) -> bool:
     """Whether a module is in the same package as the user's Flow or crew, or else is not installed at all."""
     file = getattr(sys.modules.get(module), "__file__", None)
     installed = file is None or "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))

@@ -16,7 +16,7 @@ from crewledger.flows.replay import calls
 from crewledger.flows.replay.conduct import conduct_of
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.replay.writes import Holder
-from crewledger.flows.seams import held_tools
+from crewledger.flows.seams import held_objects
 from crewledger.flows.seams.patching import instead, wrapped
 from crewledger.receipts.procedure import Procedure
 
@@ -90,7 +90,7 @@ def _record(scope: Scope, callback: Callable[..., Any], /, *args: Any, **kwargs:
         getattr(function, "__name__", type(function).__name__),
         functools.partial(callback, *args, **kwargs),
         repeatable=bool(conduct_of(function) or conduct_of(owner)),
-        holders=(*holders, *held_tools.of_code(scope, owner, [function])),
+        holders=(*holders, *held_objects.of_callback(scope, owner, function)),
     )
 
 

@@ -15,7 +15,7 @@ from crewledger.flows.replay.conduct import conduct_of
 from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.replay.steps import Steps
 from crewledger.flows.replay.writes import Holder
-from crewledger.flows.seams import held_tools
+from crewledger.flows.seams import held_objects
 from crewledger.flows.seams.patching import around, instead, require_private
 from crewledger.receipts.procedure import Procedure
 
@@ -81,7 +81,7 @@ def _kickoff(scope: Scope, original: Callable[..., Any], flow: Any, /, *args: An
         return (yield body)
     inputs = args[0] if args else kwargs.get("inputs")
     inner, record = yield from calls.open_kickoff(scope, "flow", flow._definition.name, flow, inputs)
-    tools = held_tools.of_code(inner, flow, flow._methods.values())
+    tools = held_objects.of_flow(inner, flow, flow._methods.values())
     inner.steps = steps = Steps(inner, record, Holder(_Values(flow), flow), tools)
 
     async def run() -> Any:

@@ -24,7 +24,7 @@ from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.run import gated_in_some_run, note_stray_call
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.seams import held_tools
+from crewledger.flows.seams import held_objects
 from crewledger.flows.seams.mcp_calls import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.flows.seams.reading_tools import only_reads
@@ -98,7 +98,7 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
         raise errors[id(tool)]
     _require_allowed(scope, tool)
     conduct = _conduct(scope, tool, function)
-    fields = held_tools.of_tool(scope, tool)
+    fields = held_objects.of_tool(scope, tool)
     try:
         if conduct.kind != "resumable":
             return (yield from tool_call(scope, shown_name(tool), conduct, function, args, kwargs, tool, fields))

@@ -1,17 +1,16 @@
-"""What tool objects keep in fields of their own: a counter, a cart, a cursor.
+"""What a tool, or an object that a callback holds, keeps in its fields: a counter, a cart, a task's description.
 
-Unlike a Flow, a tool may outlive its job and serve others. So a write is put back only where it finds what it found.
+Unlike a Flow, it may outlive its job and serve others. So a write is put back only where it finds what it found.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
-from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from pydantic import BaseModel, SecretBytes, SecretStr
+from pydantic import SecretBytes, SecretStr
 
 from crewledger.flows.replay import patches
 from crewledger.flows.replay.control import review
@@ -20,39 +19,41 @@ from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.replay.writes import Holder, Snapshot
 from crewledger.receipts import codec
 
+FieldsOf = Callable[[Any], dict[str, Any]]
+
 _FIRST_USER = "_crewledger_first_user"
 _UNSTORED, _CONNECTION = '{"$":"opaque"', "<connection>"
 
 
-def own_fields(tool: BaseModel, base: type[BaseModel]) -> dict[str, Any]:
-    """All but CrewAI's own, ours, and those that are worked out again when they are missing."""
-    held = vars(tool) | (tool.__pydantic_extra__ or {}) | (tool.__pydantic_private__ or {})
-    return {
-        name: held[name]
-        for name in sorted(held.keys() - base.model_fields.keys() - base.__private_attributes__.keys())
-        if "crewledger" not in name and not isinstance(vars(type(tool)).get(name), cached_property)
-    }
+def attributes(subject: Any) -> dict[str, Any]:
+    return {name: value for home in _homes(subject) for name, value in home.copy().items()}
 
 
-def holders_for(scope: Scope, tools: dict[str, BaseModel], base: type[BaseModel]) -> tuple[Holder, ...]:
-    """One holder for these tools, by their labels, that lasts as long as the run."""
-    if not tools:
+def holders_for(scope: Scope, subjects: dict[str, Any], fields_of: FieldsOf) -> tuple[Holder, ...]:
+    """One holder for these objects, by their labels, that lasts as long as the run."""
+    if not subjects:
         return ()
-    key = tuple((label, id(tool)) for label, tool in tools.items())
+    key = tuple((label, id(subject)) for label, subject in subjects.items())
     with scope.run.lock:
-        if key not in scope.run.tool_holders:
-            scope.run.tool_holders[key] = _ToolHolder(scope, _Fields(tools, base))
-        return (scope.run.tool_holders[key],)
+        if key not in scope.run.field_holders:
+            scope.run.field_holders[key] = _FieldHolder(scope, _Fields(subjects, fields_of))
+        return (scope.run.field_holders[key],)
+
+
+def _homes(subject: Any) -> list[dict[str, Any]]:
+    """Where an object keeps its attributes: its own, and pydantic's extra and private ones."""
+    homes = (getattr(subject, name, None) for name in ("__dict__", "__pydantic_extra__", "__pydantic_private__"))
+    return [home if type(home) is dict else {} for home in homes]
 
 
 class _Fields(MutableMapping[str, Any]):
-    """The fields of several tools, each under `label.field`."""
+    """The fields of several objects, each under `label.field`."""
 
-    def __init__(self, tools: dict[str, BaseModel], base: type[BaseModel]) -> None:
-        self.tools, self._base = tools, base
+    def __init__(self, subjects: dict[str, Any], fields_of: FieldsOf) -> None:
+        self.subjects, self._fields_of = subjects, fields_of
 
     def __iter__(self) -> Iterator[str]:
-        return (f"{label}.{name}" for label, tool in self.tools.items() for name in own_fields(tool, self._base))
+        return (f"{label}.{name}" for label, subject in self.subjects.items() for name in self._fields_of(subject))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -71,23 +72,22 @@ class _Fields(MutableMapping[str, Any]):
 
     def _home(self, key: str) -> tuple[dict[str, Any], str]:
         label, _, name = key.rpartition(".")
-        tool = self.tools[label]
-        private, extra = tool.__pydantic_private__ or {}, tool.__pydantic_extra__ or {}
-        if name in private or name in tool.__private_attributes__:
+        own, extra, private = _homes(subject := self.subjects[label])
+        if name in private or name in getattr(subject, "__private_attributes__", ()):
             return private, name
-        return extra if name in extra else vars(tool), name
+        return extra if name in extra else own, name
 
 
-class _ToolHolder(Holder):
+class _FieldHolder(Holder):
     def __init__(self, scope: Scope, fields: _Fields) -> None:
-        super().__init__(fields, next(iter(fields.tools.values())))
-        self._scope, self._tools = scope, fields.tools
+        super().__init__(fields, next(iter(fields.subjects.values())))
+        self._scope, self._subjects = scope, fields.subjects
         attempt = (scope.run.job.id, scope.run.job.attempt)
-        #: The tools that no other attempt has used.
+        #: The objects that are known not to have served another attempt.
         self._unused = {
             label
-            for label, tool in fields.tools.items()
-            if (tool.__pydantic_private__ or {}).setdefault(_FIRST_USER, attempt) == attempt
+            for label, subject in fields.subjects.items()
+            if (private := _homes(subject)[-1]) and private.setdefault(_FIRST_USER, attempt) == attempt
         }
         #: Places that replay may write to. Calls that ran side by side each saw them at another moment.
         self._in_step: set[tuple[str, ...]] = set()
@@ -104,7 +104,9 @@ class _ToolHolder(Holder):
         return {"patch": patch, "found": [found[_place(op)] for op in patch]}
 
     def to_put_back(self, part: dict[str, Any]) -> Patch:
-        recorded = [pair for pair in zip(part["patch"], part["found"], strict=True) if _label(pair[0]) in self._tools]
+        recorded = [
+            pair for pair in zip(part["patch"], part["found"], strict=True) if _label(pair[0]) in self._subjects
+        ]
         if unsure := [(op, found) for op, found in recorded if not self._is_in_step(op)]:
             now = _digests(self.snapshot(), [op for op, _ in unsure])
             fitting = (op for op, found in unsure if now[_place(op)] == found or self._harms_no_other_job(op))
@@ -122,7 +124,7 @@ class _ToolHolder(Holder):
         return any(place[: depth + 1] in self._in_step for depth in range(len(place)))
 
     def _harms_no_other_job(self, op: list[Any]) -> bool:
-        """A new tool's fields are this job's, but the objects in them may still be shared."""
+        """A new object's fields are this job's, but the objects in them may still be shared."""
         if _label(op) not in self._unused:
             return False
         if op[0] == "tail":
@@ -133,10 +135,10 @@ class _ToolHolder(Holder):
     def _stop_unless_dispensable(self, op: list[Any]) -> None:
         """A tool that finds its connection missing opens another. Any other value may have been its data."""
         text, field = codec.dumps(op), op[1][0]
-        waiver = f"tool field {field}"
+        waiver = f"field {field}"
         if text.count(_UNSTORED) > text.count(_CONNECTION) and waiver not in self._scope.run.job.waived:
             message = (
-                f"skipped work left a value in the tool field {field} that cannot be stored; "
+                f"skipped work left a value in the field {field} that cannot be stored; "
                 "resume the job to go on without it, or fork from before that work"
             )
             (current_scope.get() or self._scope).abort(review("UnstorableValue", message, waiver=waiver))

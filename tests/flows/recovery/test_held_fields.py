@@ -1,4 +1,4 @@
-"""Tool objects that keep data in fields of their own."""
+"""Tools that keep data in fields of their own, and the objects that a callback changes."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import threading
 from typing import Any
 
 import pytest
+from crewai import Crew
 from crewai.flow.flow import Flow, listen, start
 from crewai.tools import BaseTool
 from pydantic import PrivateAttr
@@ -14,7 +15,7 @@ from pydantic import PrivateAttr
 from crewledger.flows import Runtime, read_only, resumable
 from crewledger.flows.testing import ScriptedModel, call
 from support.lab import answer, first_time, stop
-from support.shapes.parts import clerk, crew_of, one_step, pays, send
+from support.shapes.parts import clerk, crew_of, one_step, pays, send, task
 
 
 class Cart(BaseTool):
@@ -79,6 +80,51 @@ def test_a_skipped_callback_leaves_a_tool_as_it_did(lab):
     lab.start(target, kill="before-model")
 
     assert answer(lab.recover()) == "1 +a a"
+
+
+class Collector:
+    def __init__(self):
+        self.answers = []
+
+    def add(self, output):
+        self.answers.append(output.raw)
+
+    def report(self, result):
+        result.raw = " ".join(self.answers)
+        return result
+
+
+def test_a_skipped_callback_leaves_its_object_and_the_tasks_and_agents_that_it_steered(lab):
+    def target():
+        def repeat(messages):
+            return "+".join(word for word in ("first", "Hurried") if word in str(messages)) or "first"
+
+        agent, collector = clerk([repeat]), Collector()
+        later = task(agent, "Go on from", context=[])
+
+        def steer(output):
+            later.description += f" {output.raw}"
+            agent.backstory = "Hurried"
+
+        tasks = [task(agent, callback=steer), later]
+        return Crew(
+            agents=[agent], tasks=tasks, task_callback=collector.add, after_kickoff_callbacks=[collector.report]
+        )
+
+    lab.start(target, kill="before-model", nth=2)
+
+    assert answer(lab.recover()) == "first first+Hurried"
+
+
+def test_a_skipped_callback_that_gave_an_agent_another_model_is_named(lab):
+    def target():
+        crew = crew_of(agent := clerk("old"))
+        crew.before_kickoff_callbacks = [lambda inputs: setattr(agent, "llm", ScriptedModel("new")) or inputs]
+        return crew
+
+    lab.start(target, kill="before-model")
+
+    assert "a value in the field agent.llm that cannot be stored" in stop(lab.recover())
 
 
 def test_calls_that_ran_side_by_side_each_leave_their_part(lab):
@@ -151,7 +197,7 @@ def test_a_connection_that_a_tool_opened_is_left_for_it_to_open_again(lab):
 def test_any_other_value_that_cannot_be_stored_is_named_and_a_resume_goes_on_without_it(lab):
     lab.start(lambda: crew_of(clerk(pays("a", "b"), Lazy(make=object))), kill="after-receipt")
 
-    assert stop(lab.recover()).startswith("UnstorableValue: skipped work left a value in the tool field Lazy._made")
+    assert stop(lab.recover()).startswith("UnstorableValue: skipped work left a value in the field Lazy._made")
     assert answer(lab.resume()) == "1 object, 2 object"
     assert lab.facts("left") == ["pay(name='a')", "pay(name='b')"]
 
