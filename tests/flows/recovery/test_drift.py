@@ -1,24 +1,26 @@
 """A run that is no longer the recorded one stops and says how. One that only looks different goes on."""
 
 import asyncio
+import time
 import uuid
+from types import SimpleNamespace
 
 import pytest
 from crewai.flow.flow import Flow, listen, start
 
 from crewledger.flows import effect, read_only, resumable
-from crewledger.flows.replay import scope
+from crewledger.flows.replay import run, scope
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.testing import ScriptedModel, call, happened
 from support.lab import answer, die, first_time, stop
 from support.shapes.parts import FunctionRunner, bank, clerk, crew_of, one_step, pays
 
 
-def impatient(build, seconds=0.01):
+def impatient(build):
     """Shortens the wait for a call that is not going to come."""
 
     def target():
-        scope.PATIENCE = seconds
+        scope.PATIENCE = 0.01
         return build()
 
     return target
@@ -119,6 +121,8 @@ def test_a_call_that_had_not_begun_does_not_take_the_answer_of_one_like_it(lab):
 
     async def work(_):
         first = first_time("attempt")
+        # The wait ends when the record is claimed, however slow the machine.
+        scope.HEAD_START = 200
 
         async def ask(order, turn):
             await asyncio.sleep(200 * (first and order == late))
@@ -147,14 +151,18 @@ def test_a_worker_that_is_slow_to_reach_its_recorded_call_is_waited_for(lab):
             return await asyncio.to_thread(pay, "early")
 
         async def late():
-            await asyncio.sleep(0.5)
+            if first:
+                # The journal says that this call came minutes after the other.
+                run.time = SimpleNamespace(time=lambda: time.time() + 200)
+            else:
+                await asyncio.sleep(0.5)
             paid = pay("late")
             done.set()
             return paid
 
         return " ".join(await asyncio.gather(early(), late()))
 
-    lab.start(impatient(lambda: one_step(work)(), 0.25), kill="by itself")
+    lab.start(impatient(lambda: one_step(work)()), kill="by itself")
 
     assert (answer(lab.recover()), lab.happened) == ("paid early paid late", ["late", "early"])
 
