@@ -12,7 +12,7 @@ from crewledger.flows import InvalidRequest, effect, read_only, resumable
 from crewledger.flows.testing import happened
 from support.lab import answer, die, first_time, stop
 from support.shapes.crews import typed_tool_result
-from support.shapes.flows import Books, own_persistence, post
+from support.shapes.flows import Books, own_persistence, post, router_loop
 from support.shapes.parts import one_step, send
 
 
@@ -123,6 +123,25 @@ def test_an_object_that_skipped_steps_left_in_two_places_is_still_one_object(lab
     lab.start(Shared, kill="after-receipt")
 
     assert json.loads(answer(lab.recover())) == [["a[0]", "b[1]", "c[2]", "e[]"], ["b[1]", "c[2]", "d[3]"]]
+
+
+@resumable
+class KeepsInnerState(Flow):
+    @start()
+    def inner(self):
+        (flow := router_loop()).kickoff()
+        return flow.state
+
+    @listen(inner)
+    def report(self, state):
+        send("ready")
+        return [isinstance(state, Books), state.passes, bool(state.id)]
+
+
+def test_the_typed_state_of_a_nested_flow_comes_back_though_that_flow_is_skipped(lab):
+    lab.start(KeepsInnerState, kill="after-receipt:send(name='ready')")
+
+    assert json.loads(answer(lab.recover())) == [True, 3, True]
 
 
 class Overlapping(Flow[Books]):
