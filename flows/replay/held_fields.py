@@ -146,6 +146,9 @@ class _FieldHolder(Holder):
 
 def _is_connection(value: Any) -> bool:
     kind = type(value)
+    if hasattr(kind, "__next__") or hasattr(kind, "__anext__"):
+        # A generator or a cursor can be closed too, but a new one would start from the beginning.
+        return False
     closes = any(hasattr(kind, name) for name in ("close", "aclose", "__exit__", "__aexit__"))
     return closes or kind.__name__.endswith("Client") or kind in (SecretStr, SecretBytes)
 

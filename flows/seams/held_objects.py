@@ -29,8 +29,10 @@ _KINDS = frozenset({BaseTool, *_STEERED_BY})
 _OF_EVERY_TOOL = frozenset({*BaseTool.model_fields, *BaseTool.__private_attributes__})
 
 
-def of_tool(scope: Scope, tool: Any) -> tuple[Holder, ...]:
-    return holders_for(scope, _tools([(type(tool).__name__, tool)]), _fields)
+def of_tool(scope: Scope, tool: Any, function: Any) -> tuple[Holder, ...]:
+    """The tool, and the object of the method that it was made from."""
+    owner = getattr(inspect.unwrap(function, stop=inspect.ismethod), "__self__", None)
+    return holders_for(scope, _tools([(type(tool).__name__, tool)]) | _if_the_users(owner), _fields)
 
 
 def of_flow(scope: Scope, flow: Any, steps: Iterable[Any]) -> tuple[Holder, ...]:
@@ -42,9 +44,11 @@ def of_callback(scope: Scope, owner: Any, function: Any) -> tuple[Holder, ...]:
     owner = function if owner is None and not inspect.isroutine(function) else owner
     found = dict(_objects(_in_reach(owner, [function]), set()))
     # A @CrewBase class has a holder of its own.
-    if owner is not None and is_the_users(type(owner), None) and not hasattr(owner, "is_crew_class"):
-        found[type(owner).__name__] = owner
-    return holders_for(scope, found, _fields)
+    return holders_for(scope, found | ({} if hasattr(owner, "is_crew_class") else _if_the_users(owner)), _fields)
+
+
+def _if_the_users(owner: Any) -> dict[str, Any]:
+    return {type(owner).__name__: owner} if owner is not None and is_the_users(type(owner), None) else {}
 
 
 def _in_reach(owner: Any, functions: Iterable[Any]) -> Named:

@@ -98,7 +98,7 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
         raise errors[id(tool)]
     _require_allowed(scope, tool)
     conduct = _conduct(scope, tool, function)
-    fields = held_objects.of_tool(scope, tool)
+    fields = held_objects.of_tool(scope, tool, function)
     try:
         if conduct.kind != "resumable":
             return (yield from tool_call(scope, shown_name(tool), conduct, function, args, kwargs, tool, fields))

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 from crewai import Crew
 from crewai.flow.flow import Flow, listen, start
-from crewai.tools import BaseTool
+from crewai.tools import BaseTool, tool
 from pydantic import PrivateAttr
 
 from crewledger.flows import Runtime, read_only, resumable
@@ -40,6 +40,21 @@ def test_a_tool_goes_on_from_what_its_finished_calls_left_in_it(lab, kill):
     lab.start(lambda: crew_of(clerk(pays(*"abc"), Cart())), kill=kill, nth=2)
 
     assert answer(lab.recover()) == "1 a a, 2 ab ab, 3 abc abc"
+
+
+class Desk:
+    tickets = 0
+
+    def pay(self, name: str) -> str:
+        """Open a ticket."""
+        self.tickets += 1
+        return f"{name}{self.tickets}"
+
+
+def test_so_does_the_object_of_a_method_that_was_made_a_tool(lab):
+    lab.start(lambda: crew_of(clerk(pays("a", "b"), tool("pay")(Desk().pay))), kill="after-receipt")
+
+    assert answer(lab.recover()) == "a1, b2"
 
 
 shared = Cart()
@@ -195,10 +210,11 @@ def test_a_connection_that_a_tool_opened_is_left_for_it_to_open_again(lab):
 
 
 def test_any_other_value_that_cannot_be_stored_is_named_and_a_resume_goes_on_without_it(lab):
-    lab.start(lambda: crew_of(clerk(pays("a", "b"), Lazy(make=object))), kill="after-receipt")
+    pages = lambda: (page for page in range(9))  # noqa: E731
+    lab.start(lambda: crew_of(clerk(pays("a", "b"), Lazy(make=pages))), kill="after-receipt")
 
     assert stop(lab.recover()).startswith("UnstorableValue: skipped work left a value in the field Lazy._made")
-    assert answer(lab.resume()) == "1 object, 2 object"
+    assert answer(lab.resume()) == "1 generator, 2 generator"
     assert lab.facts("left") == ["pay(name='a')", "pay(name='b')"]
 
 
