@@ -1,5 +1,6 @@
 """What a process imports before it is forked, so that its children start in milliseconds."""
 
+import ctypes
 import gc
 import importlib
 from contextlib import suppress
@@ -17,6 +18,9 @@ def preload(*modules: str) -> None:
         # The collector would otherwise touch, and so copy, every page that the children share.
         gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # The imports leave some 50 MB freed but not returned. Only glibc has this call.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _load(modules: tuple[str, ...]) -> None:
@@ -27,6 +31,7 @@ def _load(modules: tuple[str, ...]) -> None:
         "crewai.hooks.contexts",
         "openai.resources",
         "httpcore",
+        "anyio._backends._asyncio",
         *modules,
     ):
         importlib.import_module(module)
