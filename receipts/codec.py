@@ -127,15 +127,18 @@ class Encoder:
         if isinstance(value, AnyUrl):
             return {FORM: "url", **named, "v": str(value)}
         if isinstance(value, BaseModel):
-            tree = {FORM: "model", **named, "v": self.fields(members(value))}
+            tree = {FORM: "model", **named, "v": self.record(value)}
             if unset := kind.model_fields.keys() - value.model_fields_set:  # type: ignore[attr-defined]
                 tree["unset"] = sorted(unset)
             return tree
         if dataclasses.is_dataclass(kind):
-            return {FORM: "dataclass", **named, "v": self.fields(members(value))}
+            return {FORM: "dataclass", **named, "v": self.record(value)}
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
             return {FORM: "namedtuple", **named, "v": self.fields(value._asdict())}
         return self.refuse(value, f"a {kind.__name__}")
+
+    def record(self, value: Any) -> dict[str, Tree]:
+        return self.fields(members(value))
 
     def items(self, values: Iterable[Any]) -> list[Tree]:
         trees: list[Tree] = []

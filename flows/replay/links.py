@@ -6,14 +6,14 @@ The places are a Flow's values, their members, and the members of those.
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress
+from itertools import compress, filterfalse
 from typing import Any
 
 from pydantic import BaseModel
 
-from crewledger.flows.replay.patches import Patch
+from crewledger.flows.replay.patches import IN_PLACE, Patch
 from crewledger.receipts import codec
 
 Place = tuple[str | int, ...]
@@ -42,7 +42,7 @@ def find(values: Mapping[str, Any], results: Sequence[Any] = ()) -> tuple[Links,
 def changes(before: Links, patch: Patch, after: Links) -> dict[str, Patch]:
     """What is to be parted before the patch writes, and what is to be joined once it has."""
     parted = [place for place, origin in before.items() if after.get(place) != origin]
-    remade = {*parted, *(tuple(op[1]) for op in patch if op[0] != "tail" and len(op[1]) <= _DEPTH)}
+    remade = {*parted, *(tuple(op[1]) for op in patch if op[0] not in IN_PLACE and len(op[1]) <= _DEPTH)}
 
     joined = [
         ["same", list(place), list(origin)]
@@ -52,6 +52,25 @@ def changes(before: Links, patch: Patch, after: Links) -> dict[str, Patch]:
     ]
     operations = {"parted": [["own", list(place)] for place in parted], "joined": joined}
     return {name: each for name, each in operations.items() if each}
+
+
+def rejoining(values: Mapping[str, Any], patch: Patch) -> Patch:
+    """For the writes of one call. The step around it may hold an object still, so each copy gives way to that."""
+    makers = [op for op in patch if op[0] == "own" or (op[0] in ("set", "tail") and type(op[-1]) in (list, dict))]
+    if not makers:
+        return []
+    remade = {tuple(op[1]) for op in makers if op[0] != "tail"}
+    remade |= {(*op[1], op[2] + index) for op in makers if op[0] == "tail" for index in range(len(op[3]))}
+    sharing: defaultdict[Place, list[Place]] = defaultdict(list)
+    for place, origin in find(values)[0].items():
+        sharing[origin].append(place)
+    joined = []
+    for origin, others in sharing.items():
+        places = [origin, *others]
+        copies = [place for place in places if not remade.isdisjoint((place[:1], place[:2], place))]
+        kept = next(filterfalse(set(copies).__contains__, places), origin)
+        joined += [["same", list(place), list(kept)] for place in copies if place != kept]
+    return joined
 
 
 def _groups(path: Place, parent: Any, seen: set[int]) -> Iterator[tuple[Place, list[Any], list[Any]]]:

@@ -4,6 +4,8 @@ A patch is a list of operations, each safe to apply twice:
     ["set", path, tree]            ["del", path]
     ["tail", path, index, tree]    a list or string goes on differently from `index`
     ["own", path]                  another object took this place, so the one there must not be changed in place
+    ["order", path, keys]          these keys of a dict now come last, in this order
+    ["unset", path, names]         the fields of a model that were never given a value
     ["same", path, other path]     both places hold one object
 """
 
@@ -14,8 +16,10 @@ import marshal
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import reduce
 from itertools import compress, count, filterfalse, repeat
-from operator import is_not
+from operator import is_not, ne
 from typing import Any
+
+from pydantic import BaseModel
 
 from crewledger.receipts import UnstorableValue, codec
 from crewledger.receipts.codec import FORM, Tree
@@ -23,6 +27,8 @@ from crewledger.receipts.codec import FORM, Tree
 Patch = list[list[Any]]
 Path = list[str | int]
 
+#: The operations that change the object at their path. The others put another there, or none.
+IN_PLACE = ("tail", "order", "unset")
 _LONG_TEXT = 200
 
 
@@ -31,9 +37,17 @@ def diff(old: Tree, new: Tree, path: Path) -> Iterator[list[Any]]:
     before, after = fields(old), fields(new)
     if before is not None and after is not None and old.get("class") == new.get("class"):
         yield from (["del", [*path, name]] for name in filterfalse(after.__contains__, before))
+        assigned = set()
         for name in compress(after, map(is_not, map(before.get, after, repeat(...)), after.values())):
-            value = after[name]
-            yield from diff(before[name], value, [*path, name]) if name in before else [["set", [*path, name], value]]
+            value, place = after[name], [*path, name]
+            for op in diff(before[name], value, place) if name in before else [["set", place, value]]:
+                if op[1] is place and (op[0] == "set" or type(value) is str):
+                    assigned.add(name)
+                yield op
+        if FORM not in new:
+            yield from _reordering(old, new, path)
+        elif "unset" in old or "unset" in new:
+            yield from _unsetting(old, new, assigned, path)
     elif type(old) is type(new) is list and len(new) >= len(old):
         for index in compress(count(), map(is_not, old, new)):
             yield from diff(old[index], new[index], [*path, index])
@@ -53,7 +67,7 @@ def apply(patch: Patch, root: MutableMapping[str, Any], decode: Callable[[Tree],
         try:
             parent = reduce(member, path[:-1], root)
             if operation == "same":
-                _assign(parent, path[-1], reduce(member, operands[0], root))
+                _join(parent, path[-1], reduce(member, operands[0], root))
             else:
                 _apply_one(operation, parent, path[-1], [*operands[:-1], *map(decode, operands[-1:])])
         except (UnstorableValue, LookupError, AttributeError, TypeError) as error:
@@ -81,6 +95,21 @@ def unwatched(tree: Tree) -> Tree:
     return {name: unwatched(item) for name, item in tree.items()}
 
 
+def _reordering(old: dict[str, Tree], new: dict[str, Tree], path: Path) -> Iterator[list[Any]]:
+    """A dict that was sorted has the same members. The values at the root have no order."""
+    keys = list(new)
+    if path and keys != list(old):
+        patched = [*filter(new.__contains__, old), *filterfalse(old.__contains__, new)]
+        if keys != patched:
+            yield ["order", path, keys[next(compress(count(), map(ne, keys, patched))) :]]
+
+
+def _unsetting(old: Tree, new: Tree, assigned: set[str], path: Path) -> Iterator[list[Any]]:
+    """`exclude_unset` tells a field that was given its default from one that was left out."""
+    if set(unset := new.get("unset", [])) != set(old.get("unset", ())) - assigned:
+        yield ["unset", path, unset]
+
+
 def _apply_one(operation: str, parent: Any, name: str | int, operands: list[Any]) -> None:
     if operation == "del":
         if isinstance(parent, MutableMapping):
@@ -90,7 +119,15 @@ def _apply_one(operation: str, parent: Any, name: str | int, operands: list[Any]
     elif operation == "set":
         _assign(parent, name, operands[0])
     elif operation == "own":
-        _assign(parent, name, copy.deepcopy(member(parent, name)))
+        _replace(parent, name, copy.deepcopy(member(parent, name)))
+    elif operation == "order":
+        mapping = member(parent, name)
+        for key in filter(mapping.__contains__, operands[0]):
+            mapping[key] = mapping.pop(key)
+    elif operation == "unset":
+        if isinstance(model := member(parent, name), BaseModel):
+            model.model_fields_set.update(type(model).model_fields)
+            model.model_fields_set.difference_update(operands[0])
     elif isinstance(sequence := member(parent, name), str):
         _assign(parent, name, sequence[: operands[0]] + operands[1])
     else:
@@ -106,6 +143,20 @@ def _assign(parent: Any, name: Any, value: Any) -> None:
         parent[name] = value
     else:
         codec.set_member(parent, name, value)
+
+
+def _join(parent: Any, name: Any, other: Any) -> None:
+    """Work that ran beside this may have left another object there, and joining must change no value."""
+    if _same(*(codec.encode(each, stand_in=codec.opaque) for each in (member(parent, name), other))):
+        _replace(parent, name, other)
+
+
+def _replace(parent: Any, name: Any, equal: Any) -> None:
+    """Put an equal object in a place. No field counts as set for that."""
+    unset = isinstance(parent, BaseModel) and name not in parent.model_fields_set
+    _assign(parent, name, equal)
+    if unset:
+        parent.model_fields_set.discard(name)
 
 
 def _same(old: Tree, new: Tree) -> bool:

@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from enum import Enum
-from itertools import chain
+from itertools import chain, repeat
 from operator import is_
 from typing import Any
 
@@ -22,7 +22,7 @@ from crewledger.receipts.codec import Tree
 
 _LONG_CONTAINER = 48
 _OBJECTS_IN_A_BLOCK = 256
-_IMMUTABLE = (tuple, frozenset, datetime, timedelta, Enum, AnyUrl)
+_IMMUTABLE = (frozenset, datetime, timedelta, Enum, AnyUrl)
 # These recur, so meeting one again does not show where a block begins.
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
@@ -31,6 +31,8 @@ class _Block:
     def __init__(self) -> None:
         self.items: list[Any] = []
         self.trees: list[Tree] = []
+        #: The objects that those and their parts were made from, by the identities of the trees.
+        self.sources: dict[int, Any] = {}
         #: False if it holds something whose changes `is_at` cannot see.
         self.watchable = True
         self._views: list[Collection[Any]] = []
@@ -44,25 +46,37 @@ class _Block:
     def full(self) -> bool:
         return len(self.items) + len(self._contents) >= _OBJECTS_IN_A_BLOCK
 
-    def note(self, value: Any, kind: type) -> None:
-        """Before the value is encoded, so that what another thread changes in between is found next time."""
+    def note(self, value: Any, kind: type) -> Any:
+        """Return what to encode: the copy that was noted, since a thread may change the value and change it back."""
         if kind is list or kind is set:
-            self._note_views(value)
-        elif kind is dict:
-            self._note_views(value.keys(), value.values())
-        elif isinstance(value, BaseModel):
-            self._note_record(value, kind)
-            self._note_views(value.model_fields_set)
+            self._note_view(value, noted := value.copy())
+            return noted
+        if kind is dict:
+            noted = value.copy()
+            self._note_view(value.keys(), noted)
+            self._note_view(value.values(), noted.values())
+            return noted
+        if isinstance(value, tuple):
+            self.watchable &= bytearray not in map(type, value)
+        elif not (isinstance(value, (BaseModel, *_IMMUTABLE)) or dataclasses.is_dataclass(kind)):
+            self.watchable = False
+        return value
+
+    def note_record(self, value: Any, members: dict[str, Any]) -> None:
+        """`members` is what is encoded, so each must be found where `is_at` will look."""
+        if not hasattr(value, "__dict__"):
+            self.watchable = False
+            return
+        self._records.append(value)
+        self._classes.append(type(value))
+        self._attributes.append(attributes := vars(value))
+        noted = self.note(attributes, dict)
+        if isinstance(value, BaseModel):
+            self.note(value.model_fields_set, set)
             for hidden in (value.__pydantic_extra__, value.__pydantic_private__):
                 if hidden is not None:
-                    self.note(hidden, type(hidden))
-        elif dataclasses.is_dataclass(kind):
-            if hasattr(value, "__dict__") and codec.members(value).keys() <= vars(value).keys():
-                self._note_record(value, kind)
-            else:
-                self.watchable = False
-        elif not isinstance(value, _IMMUTABLE):
-            self.watchable = False
+                    noted |= self.note(hidden, type(hidden))
+        self.watchable &= all(map(is_, map(noted.get, members, repeat(...)), members.values()))
 
     def seal(self) -> None:
         self.watchable = self.watchable and self.full and bytearray not in map(type, chain(self.items, self._contents))
@@ -80,17 +94,26 @@ class _Block:
             and all(map(is_, map(vars, self._records), self._attributes))
         )
 
-    def _note_record(self, value: Any, kind: type) -> None:
-        self._records.append(value)
-        self._classes.append(kind)
-        self._attributes.append(attributes := vars(value))
-        self.note(attributes, dict)
+    def _note_view(self, view: Collection[Any], contents: Collection[Any]) -> None:
+        self._views.append(view)
+        self._sizes.append(len(contents))
+        self._contents += contents
 
-    def _note_views(self, *views: Collection[Any]) -> None:
-        for view in views:
-            self._views.append(view)
-            self._sizes.append(len(contents := list(view)))
-            self._contents += contents
+
+class Encoded:
+    """A tree, and the objects that its parts were made from."""
+
+    def __init__(self, tree: Tree, sources: dict[int, Any], of_blocks: list[dict[int, Any]]) -> None:
+        self.tree = tree
+        self._sources, self._of_blocks = sources, of_blocks
+
+    def source(self, part: Tree) -> Any:
+        """None for a scalar."""
+        if type(part) not in (list, dict):
+            return None
+        while id(part) not in self._sources and self._of_blocks:
+            self._sources |= self._of_blocks.pop()
+        return self._sources.get(id(part))
 
 
 class Reencoder:
@@ -99,11 +122,11 @@ class Reencoder:
     def __init__(self) -> None:
         self._blocks: dict[tuple[int, int], _Block] = {}
 
-    def encode(self, value: Any, stand_in: Callable[[Any], Tree] = codec.opaque) -> Tree:
+    def encode(self, value: Any, stand_in: Callable[[Any], Tree] = codec.opaque) -> Encoded:
         once = _Encoding(stand_in, self._blocks)
         tree = once.tree(value)
         self._blocks = once.kept
-        return tree
+        return Encoded(tree, once.sources, once.sources_of_blocks)
 
 
 class _Encoding(codec.Encoder):
@@ -111,13 +134,22 @@ class _Encoding(codec.Encoder):
         super().__init__(finite=False, stand_in=stand_in)
         #: By the depth and the identity of their first items.
         self.kept: dict[tuple[int, int], _Block] = {}
+        self.sources: dict[int, Any] = {}
+        self.sources_of_blocks: list[dict[int, Any]] = []
         self._earlier = earlier
         self._open: _Block | None = None
 
     def compound(self, value: Any, kind: type) -> Tree:
+        block = self._open
+        tree = super().compound(block.note(value, kind) if block else value, kind)
+        (block or self).sources[id(tree)] = value
+        return tree
+
+    def record(self, value: Any) -> dict[str, Tree]:
+        members = codec.members(value)
         if self._open:
-            self._open.note(value, kind)
-        return super().compound(value, kind)
+            self._open.note_record(value, members)
+        return self.fields(members)
 
     def refuse(self, value: Any, what: str) -> Tree:
         if self._open:
@@ -149,6 +181,7 @@ class _Encoding(codec.Encoder):
             if block.watchable:
                 self.kept[key] = block
             trees += block.trees
+            self.sources_of_blocks.append(block.sources)
         return trees
 
     def _block_from(self, values: list[Any], start: int, depth: int) -> _Block:

@@ -6,14 +6,12 @@ import sys
 import sysconfig
 import threading
 from abc import ABC
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, Any, Generic
 
-from pydantic import BaseModel
-
-from crewledger.flows.replay import patches
+from crewledger.flows.replay import links, patches
 from crewledger.flows.replay.patches import Patch
 from crewledger.flows.replay.reencoding import Reencoder
 from crewledger.receipts import UnstorableValue, codec
@@ -27,14 +25,23 @@ _WATCHED_DEPTH = 3
 @dataclass(frozen=True)
 class Snapshot:
     tree: dict[str, codec.Tree]
-    #: The objects near the top, to tell one that was changed from one that was replaced.
-    objects: dict[tuple[str, ...], Any]
+    #: The object that a part of the tree stands for, to tell one that was changed from one that was replaced.
+    source: Callable[[codec.Tree], Any]
 
     def changes_to(self, later: Snapshot) -> Patch:
         patch: Patch = patches.unwatched(list(patches.diff(self.tree, later.tree, [])))
-        inside = {tuple(op[1][:depth]) for op in patch for depth in (1, 2) if len(op[1]) > depth or op[0] == "tail"}
-        replaced = (path for path in inside if self.objects.get(path) is not later.objects.get(path))
-        return [["own", list(path)] for path in sorted(replaced, key=len)] + patch
+        changed = dict.fromkeys(tuple(op[1] if op[0] in patches.IN_PLACE else op[1][:-1]) for op in patch)
+        replaced = dict.fromkeys(self._first_replaced(later, path) for path in changed)
+        return [["own", list(path)] for path in replaced if path] + patch
+
+    def _first_replaced(self, later: Snapshot, path: tuple[Any, ...]) -> tuple[Any, ...]:
+        old: codec.Tree = self.tree
+        new: codec.Tree = later.tree
+        for depth, part in enumerate(path, 1):
+            old, new = (patches.fields(old) or old)[part], (patches.fields(new) or new)[part]
+            if self.source(old) is not later.source(new):
+                return path[:depth]
+        return ()
 
     def digest(self, path: list[Any]) -> str:
         tree: codec.Tree = self.tree
@@ -59,19 +66,14 @@ class Holder:
 
     def snapshot(self) -> Snapshot:
         values = dict(self.values)
-        objects: dict[tuple[str, ...], Any] = {}
-        for name, value in values.items():
-            objects[name,] = value
-            members = codec.members(value) if isinstance(value, BaseModel) else value if type(value) is dict else {}
-            objects |= {(name, key): member for key, member in list(members.items()) if type(key) is str}
-        trees = self._encoder.encode(list(values.values()), self.stand_in)
-        return Snapshot(dict(zip(values, trees, strict=True)), objects)
+        encoded = self._encoder.encode(list(values.values()), self.stand_in)
+        return Snapshot(dict(zip(values, encoded.tree, strict=True)), encoded.source)
 
     def stand_in(self, value: Any) -> codec.Tree:
         return _by_identity(value, self._home)
 
     def to_record(self, since: Snapshot, patch: Patch) -> dict[str, Any]:
-        return {"patch": patch}
+        return {"patch": patch + links.rejoining(self.values, patch)}
 
     def to_put_back(self, part: dict[str, Any]) -> Patch:
         return list(part["patch"])

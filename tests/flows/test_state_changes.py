@@ -2,9 +2,11 @@
 
 import copy
 import random
+import sys
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 from crewledger.flows.replay import patches
 from crewledger.flows.replay.reencoding import Reencoder
+from crewledger.flows.replay.writes import Holder
 from crewledger.receipts import codec
 
 
@@ -101,6 +104,8 @@ def change(target, dice):
     elif isinstance(target, dict):
         if target and dice.random() < 0.3:
             target[f"renamed {dice.random()}"] = target.popitem()[1]
+        elif target and dice.random() < 0.3:
+            target[first] = target.pop(first := next(iter(target)))
         else:
             target[dice.choice([*target, "added"])] = new
     elif isinstance(target, Row) and dice.random() < 0.1:
@@ -113,16 +118,17 @@ def change(target, dice):
 def test_no_change_is_missed_and_its_patch_makes_it_again(seed):
     dice, encoder = random.Random(seed), Reencoder()
     live = state(dice)
-    before, replayed = encoder.encode(live), copy.deepcopy(live)
+    before, replayed = encoder.encode(live).tree, copy.deepcopy(live)
     for _ in range(60):
         targets = [target for part in live.values() for target in changeable(part)]
         # Each kind is as likely as any other, and so are the long containers themselves.
         kind = dice.choice([None, *dict.fromkeys(map(type, targets))])
         change(dice.choice([target for target in targets if type(target) is kind] or list(live.values())), dice)
-        after = encoder.encode(live)
+        after = encoder.encode(live).tree
         assert codec.dumps(after) == codec.dumps(codec.encode(live))
         patches.apply(list(patches.diff(before, after, [])), replayed)
         assert codec.canonical(codec.encode(replayed)) == codec.canonical(after)
+        assert list(replayed["by_name"]) == list(live["by_name"])
         before = after
 
 
@@ -136,20 +142,89 @@ def test_a_change_that_leaves_the_same_objects_in_the_same_order_is_noticed(edit
     encoder.encode(rows)
     edit(rows[0])
 
-    assert encoder.encode(rows) == codec.encode(rows)
+    assert encoder.encode(rows).tree == codec.encode(rows)
 
 
 def test_an_object_with_no_stored_form_is_looked_at_each_time():
     looks = iter(range(10))
     encoder, rows = Reencoder(), [object(), *range(500)]
 
-    assert [encoder.encode(rows, lambda _: next(looks))[0] for _ in range(3)] == [0, 1, 2]
+    assert [encoder.encode(rows, lambda _: next(looks)).tree[0] for _ in range(3)] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("edit", [lambda rows: rows[500].tags.append("sent"), lambda rows: rows.pop(0)])
 def test_one_edit_encodes_only_its_neighbours_again(edit):
     encoder, rows = Reencoder(), [Row(value=number) for number in range(1000)]
-    before = encoder.encode(rows)
+    before = encoder.encode(rows).tree
     edit(rows)
 
-    assert 0 < len({*map(id, after := encoder.encode(rows))} - {*map(id, before)}) < len(after) / 10
+    assert 0 < len({*map(id, after := encoder.encode(rows).tree)} - {*map(id, before)}) < len(after) / 10
+
+
+def test_bytes_that_change_inside_a_tuple_are_noticed():
+    encoder, rows = Reencoder(), [(bytearray(b"a"),) for _ in range(500)]
+    encoder.encode(rows)
+    rows[0][0].append(0)
+
+    assert encoder.encode(rows).tree == codec.encode(rows)
+
+
+@pytest.mark.parametrize("make", [lambda: [False], lambda: {"value": False}, lambda: Row(value=False), Plain])
+def test_a_flag_that_another_thread_raises_during_an_encoding_and_then_lowers_is_seen_lowered(make):
+    rows = [row := make(), *["filler"] * 255]
+    holder = row if isinstance(row, list | dict) else vars(row)
+    key = 0 if isinstance(row, list) else "value"
+    for switch_at in range(120):
+        encoder, calls = Reencoder(), count()
+        holder[key] = False
+        # A thread may be given its turn at any call.
+        sys.setprofile(lambda *_, calls=calls, at=switch_at: next(calls) == at and holder.__setitem__(key, True))
+        try:
+            encoder.encode(rows)
+        finally:
+            sys.setprofile(None)
+        holder[key] = False
+
+        assert encoder.encode(rows).tree == codec.encode(rows)
+
+
+def desk():
+    rows = [Row(value=number) for number in range(100)]
+    return {"state": {"cart": [], "rows": rows, "first": rows[0], "view": {"row": rows[1]}, "scores": {"a": 1, "b": 2}}}
+
+
+EDITS = {
+    "sorted anew": lambda state: state.update(scores=dict(sorted(state["scores"].items(), reverse=True))),
+    "key moved": lambda state: state["scores"].update(a=state["scores"].pop("a")),
+    "default given": lambda state: setattr(state["rows"][5], "tags", []),
+    "field left out": lambda state: state["rows"].__setitem__(5, Row(tags=["new"])),
+    "row put in front": lambda state: state["rows"].insert(0, Row(value="new")),
+    "rows reversed": lambda state: state["rows"].reverse(),
+    "another row in view": lambda state: state["view"].update(row=state["rows"][2]),
+    "row put in the cart": lambda state: state["cart"].append(state["rows"][3]),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_writes_of_a_call_leave_the_same_order_set_fields_and_shared_objects(edit):
+    live, replayed = desk(), desk()
+    holder = Holder(live)
+    before = holder.snapshot()
+    EDITS[edit](live["state"])
+    patches.apply(holder.to_record(before, before.changes_to(holder.snapshot()))["patch"], replayed)
+    assert codec.dumps(codec.encode(replayed)) == codec.dumps(codec.encode(live))
+
+    for values in (live, replayed):
+        for row in values["state"]["rows"]:
+            row.tags.append("later")
+    assert codec.encode(replayed) == codec.encode(live)
+
+
+def test_an_object_that_a_call_puts_in_a_second_place_is_still_the_one_that_its_step_holds():
+    live, replayed = desk(), desk()
+    holder, held = Holder(live), replayed["state"]["rows"][3]
+    before = holder.snapshot()
+    EDITS["row put in the cart"](live["state"])
+    patches.apply(holder.to_record(before, before.changes_to(holder.snapshot()))["patch"], replayed)
+
+    assert replayed["state"]["cart"][0] is replayed["state"]["rows"][3] is held
