@@ -46,7 +46,7 @@ def perform(
 ) -> Procedure[Any]:
     """Run a call whose record has begun, and sync what it returned or raised before anyone else learns of it."""
     run = scope.run
-    watch = Watch(scope, holders)
+    watch = Watch(scope, holders, body)
     run.control.enter(scope)
     error: Exception | None = None
     result = None

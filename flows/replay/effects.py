@@ -177,13 +177,15 @@ class _Performance:
             raise NotApplied("the job was stopped before the effect began") from stop
         if self.record.body["gated"] and gate.payload_changed(self.call):
             raise NotApplied("the arguments were changed after they were approved")
-        self.watch = self.watch or Watch(self.scope, self.scope.holders)
+        self.watch = self.watch or Watch(self.scope, self.scope.holders, self.call.body)
         try:
             self.result = yield from calls.inside(self.scope, self.call.body)
         except BaseException as error:
             self.error = error
             self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=error)
             raise
+        # Now, as other code may run before the receipt is written.
+        self.writes()
         self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=self.result)
         return self.result
 

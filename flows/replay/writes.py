@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from crewledger.flows.replay import links, patches
 from crewledger.flows.replay.patches import Patch
+from crewledger.flows.replay.reach import within_reach
 from crewledger.flows.replay.reencoding import Reencoder
 from crewledger.receipts import UnstorableValue, codec
 
@@ -34,6 +35,15 @@ class Snapshot:
         replaced = dict.fromkeys(self._first_replaced(later, path) for path in changed)
         return [["own", list(path)] for path in replaced if path] + patch
 
+    def changed_by(self, op: list[Any]) -> Any:
+        """The object that an operation writes into, or the nearest known one around it."""
+        tree: codec.Tree = self.tree
+        changed = None
+        for part in op[1] if op[0] in patches.IN_PLACE else op[1][:-1]:
+            tree = (patches.fields(tree) or tree)[part]
+            changed = changed if (source := self.source(tree)) is None else source
+        return changed
+
     def _first_replaced(self, later: Snapshot, path: tuple[Any, ...]) -> tuple[Any, ...]:
         old: codec.Tree = self.tree
         new: codec.Tree = later.tree
@@ -54,7 +64,7 @@ class Holder:
     """Named values whose changes are recorded."""
 
     def __init__(self, values: MutableMapping[str, Any], owner: object = None) -> None:
-        self.values = values
+        self.values, self.owner = values, owner
         self._home = type(owner).__module__.partition(".")[0] if owner else None
         self._encoder = Reencoder()
         self.lock = threading.RLock()
@@ -87,16 +97,22 @@ class Holder:
             for window in self.windows:
                 lineage = set(scope.lineage())
                 if window.scope in lineage:
-                    window.open()
+                    window.use()
                 elif window.steps.isdisjoint(lineage):
                     window.shut(contested=True)
+                elif scope in window.scope.lineage():
+                    window.used_around = True
 
 
 class _Window:
     """The stretches of one call during which changes to one holder are taken to be its own."""
 
-    def __init__(self, scope: Scope, holder: Holder) -> None:
+    def __init__(self, scope: Scope, holder: Holder, body: object) -> None:
         self.scope, self.holder = scope, holder
+        #: Whether the code around the call has used the state meanwhile, from another coroutine or thread.
+        self.used_around = False
+        #: What the call runs, for as long as that has not asked for the state.
+        self._body = body
         self.parts: list[dict[str, Any]] = []
         self._since: Snapshot | None = None
         with holder.lock:
@@ -106,24 +122,40 @@ class _Window:
             if not self._contested:
                 self.open()
 
+    def use(self) -> None:
+        if self._body and self.used_around:
+            self.shut()
+        self._body = None
+        self.open()
+
     def open(self) -> None:
         self._since = self._since or self.holder.snapshot()
 
     def shut(self, *, contested: bool = False) -> None:
         self._contested |= contested
         since, self._since = self._since, None
-        if since and (patch := since.changes_to(self.holder.snapshot())):
+        if since and (patch := self._own_changes(since)):
             # Another step may write the same field before this is put back, and then it no longer fits.
             expects = [[op[1][:2], since.digest(op[1][:2])] for op in patch] if self._contested else []
             stamp = next(self.scope.run.write_order.stamps)
             self.parts.append(self.holder.to_record(since, patch) | {"expects": expects, "stamp": stamp})
 
+    def _own_changes(self, since: Snapshot) -> Patch:
+        """The code around a call runs again on replay, so what that wrote meanwhile would be written twice."""
+        patch = since.changes_to(now := self.holder.snapshot())
+        if not (patch and self._body and self.used_around):
+            return patch
+        attributes = [value for name, value in dict(self.holder.values).items() if name != "state"]
+        if (reach := within_reach([self._body, *attributes], self.holder.owner)) is None:
+            return patch
+        return [op for op in patch if op[1][0] != "state" or id(now.changed_by(op)) in reach]
+
 
 class Watch:
     """Notes what one call writes, from now until `writes` is first asked for."""
 
-    def __init__(self, scope: Scope, holders: tuple[Holder, ...]) -> None:
-        self._windows = [_Window(scope, holder) for holder in holders]
+    def __init__(self, scope: Scope, holders: tuple[Holder, ...], body: object = None) -> None:
+        self._windows = [_Window(scope, holder, body) for holder in holders]
 
     def writes(self) -> list[list[dict[str, Any]]] | None:
         for window in self._windows:

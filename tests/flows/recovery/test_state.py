@@ -273,6 +273,58 @@ def test_writes_go_back_in_the_order_they_were_made_not_recorded(lab):
 
 
 @resumable
+class Gathering(Flow):
+    @start()
+    async def work(self):
+        self.state.update(results=[], total=0, calls=0, row={"notes": []})
+        first_done = asyncio.Event()
+
+        @effect
+        async def pay(cents, row):
+            if cents == 4:
+                await first_done.wait()
+                row["notes"].append("paid")
+                self.state["calls"] += 1
+            return cents
+
+        async def settle(cents):
+            paid = await pay(cents, self.state["row"] if cents == 4 else None)
+            self.state["results"].append(paid)
+            self.state["total"] += paid
+            first_done.set()
+
+        await asyncio.gather(settle(4), settle(1))
+        return [sorted(self.state["results"]), self.state["total"], self.state["calls"], self.state["row"]]
+
+
+def test_what_a_step_writes_while_one_of_its_calls_is_in_flight_is_not_written_twice(lab):
+    lab.start(Gathering, kill="after-step")
+
+    assert json.loads(answer(lab.recover())) == [[1, 4], 5, 1, {"notes": ["paid"]}]
+
+
+@resumable
+class Ranking(Flow):
+    @start()
+    def score(self):
+        self.state["scores"] = {"low": 1, "high": 2}
+
+    @listen(score)
+    def rank(self):
+        self.state["scores"] = dict(sorted(self.state["scores"].items(), key=lambda pair: -pair[1]))
+
+    @listen(rank)
+    def award(self):
+        return send(next(iter(self.state["scores"])))
+
+
+def test_a_dict_that_a_skipped_step_sorted_is_sorted(lab):
+    lab.start(Ranking, kill="before-intent")
+
+    assert answer(lab.recover()) == "sent high"
+
+
+@resumable
 class Reconciled(Flow[Books]):
     @start()
     def work(self):
