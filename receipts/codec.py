@@ -128,7 +128,7 @@ class Encoder:
             return {FORM: "url", **named, "v": str(value)}
         if isinstance(value, BaseModel):
             tree = {FORM: "model", **named, "v": self.record(value)}
-            if unset := kind.model_fields.keys() - value.model_fields_set:  # type: ignore[attr-defined]
+            if unset := value.__pydantic_fields__.keys() - value.model_fields_set:
                 tree["unset"] = sorted(unset)
             return tree
         if dataclasses.is_dataclass(kind):
@@ -188,7 +188,7 @@ def opaque(value: Any) -> Tree:
 def members(value: Any) -> dict[str, Any]:
     """The stored attributes of a pydantic model or a dataclass."""
     if isinstance(value, BaseModel):
-        declared = type(value).model_fields
+        declared = value.__pydantic_fields__
         fields = {name: item for name, item in vars(value).copy().items() if name in declared}
         return fields | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)}

@@ -84,7 +84,7 @@ def _groups(path: Place, parent: Any, seen: set[int]) -> Iterator[tuple[Place, l
         if codec.FORM in named or not {str}.issuperset(map(type, named)):
             return
         names, members = list(named), list(named.values())
-    kinds = set(filter(_is_changeable, set(map(type, members))))
+    kinds = set(filter(is_changeable, set(map(type, members))))
     chosen = list(map(kinds.__contains__, map(type, members)))
     names, members = list(compress(names, chosen)), list(compress(members, chosen))
     yield path, names, members
@@ -94,6 +94,6 @@ def _groups(path: Place, parent: Any, seen: set[int]) -> Iterator[tuple[Place, l
                 yield from _groups((*path, name), member, seen)
 
 
-def _is_changeable(kind: type) -> bool:
+def is_changeable(kind: type) -> bool:
     record = issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)
     return kind in (list, dict, set) or (record and codec.NEVER_STORED.isdisjoint(kind.__mro__))

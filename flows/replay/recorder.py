@@ -49,7 +49,7 @@ class Recorder:
         self._due = inf
         self._next_look: float | None = None
         self._hurry = threading.Condition(self.lock)
-        self._closed = False
+        self._asked = self._closed = False
 
     @property
     def holds_records(self) -> bool:
@@ -126,7 +126,7 @@ class Recorder:
             self._hurry.notify()
 
     def _save_within(self, seconds: float) -> None:
-        self._due = min(self._due, time.monotonic() + seconds)
+        self._due, self._asked = min(self._due, time.monotonic() + seconds), True
         if self._closed:
             return
         if self._next_look is None:
@@ -141,14 +141,13 @@ class Recorder:
                 self.save()
 
     def _wait_until_due(self) -> bool:
-        """False once the recorder is closed, or has held nothing at two looks in a row."""
-        idle = False
+        """False once the recorder is closed, or has been given nothing since its last look."""
         with self.lock:
-            while not self._closed and not (idle and self._due == inf):
+            while not self._closed and (self._asked or self._due < inf):
                 if self._due <= (now := time.monotonic()):
                     return True
-                idle = self._due == inf
-                self._next_look = now + self._linger if idle else self._due
+                self._asked = False
+                self._next_look = now + self._linger if self._due == inf else self._due
                 self._hurry.wait(self._next_look - now)
             self._next_look = None
             return False

@@ -11,8 +11,9 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from enum import Enum
+from functools import cached_property, reduce
 from itertools import chain, repeat
-from operator import is_
+from operator import ior, is_
 from typing import Any
 
 from pydantic import AnyUrl, BaseModel
@@ -101,19 +102,29 @@ class _Block:
 
 
 class Encoded:
-    """A tree, and the objects that its parts were made from."""
+    """A tree, and the objects that the parts below its root were made from."""
 
-    def __init__(self, tree: Tree, sources: dict[int, Any], of_blocks: list[dict[int, Any]]) -> None:
+    def __init__(self, tree: Tree, sources: list[dict[int, Any]]) -> None:
         self.tree = tree
-        self._sources, self._of_blocks = sources, of_blocks
+        #: By the identities of the parts: first those outside any block, then those of each block.
+        self._sources = sources
 
     def source(self, part: Tree) -> Any:
         """None for a scalar."""
         if type(part) not in (list, dict):
             return None
-        while id(part) not in self._sources and self._of_blocks:
-            self._sources |= self._of_blocks.pop()
-        return self._sources.get(id(part))
+        return (self._sources[0] if id(part) in self._sources[0] else self._all_sources).get(id(part))
+
+    def has_the_objects_of(self, other: Encoded) -> bool:
+        """Whether both were made from the very same objects, met in the same order."""
+        return len(self._sources) == len(other._sources) and all(
+            ours is theirs or (len(ours) == len(theirs) and all(map(is_, ours.values(), theirs.values())))
+            for ours, theirs in zip(self._sources, other._sources, strict=True)
+        )
+
+    @cached_property
+    def _all_sources(self) -> dict[int, Any]:
+        return reduce(ior, self._sources, {})
 
 
 class Reencoder:
@@ -126,7 +137,8 @@ class Reencoder:
         once = _Encoding(stand_in, self._blocks)
         tree = once.tree(value)
         self._blocks = once.kept
-        return Encoded(tree, once.sources, once.sources_of_blocks)
+        once.sources.pop(id(tree), None)
+        return Encoded(tree, [once.sources, *once.sources_of_blocks])
 
 
 class _Encoding(codec.Encoder):

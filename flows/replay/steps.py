@@ -223,13 +223,18 @@ class Steps:
         if patch and group != self._unrecorded:
             # Some of these changes may be those of a step that will run again.
             return
+        results = [step.result for step in group]
+        same_links = self._base.has_the_shape_of(now, patch) and not any(map(links.is_changeable, map(type, results)))
         self._base = now
         self._unrecorded = [step for step in self._unrecorded if step not in group]
         run = self._run
         run.boundary("before-save", group[-1].record)
-        linked, places = links.find(self._holder.values, [step.result for step in group])
-        left = ({"patch": patch} if patch else {}) | links.changes(self._links, patch, linked)
-        self._links = linked
+        left = {"patch": patch} if patch else {}
+        places: list[links.Place | None] = [None] * len(group)
+        if not same_links:
+            linked, places = links.find(self._holder.values, results)
+            left |= links.changes(self._links, patch, linked)
+            self._links = linked
         with run.lock:
             tick = run.journal.tick()
             for step, place in zip(group, places, strict=True):

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import threading
 from abc import ABC
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, Any, Generic
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from crewledger.flows.replay import links, patches
 from crewledger.flows.replay.patches import Patch
 from crewledger.flows.replay.reach import within_reach
-from crewledger.flows.replay.reencoding import Reencoder
+from crewledger.flows.replay.reencoding import Encoded, Reencoder
 from crewledger.receipts import UnstorableValue, codec
 
 if TYPE_CHECKING:
@@ -26,14 +26,21 @@ _WATCHED_DEPTH = 3
 @dataclass(frozen=True)
 class Snapshot:
     tree: dict[str, codec.Tree]
-    #: The object that a part of the tree stands for, to tell one that was changed from one that was replaced.
-    source: Callable[[codec.Tree], Any]
+    #: Knows the object that each part of the tree stands for, and so one that was changed from one that was replaced.
+    encoded: Encoded
 
     def changes_to(self, later: Snapshot) -> Patch:
         patch: Patch = patches.unwatched(list(patches.diff(self.tree, later.tree, [])))
+        if self.has_the_shape_of(later, patch):
+            return patch
         changed = dict.fromkeys(tuple(op[1] if op[0] in patches.IN_PLACE else op[1][:-1]) for op in patch)
         replaced = dict.fromkeys(self._first_replaced(later, path) for path in changed)
         return [["own", list(path)] for path in replaced if path] + patch
+
+    def has_the_shape_of(self, later: Snapshot, patch: Patch) -> bool:
+        """Whether the same objects are in the same places, as after a step that only counts or writes text."""
+        only_scalars = all(op[0] == "set" and type(op[2]) not in (list, dict) for op in patch)
+        return only_scalars and self.encoded.has_the_objects_of(later.encoded)
 
     def changed_by(self, op: list[Any]) -> Any:
         """The object that an operation writes into, or the nearest known one around it."""
@@ -41,7 +48,7 @@ class Snapshot:
         changed = None
         for part in op[1] if op[0] in patches.IN_PLACE else op[1][:-1]:
             tree = (patches.fields(tree) or tree)[part]
-            changed = changed if (source := self.source(tree)) is None else source
+            changed = changed if (source := self.encoded.source(tree)) is None else source
         return changed
 
     def _first_replaced(self, later: Snapshot, path: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -49,7 +56,7 @@ class Snapshot:
         new: codec.Tree = later.tree
         for depth, part in enumerate(path, 1):
             old, new = (patches.fields(old) or old)[part], (patches.fields(new) or new)[part]
-            if self.source(old) is not later.source(new):
+            if self.encoded.source(old) is not later.encoded.source(new):
                 return path[:depth]
         return ()
 
@@ -77,7 +84,7 @@ class Holder:
     def snapshot(self) -> Snapshot:
         values = dict(self.values)
         encoded = self._encoder.encode(list(values.values()), self.stand_in)
-        return Snapshot(dict(zip(values, encoded.tree, strict=True)), encoded.source)
+        return Snapshot(dict(zip(values, encoded.tree, strict=True)), encoded)
 
     def stand_in(self, value: Any) -> codec.Tree:
         return _by_identity(value, self._home)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, MutableMapping
 from contextvars import ContextVar
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from crewai.flow.flow import Flow as PublicFlow
@@ -55,7 +56,7 @@ class _Values(MutableMapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         names = (*vars(self.flow), *self.flow.__pydantic_private__)
-        return iter(["state", *(name for name in names if name not in _CREWAI_ATTRIBUTES)])
+        return iter(["state", *filterfalse(_CREWAI_ATTRIBUTES.__contains__, names)])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -188,6 +188,19 @@ def test_a_flag_that_another_thread_raises_during_an_encoding_and_then_lowers_is
         assert encoder.encode(rows).tree == codec.encode(rows)
 
 
+def test_an_equal_object_in_a_place_is_a_change_of_shape_and_a_new_number_is_not():
+    values = {"state": {"count": 0, "rows": [[] for _ in range(600)]}}
+    holder = Holder(values)
+    first = holder.snapshot()
+    values["state"]["count"] = 1
+    second = holder.snapshot()
+    values["state"]["rows"][300] = values["state"]["rows"][0]
+    third = holder.snapshot()
+
+    assert first.has_the_shape_of(second, first.changes_to(second))
+    assert not second.has_the_shape_of(third, second.changes_to(third))
+
+
 def desk():
     rows = [Row(value=number) for number in range(100)]
     return {"state": {"cart": [], "rows": rows, "first": rows[0], "view": {"row": rows[1]}, "scores": {"a": 1, "b": 2}}}
