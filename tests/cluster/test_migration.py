@@ -6,8 +6,10 @@ import pytest
 
 from crewledger.flows.errors import Conflict
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.request import Request
 from crewledger.flows.store import migration
 from crewledger.flows.store.directory import LEDGER_FILE
+from crewledger.flows.upkeep import retention
 from crewledger.receipts import IncompatibleStore, Ledger
 
 pytestmark = pytest.mark.cluster
@@ -55,3 +57,18 @@ def test_the_ledger_that_was_left_behind_can_be_read_and_allows_no_effect(state,
         assert old.get("pay").result == "paid"
         with pytest.raises(IncompatibleStore, match="migrated"):
             old.apply_once("new", {}, pytest.fail)
+
+
+def test_a_large_output_is_read_listed_and_erased_after_a_migration(state, url, connect):
+    with closing(Jobs.open(state)) as local:
+        local.admit(Request("crew", "large"))
+        local.states.change("large", "settle", lambda job, _: [job.complete({"raw": "word " * 10_000})])
+    migration.migrate(state, url)
+    jobs = connect(state)
+    whole = jobs.states.get("large")
+    assert whole.output["raw"] == "word " * 10_000
+    assert jobs.states.page() == [jobs.states.brief("large")] == [whole.model_copy(update={"output": None})]
+
+    retention.erase(jobs, "large")
+    assert jobs.states.brief("large") == jobs.states.get("large")
+    assert jobs.states.brief("large").content_removed == "erased"
