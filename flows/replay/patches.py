@@ -119,7 +119,7 @@ def _apply_one(operation: str, parent: Any, name: str | int, operands: list[Any]
     elif operation == "set":
         _assign(parent, name, operands[0])
     elif operation == "own":
-        _replace(parent, name, copy.deepcopy(member(parent, name)))
+        _replace(parent, name, _copy(member(parent, name)))
     elif operation == "order":
         mapping = member(parent, name)
         for key in filter(mapping.__contains__, operands[0]):
@@ -132,6 +132,14 @@ def _apply_one(operation: str, parent: Any, name: str | int, operands: list[Any]
         _assign(parent, name, sequence[: operands[0]] + operands[1])
     else:
         sequence[operands[0] :] = operands[1]
+
+
+def _copy(value: Any) -> Any:
+    """A lock or a client among the data is not copied with it."""
+    live: dict[int, Any] = {}
+    codec.encode(value, stand_in=lambda part: live.update({id(part): part}))
+    live.pop(id(value), None)
+    return copy.deepcopy(value, live)
 
 
 def member(parent: Any, name: Any) -> Any:

@@ -8,10 +8,11 @@ passes over a tree that is the very same one.
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from enum import Enum
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import chain, repeat
 from operator import ior, is_
 from typing import Any
@@ -26,6 +27,7 @@ _OBJECTS_IN_A_BLOCK = 256
 _IMMUTABLE = (frozenset, datetime, timedelta, Enum, AnyUrl)
 # These recur, so meeting one again does not show where a block begins.
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+_CONTAINERS = frozenset({list, tuple, set, frozenset, deque, dict, defaultdict, OrderedDict, Counter})
 
 
 class _Block:
@@ -127,14 +129,22 @@ class Encoded:
         return reduce(ior, self._sources, {})
 
 
+@dataclasses.dataclass
+class Allowance:
+    """How many more values may be looked at. Encoding raises OverflowError beyond that."""
+
+    left: float = 0
+
+
 class Reencoder:
     """Gives what `codec.encode` would. The trees share parts with earlier ones, so nobody may change them."""
 
-    def __init__(self) -> None:
+    def __init__(self, allowance: Allowance | None = None) -> None:
+        self._encoding = partial(_BoundedEncoding, allowance) if allowance else _Encoding
         self._blocks: dict[tuple[int, int], _Block] = {}
 
     def encode(self, value: Any, stand_in: Callable[[Any], Tree] = codec.opaque) -> Encoded:
-        once = _Encoding(stand_in, self._blocks)
+        once = self._encoding(stand_in, self._blocks)
         tree = once.tree(value)
         self._blocks = once.kept
         once.sources.pop(id(tree), None)
@@ -208,3 +218,17 @@ class _Encoding(codec.Encoder):
         self._open = None
         block.seal()
         return block
+
+
+class _BoundedEncoding(_Encoding):
+    def __init__(self, allowance: Allowance, *args: Any) -> None:
+        super().__init__(*args)
+        self._allowance = allowance
+
+    def tree(self, value: Any) -> Tree:
+        if (kind := type(value)) not in _SCALARS:
+            size = len(value) if kind in _CONTAINERS else len(value) / 100 if kind in (bytes, bytearray) else 0
+            self._allowance.left -= 1 + size
+            if self._allowance.left < 0:
+                raise OverflowError("too many values to encode")
+        return super().tree(value)

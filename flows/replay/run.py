@@ -45,6 +45,9 @@ class Run:
         self.write_order = WriteOrder(journal, self.seen)
         #: The holders of the fields of tools and the like, by the labels and identities of those.
         self.field_holders: dict[tuple[tuple[str, int], ...], Holder] = {}
+        #: Those objects and what is in their fields, by identity; and the ones that another job has held meanwhile.
+        self.held: dict[int, Any] = {}
+        self.shared: set[int] = set()
         self._earlier_failures = frozenset(journal.retries)
         #: Operation ids of this job's effects that raised, by name and payload hash.
         self.raised_effects: dict[tuple[str, str], str] = {}
@@ -124,6 +127,14 @@ def label(name: str) -> str:
 def gated_in_some_run(*names: str) -> bool:
     """A call on a thread that no run knows may be any run's."""
     return any(run.limits.policy.gates(*names) for run in list(_runs))
+
+
+def note_held(run: Run, objects: list[Any]) -> None:
+    run.held.update(held := {id(each): each for each in objects})
+    for other in list(_runs):
+        if other.job.id != run.job.id:
+            other.shared.update(both := [identity for identity in held if identity in other.held])
+            run.shared.update(both)
 
 
 def note_stray_call(name: str) -> None:

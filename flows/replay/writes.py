@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import threading
 from abc import ABC
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, Any, Generic
@@ -61,10 +61,13 @@ class Snapshot:
         return ()
 
     def digest(self, path: list[Any]) -> str:
+        return codec.digest(patches.unwatched(self.part(path)))
+
+    def part(self, path: list[Any]) -> codec.Tree:
         tree: codec.Tree = self.tree
         for part in path:
             tree = (patches.fields(tree) or {}).get(part)
-        return codec.digest(patches.unwatched(tree))
+        return tree
 
 
 class Holder:
@@ -72,7 +75,7 @@ class Holder:
 
     def __init__(self, values: MutableMapping[str, Any], owner: object = None) -> None:
         self.values, self.owner = values, owner
-        self._home = type(owner).__module__.partition(".")[0] if owner else None
+        self.home = type(owner).__module__.partition(".")[0] if owner is not None else None
         self._encoder = Reencoder()
         self.lock = threading.RLock()
         #: The steps in flight, if these are a Flow's values.
@@ -82,12 +85,14 @@ class Holder:
         self.restored: list[tuple[int, Patch]] = []
 
     def snapshot(self) -> Snapshot:
-        values = dict(self.values)
+        return self.snapshot_of(dict(self.values))
+
+    def snapshot_of(self, values: dict[str, Any]) -> Snapshot:
         encoded = self._encoder.encode(list(values.values()), self.stand_in)
         return Snapshot(dict(zip(values, encoded.tree, strict=True)), encoded)
 
     def stand_in(self, value: Any) -> codec.Tree:
-        return _by_identity(value, self._home)
+        return by_identity(value, self.home, codec.encode)
 
     def to_record(self, since: Snapshot, patch: Patch) -> dict[str, Any]:
         return {"patch": patch + links.rejoining(self.values, patch)}
@@ -192,22 +197,24 @@ def restore_writes(holders: tuple[Holder, ...], writes: list[list[dict[str, Any]
                     holder.restored.append(entry)
 
 
-def _by_identity(value: Any, home: str | None, depth: int = _WATCHED_DEPTH) -> codec.Tree:
+def by_identity(
+    value: Any, home: str | None, encode: Callable[..., codec.Tree], depth: int = _WATCHED_DEPTH
+) -> codec.Tree:
     """An object with no stored form cannot be made again, but changes to the user's own can be made to it again."""
     tree = codec.opaque(value) | {"class": id(value)}
-    if depth and hasattr(value, "__dict__") and is_the_users(type(value), home):
+    if depth and is_the_users(type(value), home) and hasattr(value, "__dict__"):
         # Private attributes are where clients keep their connections and tokens.
         public = {name: member for name, member in vars(value).copy().items() if not name.startswith("_")}
-        tree["watched"] = codec.encode(public, stand_in=partial(_by_identity, home=home, depth=depth - 1))
+        tree["watched"] = encode(public, stand_in=partial(by_identity, home=home, encode=encode, depth=depth - 1))
     return tree
 
 
 def is_the_users(kind: type, home: str | None) -> bool:
-    return all(_is_users_module(base.__module__, home) for base in kind.__mro__ if base not in (object, ABC, Generic))
+    return all(is_users_module(base.__module__, home) for base in kind.__mro__ if base not in (object, ABC, Generic))
 
 
 @cache
-def _is_users_module(module: str, home: str | None) -> bool:
+def is_users_module(module: str, home: str | None) -> bool:
     """Whether a module is in the same package as the user's Flow or crew, or else is not installed at all."""
     file = getattr(sys.modules.get(module), "__file__", None)
     installed = file is None or "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))

@@ -32,19 +32,23 @@ _OF_EVERY_TOOL = frozenset({*BaseTool.model_fields, *BaseTool.__private_attribut
 def of_tool(scope: Scope, tool: Any, function: Any) -> tuple[Holder, ...]:
     """The tool, and the object of the method that it was made from."""
     owner = getattr(inspect.unwrap(function, stop=inspect.ismethod), "__self__", None)
-    return holders_for(scope, _tools([(type(tool).__name__, tool)]) | _if_the_users(owner), _fields)
+    return _holders(scope, _tools([(type(tool).__name__, tool)]) | _if_the_users(owner))
 
 
 def of_flow(scope: Scope, flow: Any, steps: Iterable[Any]) -> tuple[Holder, ...]:
     """Not its tasks and agents: a step kicks those off, and CrewAI then changes them in ways of its own."""
-    return holders_for(scope, _tools(_in_reach(flow, steps)), _fields)
+    return _holders(scope, _tools(_in_reach(flow, steps)))
 
 
 def of_callback(scope: Scope, owner: Any, function: Any) -> tuple[Holder, ...]:
     owner = function if owner is None and not inspect.isroutine(function) else owner
     found = dict(_objects(_in_reach(owner, [function]), set()))
     # A @CrewBase class has a holder of its own.
-    return holders_for(scope, found | ({} if hasattr(owner, "is_crew_class") else _if_the_users(owner)), _fields)
+    return _holders(scope, found | ({} if hasattr(type(owner), "is_crew_class") else _if_the_users(owner)))
+
+
+def _holders(scope: Scope, subjects: dict[str, Any]) -> tuple[Holder, ...]:
+    return holders_for(scope, subjects, _fields, lambda subject: _kind(subject) in _STEERED_BY)
 
 
 def _if_the_users(owner: Any) -> dict[str, Any]:
