@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
@@ -45,8 +45,16 @@ def rate(nodes: list[Node], request: load.Request, count: int) -> float:
 
 def totals(url: str, *servers: psutil.Process) -> list[float]:
     """Writing transactions, bytes of log, and each server's CPU seconds, so far."""
-    cpu = [sum(map(cpu_seconds, [server, *server.children()])) for server in servers]
+    cpu = list(map(family_cpu_seconds, servers))
     return [*map(float, query(url, _POSITION)[0]), *cpu]
+
+
+def family_cpu_seconds(server: psutil.Process) -> float:
+    """A child that ends meanwhile leaves its time with the server, so the count is then made again."""
+    while True:
+        children = server.children()
+        with suppress(psutil.NoSuchProcess):
+            return sum(map(cpu_seconds, [server, *children]))
 
 
 def takeover_seconds(world: World, survivor: Node, victim: Node) -> float:
