@@ -12,6 +12,7 @@ from crewai.flow import Flow, human_feedback, start
 from pydantic import BaseModel, Field, RootModel, field_serializer
 
 from crewledger.flows.testing import ScriptedModel
+from support.flows import flow_of
 
 
 def writer():
@@ -21,15 +22,6 @@ def writer():
 def written():
     agent = writer()
     return Crew(agents=[agent], tasks=[Task(description="Write", expected_output="Text", agent=agent)]).kickoff()
-
-
-def returning(make):
-    class Returns(Flow):
-        @start()
-        def finish(self):
-            return make()
-
-    return Returns
 
 
 @dataclass
@@ -56,7 +48,7 @@ RESULTS = {
 
 @pytest.mark.parametrize("result", RESULTS)
 def test_a_result_keeps_its_answer_and_nothing_private(open_runtime, result):
-    output = open_runtime(returning(RESULTS[result])).start("it").output
+    output = open_runtime(flow_of(RESULTS[result])).start("it").output
     assert "The answer." in output["raw"] and "marker-of" not in json.dumps(output)
 
 
@@ -81,5 +73,5 @@ def test_a_result_of_the_users_own_keeps_its_form(open_runtime):
         def joined(self, messages):
             return " ".join(messages)
 
-    output = open_runtime(returning(lambda: Chat(messages=("Hello", "there")))).start("it").output
+    output = open_runtime(flow_of(lambda: Chat(messages=("Hello", "there")))).start("it").output
     assert output["pydantic"] == {"messages": "Hello there"}
