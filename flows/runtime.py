@@ -24,6 +24,7 @@ from crewledger.flows.registry import Registry
 from crewledger.flows.replay.boundary import Observer
 from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN
 from crewledger.flows.request import Request, checked_id, checked_input
+from crewledger.flows.store.directory import DEFAULT_NAME
 from crewledger.flows.twins import in_thread, raise_if_cancelled, twin
 from crewledger.receipts import Receipt
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
@@ -43,7 +44,7 @@ class Runtime:
     def __init__(
         self,
         registry: Mapping[str, Any] | Registry,
-        state_dir: str | os.PathLike[str] | Jobs = ".crewledger",
+        state_dir: str | os.PathLike[str] | Jobs = DEFAULT_NAME,
         *,
         training_dir: str | os.PathLike[str] | None = None,
         observer: Observer | None = None,

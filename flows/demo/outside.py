@@ -7,13 +7,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from crewledger.flows.store.directory import DEFAULT_NAME
 from crewledger.receipts.owners import open_private
 
 FILE_NAME = "demo-effects.jsonl"
 
 
 def _path() -> Path:
-    return Path(os.environ.get("AIP_CREWAI_STATE_DIR", ".crewledger")) / FILE_NAME
+    return Path(os.environ.get("AIP_CREWAI_STATE_DIR", DEFAULT_NAME)) / FILE_NAME
 
 
 def happen(**fact: Any) -> None:
