@@ -15,7 +15,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import checked_id
 from crewledger.flows.store.records import Record, write_records
 from crewledger.receipts import StoreError, audit
-from crewledger.receipts.database import Transaction
+from crewledger.receipts.db.database import Transaction
 
 MAX_FEEDBACK_BYTES = 1024 * 1024
 

@@ -24,7 +24,7 @@ from crewledger.flows.store.states import States, note_copy
 from crewledger.flows.upkeep.restore import hold_if_restored
 from crewledger.flows.waits import WAITING
 from crewledger.receipts import Ledger, Receipt, audit
-from crewledger.receipts.database import Database, Transaction, ordered_id, require_cluster_extra
+from crewledger.receipts.db.database import Database, Transaction, ordered_id, require_cluster_extra
 
 MAX_BARREN_ATTEMPTS = 3
 

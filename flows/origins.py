@@ -9,7 +9,7 @@ from crewledger.flows.errors import InvalidRequest, UnknownId
 from crewledger.flows.job import JobState
 from crewledger.flows.store.records import Record, enclosing
 from crewledger.receipts import codec
-from crewledger.receipts.database import Database
+from crewledger.receipts.db.database import Database
 
 _KEY = "memo:origin#0"
 

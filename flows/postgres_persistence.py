@@ -14,8 +14,8 @@ from pydantic_core import to_json
 
 from crewledger.flows.store.postgres import opened_urls
 from crewledger.receipts import StoreError
-from crewledger.receipts.database import open_schema
-from crewledger.receipts.postgres.database import PostgresDatabase, ledger_database
+from crewledger.receipts.db.database import open_schema
+from crewledger.receipts.db.postgres.database import PostgresDatabase, ledger_database
 
 # Apart from the job store: a job's Flow has the job's state id, and must not write over the job.
 SCHEMA = "crewledger_persist"

@@ -28,7 +28,7 @@ from crewledger.flows.store.directory import DEFAULT_NAME
 from crewledger.flows.twins import in_thread, raise_if_cancelled, twin
 from crewledger.receipts import Receipt
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
-from crewledger.receipts.database import is_url
+from crewledger.receipts.db.database import is_url
 
 MAX_TIMEOUT_MS = 365 * 24 * 3600 * 1000
 _POLL_SECONDS = 0.05

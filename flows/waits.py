@@ -13,7 +13,7 @@ from typing import Any
 from crewledger.flows import wire
 from crewledger.flows.job import Event, JobState, Phase
 from crewledger.flows.output import MAX_EVENT_BYTES
-from crewledger.receipts.database import Transaction
+from crewledger.receipts.db.database import Transaction
 
 WAITING = ("awaiting_approval", "awaiting_feedback")
 

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from crewledger.receipts import audit, codec
-from crewledger.receipts.database import Database, Row, Transaction, ordered_id, storable, where
+from crewledger.receipts.db.database import Database, Row, Transaction, ordered_id, storable, where
 from crewledger.receipts.errors import ApprovalConflict, ApprovalRequired, SelfApproval, UnknownApproval
 from crewledger.receipts.receipt import Receipt
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
 
-from crewledger.receipts.database import Database, Transaction, ordered_id, where
+from crewledger.receipts.db.database import Database, Transaction, ordered_id, where
 
 SCHEMA = files("crewledger.receipts").joinpath("audit.sql").read_text()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from crewledger.receipts import codec
 from crewledger.receipts.approvals import spend
-from crewledger.receipts.database import (
+from crewledger.receipts.db.database import (
     Transaction,
     ordered_id,
     storable,

@@ -21,7 +21,7 @@ from typing import Any, Literal, Self
 
 from crewledger.receipts import audit, codec
 from crewledger.receipts.approvals import Approvals
-from crewledger.receipts.database import (
+from crewledger.receipts.db.database import (
     Database,
     Row,
     Transaction,
@@ -32,6 +32,7 @@ from crewledger.receipts.database import (
     storable,
     where,
 )
+from crewledger.receipts.db.sqlite import SQLiteDatabase
 from crewledger.receipts.errors import (
     AlreadySettled,
     IncompatibleStore,
@@ -42,7 +43,6 @@ from crewledger.receipts.errors import (
 from crewledger.receipts.intents import Intent, applied_receipt, perform_claimed, record_intent, release_dead_owner
 from crewledger.receipts.procedure import Procedure, blocking, drive, drive_async
 from crewledger.receipts.receipt import Receipt, Status
-from crewledger.receipts.sqlite import SQLiteDatabase
 
 FORMAT_VERSION = 1
 MAX_OPERATION_ID = 512
@@ -317,7 +317,7 @@ def _database_at(place: str | os.PathLike[str]) -> Database:
     if not is_url(place):
         return SQLiteDatabase(Path(place))
     require_cluster_extra("psycopg")
-    from crewledger.receipts.postgres.database import ledger_database
+    from crewledger.receipts.db.postgres.database import ledger_database
 
     return ledger_database(str(place))
 

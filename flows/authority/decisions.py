@@ -22,7 +22,7 @@ from crewledger.flows.job import OWNED, Event, JobError, JobState, moment
 from crewledger.flows.store.states import States
 from crewledger.receipts import StoreError, codec
 from crewledger.receipts.approvals import Approval, Approvals, ApprovalStatus, Verdict
-from crewledger.receipts.database import Transaction
+from crewledger.receipts.db.database import Transaction
 
 MAX_NOTE_LENGTH = 2048
 _ALL = 1_000_000

@@ -12,7 +12,7 @@ from crewledger.flows.authority.principal import SYSTEM, current_actor
 from crewledger.flows.job import moment
 from crewledger.flows.request import checked_id
 from crewledger.receipts import audit
-from crewledger.receipts.database import Database, Transaction
+from crewledger.receipts.db.database import Database, Transaction
 
 # No crew has an empty id.
 _EVERY_CREW = ""

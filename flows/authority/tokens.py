@@ -14,7 +14,7 @@ from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.job import moment
 from crewledger.flows.request import checked_id
 from crewledger.receipts import audit
-from crewledger.receipts.database import Database, Row, Transaction, storable
+from crewledger.receipts.db.database import Database, Row, Transaction, storable
 
 #: Lets a secret scanner recognise a token.
 PREFIX = "crl_"

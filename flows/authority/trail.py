@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from crewledger.flows.job import moment
 from crewledger.flows.jobs import Jobs
 from crewledger.receipts import audit
-from crewledger.receipts.database import storable
+from crewledger.receipts.db.database import storable
 
 
 class AuditView(BaseModel):

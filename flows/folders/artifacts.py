@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from crewledger.flows.errors import InvalidRequest
-from crewledger.receipts.owners import open_private
-from crewledger.receipts.sqlite import sync_to_disk
+from crewledger.receipts.db.owners import open_private
+from crewledger.receipts.db.sqlite import sync_to_disk
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 #: No artifact's name starts with a dot.

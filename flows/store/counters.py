@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 
 from crewledger.flows.job import Event, JobState
-from crewledger.receipts.database import Database, Transaction
+from crewledger.receipts.db.database import Database, Transaction
 
 #: The upper bounds, in seconds, under which waits and durations are counted.
 BUCKETS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 86_400, inf)

@@ -10,11 +10,11 @@ from importlib.resources import files
 from pathlib import Path
 
 from crewledger.receipts import IncompatibleStore, Ledger, StoreError, audit
-from crewledger.receipts.database import Database, open_schema
+from crewledger.receipts.db.database import Database, open_schema
+from crewledger.receipts.db.owners import open_private
+from crewledger.receipts.db.sqlite import SQLiteDatabase, sync_to_disk
 from crewledger.receipts.ledger import LEDGER_FILE as LEDGER_FILE
 from crewledger.receipts.ledger import MEMBER_FILE as MEMBER_FILE
-from crewledger.receipts.owners import open_private
-from crewledger.receipts.sqlite import SQLiteDatabase, sync_to_disk
 
 DEFAULT_NAME = ".crewledger"
 STATE_FILE = "flow-state.sqlite3"

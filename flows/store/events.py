@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from crewledger.flows import wire
 from crewledger.flows.job import Event
-from crewledger.receipts.database import Database, Transaction
+from crewledger.receipts.db.database import Database, Transaction
 
 
 class StoredEvent(NamedTuple):

@@ -18,9 +18,9 @@ from crewledger.flows.store.directory import (
 )
 from crewledger.flows.store.postgres import MIGRATED, open_postgres, require_member
 from crewledger.receipts import IncompatibleStore, StoreError
-from crewledger.receipts.postgres import dialect
-from crewledger.receipts.postgres.connections import Connection
-from crewledger.receipts.postgres.database import LEDGER_SCHEMA, PostgresDatabase, take_turn
+from crewledger.receipts.db.postgres import dialect
+from crewledger.receipts.db.postgres.connections import Connection
+from crewledger.receipts.db.postgres.database import LEDGER_SCHEMA, PostgresDatabase, take_turn
 
 
 def migrate(directory: Path, url: str) -> dict[str, int] | None:

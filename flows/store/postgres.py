@@ -13,8 +13,8 @@ from crewledger.flows.store.directory import (
     record_membership,
 )
 from crewledger.receipts import IncompatibleStore, Ledger
-from crewledger.receipts.database import Database
-from crewledger.receipts.postgres.database import PostgresDatabase, ledger_database
+from crewledger.receipts.db.database import Database
+from crewledger.receipts.db.postgres.database import PostgresDatabase, ledger_database
 
 STATE_SCHEMA = "crewledger_state"
 #: In the ledger's `meta` once a state directory has been copied in whole.

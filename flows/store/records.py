@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, Literal
 
 from crewledger.receipts import Receipt, codec
-from crewledger.receipts.database import Database, Row, Transaction
+from crewledger.receipts.db.database import Database, Row, Transaction
 
 #: The first eight are containers, which replay always enters.
 Kind = Literal[

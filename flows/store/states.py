@@ -18,7 +18,7 @@ from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
 from crewledger.flows.waits import answer_due
 from crewledger.receipts import IncompatibleStore, StoreError, audit
-from crewledger.receipts.database import Database, Row, Transaction, storable, where
+from crewledger.receipts.db.database import Database, Row, Transaction, storable, where
 from crewledger.receipts.errors import Fenced
 
 #: Changes a job in place and returns the events that say so, or None to leave it as it is.

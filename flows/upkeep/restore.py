@@ -11,11 +11,11 @@ from crewledger.flows import doubt
 from crewledger.flows.authority.principal import SYSTEM
 from crewledger.flows.job import Event, JobError, JobState
 from crewledger.receipts.approvals import Approval
-from crewledger.receipts.database import Transaction
+from crewledger.receipts.db.database import Transaction
 
 if TYPE_CHECKING:
     from crewledger.flows.jobs import Jobs
-    from crewledger.receipts.postgres.database import PostgresDatabase
+    from crewledger.receipts.db.postgres.database import PostgresDatabase
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from crewledger.flows.job import Event, JobState, Removal
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.store.states import delete_content
 from crewledger.receipts import Receipt, StoreError, audit
-from crewledger.receipts.database import Row, Transaction, storable
+from crewledger.receipts.db.database import Row, Transaction, storable
 
 _JOBS_AT_A_TIME = 200
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, cast
 
 from crewledger.flows.jobs import Jobs
 from crewledger.receipts import StoreError
-from crewledger.receipts.database import require_cluster_extra
-from crewledger.receipts.postgres.database import PostgresDatabase
-from crewledger.receipts.postgres.owners import NodeOwners
+from crewledger.receipts.db.database import require_cluster_extra
+from crewledger.receipts.db.postgres.database import PostgresDatabase
+from crewledger.receipts.db.postgres.owners import NodeOwners
 from crewledger.server.api.changes import Changes
 from crewledger.server.settings import Settings
 from crewledger.server.workers.dispatcher import LocalDispatcher

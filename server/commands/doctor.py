@@ -19,7 +19,7 @@ from crewledger.flows.errors import Refusal
 from crewledger.flows.project import find_project
 from crewledger.flows.registry import Registry
 from crewledger.receipts import StoreError
-from crewledger.receipts.database import require_cluster_extra
+from crewledger.receipts.db.database import require_cluster_extra
 from crewledger.server.api.tls import tls_context
 from crewledger.server.commands.display import Exit, print_json, print_table, reserve_stdout
 from crewledger.server.commands.options import Store, json_option, remote_desk

@@ -23,7 +23,7 @@ from crewledger.server.settings import (
 @database_url_option
 def migrate(source: Path | None, state_dir: Path | None, state_file: Path | None, database_url: str | None) -> None:
     """Copy a state directory, whole, into an empty PostgreSQL database. Stop its server first."""
-    from crewledger.receipts.database import require_cluster_extra
+    from crewledger.receipts.db.database import require_cluster_extra
     from crewledger.server.service import sole_server
 
     if not database_url:

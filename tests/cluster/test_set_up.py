@@ -11,7 +11,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.flows.store.postgres import STATE_SCHEMA
-from crewledger.receipts.postgres.database import LEDGER_SCHEMA
+from crewledger.receipts.db.postgres.database import LEDGER_SCHEMA
 from support.cluster import CREWLEDGER
 from support.servers import PASSWORD, query
 from support.sidecar import free_port

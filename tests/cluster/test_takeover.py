@@ -17,10 +17,10 @@ from crewledger.flows import Runtime, doubt
 from crewledger.flows.errors import Conflict
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
+from crewledger.receipts.db.postgres import home
+from crewledger.receipts.db.postgres.owners import LEASE_SECONDS
 from crewledger.receipts.errors import Fenced
 from crewledger.receipts.intents import Intent
-from crewledger.receipts.postgres import home
-from crewledger.receipts.postgres.owners import LEASE_SECONDS
 from crewledger.receipts.procedure import drive
 from crewledger.receipts.receipt import Origin
 from crewledger.server.cluster.dispatcher import TemporalDispatcher

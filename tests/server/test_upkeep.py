@@ -20,7 +20,7 @@ from crewledger.flows.request import Request
 from crewledger.flows.upkeep import retention
 from crewledger.flows.upkeep.backup import back_up
 from crewledger.receipts import NotApplied, StoreError
-from crewledger.receipts import sqlite as our_sqlite
+from crewledger.receipts.db import sqlite as our_sqlite
 from support.sidecar import TOKEN, Sidecar
 from support.waiting import wait_until
 from support.world import script

@@ -15,11 +15,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from crewledger.receipts.database import Row
+from crewledger.receipts.db.database import Row
+from crewledger.receipts.db.owners import Owner
+from crewledger.receipts.db.postgres.connections import Connection, Connections
+from crewledger.receipts.db.postgres.home import Home
 from crewledger.receipts.errors import StoreError
-from crewledger.receipts.owners import Owner
-from crewledger.receipts.postgres.connections import Connection, Connections
-from crewledger.receipts.postgres.home import Home
 
 OWNERS_TABLE = """
 CREATE TABLE owners (

@@ -16,10 +16,10 @@ from weakref import WeakSet, finalize
 
 import portalocker
 
-from crewledger.receipts.database import Row, Transaction
+from crewledger.receipts.db.database import Row, Transaction
+from crewledger.receipts.db.forking import ForkGate
+from crewledger.receipts.db.owners import Owners, open_private
 from crewledger.receipts.errors import IncompatibleStore, StoreError, StoreFull
-from crewledger.receipts.forking import ForkGate
-from crewledger.receipts.owners import Owners, open_private
 
 T = TypeVar("T")
 BUSY_SECONDS = 30

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import portalocker
 
+from crewledger.receipts.db.owners import Owners, open_private
 from crewledger.receipts.errors import StoreError
-from crewledger.receipts.owners import Owners, open_private
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 

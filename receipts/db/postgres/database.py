@@ -17,12 +17,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from crewledger.receipts.database import Cursor, Row, Transaction
+from crewledger.receipts.db.database import Cursor, Row, Transaction
+from crewledger.receipts.db.owners import Liveness
+from crewledger.receipts.db.postgres import dialect
+from crewledger.receipts.db.postgres.connections import Connection, Connections
+from crewledger.receipts.db.postgres.owners import OWNERS_TABLE, NodeOwners
 from crewledger.receipts.errors import IncompatibleStore, StoreError
-from crewledger.receipts.owners import Liveness
-from crewledger.receipts.postgres import dialect
-from crewledger.receipts.postgres.connections import Connection, Connections
-from crewledger.receipts.postgres.owners import OWNERS_TABLE, NodeOwners
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from crewledger.receipts.db.owners import Liveness
 from crewledger.receipts.errors import IncompatibleStore, StoreError
-from crewledger.receipts.owners import Liveness
 
 T = TypeVar("T")
 #: Indexed by column name; `dict(row)` works.

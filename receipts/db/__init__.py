@@ -1,0 +1,1 @@
+"""SQLite and PostgreSQL behind one protocol, who owns work in them, and their migrations."""
