@@ -14,6 +14,7 @@ from crewledger.flows.replay import calls, gate, outcomes
 from crewledger.flows.replay.conduct import Arguments, Conduct
 from crewledger.flows.replay.control import TAKEN, Halt, review
 from crewledger.flows.replay.journal import Weight
+from crewledger.flows.replay.reported_failures import ReportedFailure, raise_if_failed
 from crewledger.flows.replay.rounds import Performed
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.replay.writes import Holder, Watch, restore_writes
@@ -64,7 +65,10 @@ def tool_call(
     payload = codec.encode(arguments.named, stand_in=codec.opaque)
     body = partial(function, *args, **kwargs)
     call = Call(name, conduct, arguments, payload, codec.digest(payload), body, tool, holders)
-    return (yield from (_effect if conduct.kind == "effect" else _read)(parent, call))
+    try:
+        return (yield from (_effect if conduct.kind == "effect" else _read)(parent, call))
+    except ReportedFailure as failure:
+        return failure.result
 
 
 def _read(parent: Scope, call: Call) -> Procedure[Any]:
@@ -180,6 +184,7 @@ class _Performance:
         self.watch = self.watch or Watch(self.scope, self.scope.holders, self.call.body)
         try:
             self.result = yield from calls.inside(self.scope, self.call.body)
+            raise_if_failed(self.scope, self.result)
         except BaseException as error:
             self.error = error
             self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=error)

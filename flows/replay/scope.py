@@ -43,6 +43,10 @@ class Scope:
         self.aborted = False
         #: Whether this container raised in an earlier try, and later work was built on that.
         self.fails_again = False
+        #: Whether the caller has stopped waiting for this, as for an agent past its time. It may begin no new call.
+        self.expired = False
+        #: The error with which an MCP server or a remote agent last answered this effect.
+        self.remote_error: str | None = None
         #: The declaration that this call was opened for, and whether its function has been entered.
         self.conduct: Conduct | None = None
         self.entered = False
@@ -144,6 +148,10 @@ class Scope:
         if exact and (self.kind in SKIPPED or kind == "delegation"):
             yield from self._let_exact_matches_go_first(stem, exact)
         record = self._reach(stem, exact)
+        if not record and any(scope.expired for scope in self.lineage()):
+            from crewai.hooks.dispatch import HookAborted
+
+            raise HookAborted("the agent has run out of time")
         began = time.monotonic()
         while not record and (missed := self._missed(guard) or self._missed_around(guard)):
             if self.is_still(began + self._stagger):

@@ -63,7 +63,9 @@ def _recorded(callback: Any) -> Any:
     if callback is None or isinstance(callback, _Recorded) or type(callback).__module__.startswith("crewai.tasks"):
         return callback
     # The hook that @CrewBase adds closes this process's MCP client: it is never in doubt, and never to be skipped.
-    if getattr(_unbound(callback)[0], "__module__", None) == "crewai.project.crew_base":
+    # The evaluator of Crew.test() only calls a model, and collects its scores again from the recorded answers.
+    module = getattr(_unbound(callback)[0], "__module__", None)
+    if module in ("crewai.project.crew_base", "crewai.utilities.evaluators.crew_evaluator_handler"):
         return callback
     return _Recorded(callback)
 

@@ -51,12 +51,14 @@ def instead(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """In a run, call `replacement(scope, original, *arguments)`, a plain function, in the original's place."""
     original = getattr(owner, name)
 
-    @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         scope = current_scope.get()
         return replacement(scope, original, *args, **kwargs) if scope else original(*args, **kwargs)
 
-    setattr(owner, name, call)
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    setattr(owner, name, functools.wraps(original)(call_async if inspect.iscoroutinefunction(original) else call))
 
 
 def around_overrides(base: type[BaseModel], names: tuple[str, ...], seam: Seam, *, spare: tuple[Any, ...] = ()) -> None:
