@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, model_validator
 from crewledger.flows.failures import RESUMABLE, FailureClass, class_of_type
 from crewledger.flows.output import within_frame
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 Status = Literal["running", "completed", "failed", "cancelled"]
 Phase = Literal[

@@ -14,12 +14,11 @@ from pydantic_core import to_json
 
 from crewledger.flows.store.postgres import opened_urls
 from crewledger.receipts import StoreError
-from crewledger.receipts.db.database import open_schema
+from crewledger.receipts.db.migrator import Schema
 from crewledger.receipts.db.postgres.database import PostgresDatabase, ledger_database
 
 # Apart from the job store: a job's Flow has the job's state id, and must not write over the job.
 SCHEMA = "crewledger_persist"
-FORMAT_VERSION = 1
 _TABLES = """
 CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE flow_states (flow_uuid TEXT PRIMARY KEY, method_name TEXT NOT NULL, state_json TEXT NOT NULL);
@@ -85,7 +84,7 @@ class PostgresFlowPersistence(FlowPersistence):
 @cache
 def _open(url: str) -> PostgresDatabase:
     database = ledger_database(url).beside(SCHEMA)
-    open_schema(database, "Flow persistence", FORMAT_VERSION, _TABLES, "")
+    Schema("Flow persistence", {1: [_TABLES]}).open(database, store_id="")
     return database
 
 

@@ -8,11 +8,8 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.resources import files
 
 from crewledger.receipts.db.database import Database, Transaction, ordered_id, where
-
-SCHEMA = files("crewledger.receipts").joinpath("audit.sql").read_text()
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from zoneinfo import ZoneInfo
 from pydantic import AnyUrl, BaseModel
 
 from crewledger.receipts.errors import UnstorableValue
+from crewledger.receipts.own_classes import PACKAGE, find_own, is_own
 
 Tree = Any
 FORM = "$"
@@ -260,12 +261,14 @@ def _decode_record(tree: Tree) -> Any:
 
 
 def class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    return f"{PACKAGE if is_own(kind.__module__) else kind.__module__}:{kind.__qualname__}"
 
 
 def find_class(name: str, base: type, fits: Callable[[Any], bool] = lambda _: True) -> Any:
     """Find a class by its stored name. One made inside a function is found among the live subclasses of `base`."""
     module, _, qualified = name.partition(":")
+    if module == PACKAGE and (own := find_own(qualified, base)):
+        return own
     with suppress(ImportError, AttributeError):
         found: Any = reduce(getattr, qualified.split("."), importlib.import_module(module))
         if isinstance(found, type) and issubclass(found, base):

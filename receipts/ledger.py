@@ -15,7 +15,6 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -26,12 +25,12 @@ from crewledger.receipts.db.database import (
     Row,
     Transaction,
     is_url,
-    open_schema,
     ordered_id,
     require_cluster_extra,
     storable,
     where,
 )
+from crewledger.receipts.db.migrator import load_schema
 from crewledger.receipts.db.sqlite import SQLiteDatabase
 from crewledger.receipts.errors import (
     AlreadySettled,
@@ -44,7 +43,7 @@ from crewledger.receipts.intents import Intent, applied_receipt, perform_claimed
 from crewledger.receipts.procedure import Procedure, blocking, drive, drive_async
 from crewledger.receipts.receipt import Receipt, Status
 
-FORMAT_VERSION = 1
+SCHEMA = load_schema("effect receipts", "crewledger.receipts.migrations")
 MAX_OPERATION_ID = 512
 #: The ledger of a state directory, and the file that names its store once that is in PostgreSQL.
 LEDGER_FILE = "effect-receipts.sqlite3"
@@ -67,8 +66,7 @@ class Ledger:
 
     def __init__(self, path: str | os.PathLike[str] | Database) -> None:
         self.database = _database_at(path) if isinstance(path, str | os.PathLike) else path
-        schema = files("crewledger.receipts").joinpath("schema.sql").read_text() + audit.SCHEMA
-        self.store_id = open_schema(self.database, "effect receipts", FORMAT_VERSION, schema, ordered_id())["store_id"]
+        self.store_id = SCHEMA.open(self.database, ordered_id())["store_id"]
         self.approvals = Approvals(self.database)
         file = Path(path).resolve() if isinstance(path, str | os.PathLike) and not is_url(path) else Path()
         self._migrated = file.name == LEDGER_FILE and file.with_name(MEMBER_FILE).exists()

@@ -6,11 +6,11 @@ import os
 import stat
 import sys
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 
-from crewledger.receipts import IncompatibleStore, Ledger, StoreError, audit
-from crewledger.receipts.db.database import Database, open_schema
+from crewledger.receipts import IncompatibleStore, Ledger, StoreError
+from crewledger.receipts.db.database import Database
+from crewledger.receipts.db.migrator import load_schema
 from crewledger.receipts.db.owners import open_private
 from crewledger.receipts.db.sqlite import SQLiteDatabase, sync_to_disk
 from crewledger.receipts.ledger import LEDGER_FILE as LEDGER_FILE
@@ -18,7 +18,7 @@ from crewledger.receipts.ledger import MEMBER_FILE as MEMBER_FILE
 
 DEFAULT_NAME = ".crewledger"
 STATE_FILE = "flow-state.sqlite3"
-FORMAT_VERSION = 1
+SCHEMA = load_schema("flow state", "crewledger.flows.store.migrations")
 
 
 def private_directory(path: Path, purpose: str) -> Path:
@@ -65,18 +65,21 @@ def open_directory(path: Path) -> tuple[Database, Ledger]:
 
 
 def open_pair(state: Database, receipts: Database) -> tuple[Database, Ledger]:
+    """Open both, creating or migrating them as needed. A pair that is refused is left as it was."""
     # The ledger is made first and marked last, so a crash while making the pair does not look like a loss.
-    if state.meta() and not receipts.meta():
+    # Reading in the opposite order keeps that true while another process is making it.
+    paired = "paired" in receipts.meta()
+    state_meta, ledger_meta = state.meta(), receipts.meta()
+    if state_meta and not ledger_meta:
         raise IncompatibleStore(
             f"{receipts.name} is missing or empty, and without it every effect could happen again; restore it"
         )
-    ledger = Ledger(receipts)
-    paired = "paired" in receipts.meta()
-    if paired and not state.meta():
+    if paired and not state_meta:
         raise IncompatibleStore(f"{state.name} is missing or empty, though its ledger is here; restore it")
-    schema = files("crewledger.flows.store").joinpath("schema.sql").read_text() + audit.SCHEMA
-    if open_schema(state, "flow state", FORMAT_VERSION, schema, ledger.store_id)["store_id"] != ledger.store_id:
+    if SCHEMA.version_of(state, state_meta) and state_meta.get("store_id") != ledger_meta.get("store_id"):
         raise IncompatibleStore(f"{state.name} and {receipts.name} belong to different stores; restore a matching pair")
+    ledger = Ledger(receipts)
+    SCHEMA.open(state, ledger.store_id)
     if not paired:
         mark = "INSERT INTO meta (name, value) VALUES ('paired', 'yes') ON CONFLICT (name) DO NOTHING"
         receipts.write(lambda transaction: transaction.execute(mark).rowcount)

@@ -11,6 +11,8 @@ from typing import Any, Literal
 from crewledger.receipts import Receipt, codec
 from crewledger.receipts.db.database import Database, Row, Transaction
 
+#: The format of new records.
+FORMAT = 2
 #: The first eight are containers, which replay always enters.
 Kind = Literal[
     "flow",
@@ -37,7 +39,7 @@ SKIPPED = (*PLAIN_CODE, "model", "effect", "read")
 
 _COLUMNS = (
     *("began", "ended", "key", "kind", "name", "status", "repeatable"),
-    *("attempt", "replays", "ref", "started_at", "finished_at"),
+    *("attempt", "replays", "ref", "started_at", "finished_at", "format"),
 )
 _column_values = attrgetter(*_COLUMNS)
 _UPSERT = (
@@ -67,6 +69,8 @@ class Record:
     #: The operation id of an effect, or the id that events give to a task or a model call.
     ref: str | None = None
     body: dict[str, Any] = field(default_factory=dict)
+    #: The format that it was written in. One of format 1 (release 0.1.0) holds no information on contact.
+    format: int = FORMAT
 
     @property
     def finished(self) -> bool:

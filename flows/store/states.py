@@ -270,12 +270,13 @@ def _without_output(job: JobState) -> JobState:
 def _parse(row: Row) -> JobState:
     try:
         state = json.loads(row["state_json"])
-        if (version := state.get("schema_version")) != SCHEMA_VERSION:
+        if (version := state.get("schema_version")) not in range(1, SCHEMA_VERSION + 1):
             raise IncompatibleStore(
-                f"the state {state.get('id')} has schema version {version!r}, and this crewledger reads version "
-                f"{SCHEMA_VERSION}; use the release that wrote it"
+                f"the state {state.get('id')} has schema version {version!r}, and this crewledger reads versions "
+                f"up to {SCHEMA_VERSION}; use the release that wrote it"
             )
-        return JobState.model_validate(state)
+        # It is saved again under today's version, which keeps an older release from running the job.
+        return JobState.model_validate(state | {"schema_version": SCHEMA_VERSION})
     except (json.JSONDecodeError, AttributeError, ValidationError) as error:
         raise StoreError("a job's stored state is damaged; restore the state directory from a backup") from error
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from crewledger.receipts.db.owners import Liveness
-from crewledger.receipts.errors import IncompatibleStore, StoreError
+from crewledger.receipts.errors import StoreError
 
 T = TypeVar("T")
 #: Indexed by column name; `dict(row)` works.
@@ -28,6 +28,13 @@ class Cursor(Protocol):
 class Transaction(Protocol):
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor: ...
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> object: ...
+
+
+class SchemaChange(Transaction, Protocol):
+    #: Whether the database had no tables when the transaction began.
+    was_empty: bool
+
+    def run_script(self, statements: str) -> None: ...
 
 
 class Database(Protocol):
@@ -47,8 +54,8 @@ class Database(Protocol):
     def meta(self) -> dict[str, str]:
         """The `meta` table; empty for a database that has no schema yet."""
 
-    def create(self, schema: str, meta: dict[str, str]) -> None:
-        """Install the schema and its `meta` rows at once, unless another process just did."""
+    def change_schema(self, work: Callable[[SchemaChange], None]) -> None:
+        """Like a `write` that runs alone, but `work` may change tables. Creates the database if it is missing."""
 
     def check(self) -> None:
         """Raise a StoreError if the database is not fit for work."""
@@ -63,21 +70,6 @@ class Database(Protocol):
         """Write a new file that holds the database as it stood at one instant. Writers are not held up."""
 
     def close(self) -> None: ...
-
-
-def open_schema(database: Database, kind: str, version: int, schema: str, store_id: str) -> dict[str, str]:
-    """Create the schema, or check that the one in place is ours. Returns its `meta` table."""
-    if not (meta := database.meta()):
-        database.create(schema, {"kind": kind, "format_version": str(version), "store_id": store_id})
-        meta = database.meta()
-    if meta.get("kind") != kind:
-        raise IncompatibleStore(f"{database.name} is not crewledger's {kind} database")
-    if meta["format_version"] != str(version):
-        raise IncompatibleStore(
-            f"{database.name} has format version {meta['format_version']}, and this crewledger reads version "
-            f"{version}; use the release that wrote it, or a newer one"
-        )
-    return meta
 
 
 def is_url(place: object) -> bool:

@@ -53,6 +53,7 @@ class Liveness(Protocol):
     def give_back(self, owner: Owner) -> None: ...
     def alive(self, token: str | None) -> bool: ...
     def dead(self, token: str | None) -> bool: ...
+    def any_alive(self) -> bool: ...
     def close(self) -> None: ...
 
 
@@ -93,6 +94,9 @@ class Owners:
 
     def dead(self, token: str | None) -> bool:
         return not self.alive(token)
+
+    def any_alive(self) -> bool:
+        return any(self.alive(path.name) for path in self._folder.glob("*"))
 
     def close(self) -> None:
         while self._idle:

@@ -7,7 +7,7 @@ import shutil
 import sqlite3
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from weakref import WeakSet, finalize
 
 import portalocker
 
-from crewledger.receipts.db.database import Row, Transaction
+from crewledger.receipts.db.database import Cursor, Row, SchemaChange, Transaction
 from crewledger.receipts.db.forking import ForkGate
 from crewledger.receipts.db.owners import Owners, open_private
 from crewledger.receipts.errors import IncompatibleStore, StoreError, StoreFull
@@ -54,6 +54,28 @@ class _Write:
     done: bool = False
     result: Any = None
     error: BaseException | None = None
+
+
+class _SchemaChange:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self.was_empty = not connection.execute("SELECT 1 FROM sqlite_master").fetchall()
+
+    def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
+        return self._connection.execute(sql, parameters)
+
+    def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> object:
+        return self._connection.executemany(sql, rows)
+
+    def run_script(self, statements: str) -> None:
+        """One statement at a time, because `executescript` would commit the open transaction."""
+        statement = ""
+        for part in statements.split(";"):
+            statement += f"{part};"
+            if sqlite3.complete_statement(statement):
+                self.execute(statement)
+                statement = ""
+        self.execute(statement)
 
 
 class SQLiteDatabase:
@@ -106,16 +128,14 @@ class SQLiteDatabase:
             raise IncompatibleStore(f"{self.name} holds another program's tables")
         return {row["name"]: row["value"] for row in self.read("SELECT name, value FROM meta")} if tables else {}
 
-    def create(self, schema: str, meta: dict[str, str]) -> None:
+    def change_schema(self, work: Callable[[SchemaChange], None]) -> None:
         with self._named_errors(), self._opening():
             with suppress(FileExistsError):
                 os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-            with self._connection() as connection:
-                if connection.execute("SELECT 1 FROM sqlite_master").fetchall():
-                    return
+            with self._connection() as connection, self._at_front_of_queue():
                 connection.execute("PRAGMA journal_mode = WAL")
-                connection.executescript(f"BEGIN IMMEDIATE; {schema}")
-                connection.executemany("INSERT INTO meta (name, value) VALUES (?, ?)", meta.items())
+                connection.execute("BEGIN IMMEDIATE")
+                work(_SchemaChange(connection))
                 connection.execute("COMMIT")
 
     def check(self) -> None:

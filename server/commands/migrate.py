@@ -29,13 +29,13 @@ def migrate(source: Path | None, state_dir: Path | None, state_file: Path | None
     if not database_url:
         raise BadSetting("DATABASE_URL", "is required: it names the database to copy into")
     require_cluster_extra("psycopg")
-    from crewledger.flows.store import migration
+    from crewledger.flows.store import to_postgres
 
     directory = source or state_directory(state_dir, state_file) or DEFAULT_STATE_DIR
     if not directory.is_dir():
         raise BadSetting("STATE_DIR", f"names no folder: {directory}")
     with sole_server(directory):
-        counts = migration.migrate(directory, database_url)
+        counts = to_postgres.migrate(directory, database_url)
     if counts is None:
         click.echo(f"{directory} is in this database already; nothing was copied")
         return

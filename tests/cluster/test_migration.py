@@ -7,7 +7,7 @@ import pytest
 from crewledger.flows.errors import Conflict
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
-from crewledger.flows.store import migration
+from crewledger.flows.store import to_postgres
 from crewledger.flows.store.directory import LEDGER_FILE
 from crewledger.flows.upkeep import retention
 from crewledger.receipts import IncompatibleStore, Ledger
@@ -24,35 +24,35 @@ def state(tmp_path):
 
 def test_a_directory_that_an_idle_program_has_open_is_refused(state, url):
     with closing(Jobs.open(state)), pytest.raises(Conflict, match="stop it first"):
-        migration.migrate(state, url)
-    assert migration.migrate(state, url)["receipts"] == 1
+        to_postgres.migrate(state, url)
+    assert to_postgres.migrate(state, url)["receipts"] == 1
 
 
 def test_a_migration_that_is_cut_off_before_its_commit_serves_nothing_until_it_is_run_again(
     state, url, postgres, connect, monkeypatch
 ):
-    record = migration.record_membership
+    record = to_postgres.record_membership
 
     def interrupted(*arguments):
         record(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(migration, "record_membership", interrupted)
-        migration.migrate(state, url)
+        patch.setattr(to_postgres, "record_membership", interrupted)
+        to_postgres.migrate(state, url)
     with pytest.raises(IncompatibleStore, match="in PostgreSQL"):
         Jobs.open(state)
     with pytest.raises(IncompatibleStore, match="crewledger migrate"):
         connect(state)
     with pytest.raises(IncompatibleStore, match="belongs to a store"):
-        migration.migrate(state, postgres.new_database())
-    assert migration.migrate(state, url)["receipts"] == 1
-    assert migration.migrate(state, url) is None
+        to_postgres.migrate(state, postgres.new_database())
+    assert to_postgres.migrate(state, url)["receipts"] == 1
+    assert to_postgres.migrate(state, url) is None
     assert connect(state).ledger.apply_once("pay", {}, pytest.fail).result == "paid"
 
 
 def test_the_ledger_that_was_left_behind_can_be_read_and_allows_no_effect(state, url):
-    migration.migrate(state, url)
+    to_postgres.migrate(state, url)
     with Ledger(state / LEDGER_FILE) as old:
         assert old.get("pay").result == "paid"
         with pytest.raises(IncompatibleStore, match="migrated"):
@@ -63,7 +63,7 @@ def test_a_large_output_is_read_listed_and_erased_after_a_migration(state, url, 
     with closing(Jobs.open(state)) as local:
         local.admit(Request("crew", "large"))
         local.states.change("large", "settle", lambda job, _: [job.complete({"raw": "word " * 10_000})])
-    migration.migrate(state, url)
+    to_postgres.migrate(state, url)
     jobs = connect(state)
     whole = jobs.states.get("large")
     assert whole.output["raw"] == "word " * 10_000

@@ -44,8 +44,8 @@ def test_those_who_open_an_empty_store_at_once_get_the_same_one(connect):
 
 
 def test_a_newer_format_is_refused(connect):
-    connect().database.write(lambda transaction: transaction.execute(SET, ["format_version", "2"]).rowcount)
-    with pytest.raises(IncompatibleStore, match="format version 2"):
+    connect().database.write(lambda transaction: transaction.execute(SET, ["format_version", "99"]).rowcount)
+    with pytest.raises(IncompatibleStore, match="format version 99"):
         connect()
 
 

@@ -1,6 +1,7 @@
 """CrewAI derives a pydantic class for the state of each Flow and each agent's loop. In a run it does so once.
 
-Each gets a name in this module, by which a stored state finds its class in a process that has yet to derive it.
+Each is an attribute of this module, named after the declared class. That lets the codec find the class of a stored
+state in a process that has not derived it yet.
 """
 
 from __future__ import annotations

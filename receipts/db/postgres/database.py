@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from crewledger.receipts.db.database import Cursor, Row, Transaction
+from crewledger.receipts.db.database import Cursor, Row, SchemaChange, Transaction
 from crewledger.receipts.db.owners import Liveness
 from crewledger.receipts.db.postgres import dialect
 from crewledger.receipts.db.postgres.connections import Connection, Connections
@@ -47,6 +47,15 @@ class PostgresTransaction:
         # Not psycopg's own: no timeout frees the locks of a client that froze inside a pipeline.
         for row in rows:
             self.execute(sql, row)
+
+
+class _SchemaChange(PostgresTransaction):
+    def __init__(self, connection: Connection, schema: str) -> None:
+        super().__init__(connection)
+        self.was_empty = not self.execute("SELECT 1 FROM pg_tables WHERE schemaname = ?", [schema]).rowcount
+
+    def run_script(self, statements: str) -> None:
+        self.connection.execute(dialect.schema(statements).encode(), prepare=False)
 
 
 class PostgresDatabase:
@@ -94,21 +103,23 @@ class PostgresDatabase:
         rows = self.read("SELECT tablename FROM pg_tables WHERE schemaname = ?", [self.schema])
         return [row["tablename"] for row in rows]
 
-    def create(self, schema: str, meta: dict[str, str]) -> None:
-        def install(connection: Connection) -> None:
+    def change_schema(self, work: Callable[[SchemaChange], None]) -> None:
+        def attempt(connection: Connection) -> None:
             with connection.transaction():
+                # A migration may compute between two statements for longer than an ordinary write is allowed to.
+                connection.execute("SET LOCAL idle_in_transaction_session_timeout = '1min'")
                 connection.execute(take_turn(self.schema, None).encode(), prepare=False)
-                if connection.execute("SELECT 1 FROM pg_tables WHERE schemaname = %s", [self.schema]).rowcount:
-                    return
-                # IF NOT EXISTS would ask for the right to create it even where an administrator has done so.
-                if not connection.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [self.schema]).rowcount:
-                    connection.execute(f"CREATE SCHEMA {self.schema}".encode())
-                connection.execute(dialect.schema(f"{_LAST_COMMITS}; {schema}").encode())
-                PostgresTransaction(connection).executemany("INSERT INTO meta VALUES (?, ?)", meta.items())
-                if meta:
-                    PostgresTransaction(connection).execute(_SET_PLACE, [_place(connection)])
+                change = _SchemaChange(connection, self.schema)
+                if change.was_empty:
+                    # IF NOT EXISTS would ask for the right to create it even where an administrator has done so.
+                    if not change.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", [self.schema]).rowcount:
+                        change.run_script(f"CREATE SCHEMA {self.schema}")
+                    change.run_script(_LAST_COMMITS)
+                work(change)
+                if change.was_empty and self.schema != NODES_SCHEMA:
+                    change.execute(_SET_PLACE, [_place(connection)])
 
-        self.connections.run(self.schema, install)
+        self.connections.run(self.schema, attempt)
 
     def stay(self) -> None:
         """From now on, refuse to write to a dump that has been restored under this process."""
@@ -154,7 +165,7 @@ def ledger_database(url: str, locks: Path | None = None, *, vouch: bool = True) 
     connections = Connections(url)
     owners = NodeOwners(connections, NODES_SCHEMA, locks, vouch=vouch)
     if not (nodes := PostgresDatabase(connections, NODES_SCHEMA, owners)).tables():
-        nodes.create(OWNERS_TABLE, {})
+        nodes.change_schema(lambda change: change.run_script(OWNERS_TABLE) if change.was_empty else None)
     connections.patience = _PATIENCE
     return nodes.beside(LEDGER_SCHEMA)
 

@@ -70,6 +70,10 @@ class NodeOwners:
     def dead(self, token: str | None) -> bool:
         return self._is_alive(token) is False
 
+    def any_alive(self) -> bool:
+        rows = self._execute("SELECT token FROM owners WHERE now() - renewed_at < %s", timedelta(seconds=LEASE_SECONDS))
+        return any(self.alive(row["token"]) for row in rows)
+
     def keep_vouching(self) -> None:
         if not (self._voucher and self._voucher.is_alive()):
             self._last_round = time.monotonic()

@@ -56,3 +56,17 @@ CREATE INDEX approvals_of_job ON approvals (state_id, approval_id);
 CREATE INDEX approvals_by_status ON approvals (status, approval_id);
 CREATE INDEX approvals_by_expiry ON approvals (status, expires_at) WHERE receipt_id IS NULL;
 CREATE INDEX approvals_unheard ON approvals (unheard) WHERE unheard = 1;
+
+-- Both databases have this table, so that an entry is written with the change that it tells of.
+CREATE TABLE audit (
+    entry_id  TEXT PRIMARY KEY,
+    time      DOUBLE PRECISION NOT NULL,
+    actor     TEXT NOT NULL,
+    action    TEXT NOT NULL,
+    action_id TEXT,
+    crew_id   TEXT,
+    subject   TEXT
+);
+CREATE INDEX audit_of_job ON audit (action_id, entry_id);
+CREATE TRIGGER audit_no_update BEFORE UPDATE ON audit BEGIN SELECT RAISE(ABORT, 'the audit trail is append-only'); END;
+CREATE TRIGGER audit_no_delete BEFORE DELETE ON audit BEGIN SELECT RAISE(ABORT, 'the audit trail is append-only'); END;

@@ -14,6 +14,7 @@ from crewledger.flows.store.directory import (
     MEMBER_FILE,
     STATE_FILE,
     open_directory,
+    open_pair,
     record_membership,
 )
 from crewledger.flows.store.postgres import MIGRATED, open_postgres, require_member
@@ -21,6 +22,7 @@ from crewledger.receipts import IncompatibleStore, StoreError
 from crewledger.receipts.db.postgres import dialect
 from crewledger.receipts.db.postgres.connections import Connection
 from crewledger.receipts.db.postgres.database import LEDGER_SCHEMA, PostgresDatabase, take_turn
+from crewledger.receipts.db.sqlite import SQLiteDatabase
 
 
 def migrate(directory: Path, url: str) -> dict[str, int] | None:
@@ -61,9 +63,13 @@ def migrate(directory: Path, url: str) -> dict[str, int] | None:
 
 def _hold_still(directory: Path, cleanup: ExitStack) -> list[sqlite3.Connection]:
     """Lock both files. A program that has them open, however idle, would go on using them after the copy."""
-    if not (directory / MEMBER_FILE).exists():
-        for store in open_directory(directory):
-            store.close()
+    # Opening brings both to today's format. `open_directory` refuses one whose copy was begun before.
+    if (directory / MEMBER_FILE).exists():
+        stores = open_pair(SQLiteDatabase(directory / STATE_FILE), SQLiteDatabase(directory / LEDGER_FILE))
+    else:
+        stores = open_directory(directory)
+    for store in stores:
+        store.close()
     sources = []
     for name in (STATE_FILE, LEDGER_FILE):
         try:

@@ -1,0 +1,1 @@
+-- From format 1 (release 0.1.0) to format 2.
