@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from crewledger.flows import doubt, output, seams, spans, waits
-from crewledger.flows.errors import Refusal
+from crewledger.flows.errors import Refusal, UnknownId
 from crewledger.flows.failures import chain, classify
 from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
@@ -24,6 +24,7 @@ from crewledger.flows.replay.control import TAKEN, Control, Halt
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.run import Run, label
+from crewledger.flows.waiter import Waiter
 from crewledger.receipts import Receipt, StoreError
 from crewledger.receipts.errors import Fenced
 
@@ -44,9 +45,12 @@ class Attempt:
         on_events: Callable[[], None] = lambda: None,
         observer: Observer | None = None,
         slots: Slots | None = None,
+        on_held: Callable[[], None] = lambda: None,
+        ask_for_slot: Callable[[], None] | None = None,
     ) -> None:
         self.jobs, self.registry, self.action_id = jobs, registry, action_id
         self.control = control or Control()
+        self.waiter = self.control.waiter = Waiter(jobs, self.control, on_held, ask_for_slot)
         self.slots = slots or Slots(_OWN_SLOTS)
         self.claimed = False
         #: The token under which this attempt holds its job.
@@ -71,9 +75,12 @@ class Attempt:
             released = False
             try:
                 contextvars.Context().run(lambda: ActionFlow(self).kickoff())
-                released = self._settled or not self.claimed
-                if not released:
-                    self._hand_over()
+                # An owner that the job still names must end, and not be used again.
+                released = not self.claimed or (self._settled and not self._run.job.owner)
+                if self.claimed and not self._settled:
+                    # A job that was rejected while it was held may be gone already.
+                    with suppress(UnknownId):
+                        self._hand_over()
             finally:
                 self.control.stop(TAKEN)
                 if released:
@@ -97,6 +104,7 @@ class Attempt:
         run, halt = self._run, self.control.halt
         # Threads that outlive the job may begin nothing more.
         self.control.stop(TAKEN)
+        self.waiter.close()
         if halt is TAKEN:
             return
         receipts = doubt.uncertain(self.jobs.ledger.of_job(run.job.id)) if run.journal.holds_effects else []
@@ -168,6 +176,10 @@ class Attempt:
             return job.fail(halt.error, halt.phase)
         job.set_aside(halt.phase)
         job.waiting_for, job.barren_attempts = halt.waiting_for, 0
+        own = (record for record in self._run.journal.records.values() if record.attempt == job.attempt)
+        if halt.waiting_for and any(not record.finished and not record.repeatable for record in own):
+            # With a dead owner, the job is judged as after a crash once it has its answer.
+            job.owner = self.owner
         return waits.announcement(job)
 
     def _ended(self, uncertain: list[Receipt]) -> Event:

@@ -92,6 +92,8 @@ class Job(BaseModel):
     uncertain_outcome: bool
     uncertain_effects: list[UncertainEffect]
     waiting_for: list[dict[str, Any]]
+    #: Why the job waits in memory, if it does.
+    held: str | None
     cancel_reason: str | None
     forked_from: str | None
     content_removed: Removal | None
@@ -122,6 +124,7 @@ class JobState(BaseModel):
     attempt: int = 0
     #: Raised by each attempt and by whoever takes the job from one. A write under an older number fails.
     fence: int = 0
+    #: A waiting job has one if it was held, or left code unfinished that may not simply be run again.
     owner: str | None = None
     #: Attempts in a row that recorded nothing new.
     barren_attempts: int = 0
@@ -146,6 +149,7 @@ class JobState(BaseModel):
     under_review: str | None = None
     waived: list[str] = Field(default_factory=list)
     waiting_for: list[dict[str, Any]] = Field(default_factory=list)
+    held: str | None = None
     #: False once the input and the journal are gone.
     replayable: bool = True
     content_removed: Removal | None = None
@@ -173,14 +177,30 @@ class JobState(BaseModel):
         self.attempt += 1
         self.fence += 1
         self.barren_attempts += 1
+        self._run_clock()
+
+    def hold(self, phase: Phase, reason: str) -> None:
+        """Wait for a person without ending the attempt."""
+        self.phase, self.held, self.barren_attempts = phase, reason, 0
+        self._stop_clock(time.time())
+
+    def wake(self) -> None:
+        """Give a waiting job back to its owner. If that has died, the job is recovered as after any crash."""
+        self.phase, self.held = "executing", None
+        self._run_clock()
+
+    def _run_clock(self) -> None:
         if self.seconds_left is not None:
             self.deadline = time.time() + self.seconds_left
 
     def set_aside(self, phase: Phase, *, since: float | None = None) -> None:
         """End the attempt and keep the job running: it is queued again, or waits for a person."""
-        self.phase, self.owner = phase, None
+        self.phase, self.owner, self.held, self.waiting_for = phase, None, None, []
+        self._stop_clock(since or time.time())
+
+    def _stop_clock(self, now: float) -> None:
         if self.clock == "executing" and self.deadline is not None:
-            self.seconds_left, self.deadline = max(0.0, self.deadline - (since or time.time())), None
+            self.seconds_left, self.deadline = max(0.0, self.deadline - now), None
 
     def complete(self, output: dict[str, Any]) -> Event:
         self._end("completed", "done", in_doubt=False)
@@ -203,7 +223,7 @@ class JobState(BaseModel):
 
     def _end(self, status: Status, phase: Phase, *, in_doubt: bool) -> None:
         self.status, self.phase, self.finished_at = status, phase, time.time()
-        self.owner = self.deadline = None
+        self.owner = self.deadline = self.held = None
         self.waiting_for = []
         self.uncertain_outcome = in_doubt or bool(self.uncertain_effects)
 

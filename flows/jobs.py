@@ -34,7 +34,7 @@ class Jobs:
         self.database = database
         self.ledger = ledger
         self.states = States(database)
-        self.decisions = Decisions(self.states, ledger.approvals)
+        self.decisions = Decisions(self.states, ledger)
         self.pauses = Pauses(database)
         self.tokens = Tokens(database)
 
@@ -98,6 +98,11 @@ class Jobs:
             if claimed and is_paused(transaction, job.crew_id):
                 claimed = False
                 return None
+            if claimed and job.owner:
+                # It was answered during a pause, and goes back to the attempt that waited.
+                claimed = False
+                job.wake()
+                return []
             if claimed:
                 job.begin_attempt(owner)
                 return []
@@ -113,18 +118,21 @@ class Jobs:
             if job.status != "running" or job.phase == "cancelling" or (why == "timeout" and not job.overdue()):
                 return None
             job.stopping, job.cancel_reason, job.deadline = why, reason, None
-            if job.phase != "executing":
+            if not job.owner:
                 return [_stopped(job, in_doubt=False)]
-            job.phase = "cancelling"
+            job.phase, job.waiting_for, job.held = "cancelling", [], None
             return [Event("cancelling", {"status": job.status, "cause": why})]
 
         job = self.states.get(action_id)
         # On this clock, time stood still when the attempt died. `recover` works out how much is left.
         if why == "timeout" and job.clock == "executing" and job.owner and not self.database.owners.alive(job.owner):
             return job
-        return self._take_over(
-            job, "stop", stop, retry=True, also=_audit("cancelled", job) if why == "cancel" else None
-        )
+        audited = _audit("cancelled", job) if why == "cancel" else None
+        stopped = self._take_over(job, "stop", stop, retry=True, also=audited)
+        if job.phase not in OWNED and stopped.phase == "cancelling" and self.database.owners.dead(stopped.owner):
+            # Its process ended while it was waiting, so no code was cut off at an unknown place.
+            return self.finish_stop(action_id, cut_off=False, owner=stopped.owner)
+        return stopped
 
     def may_still_act(self, job: JobState) -> bool:
         """Whether an effect of the job is in the hands of an owner that is not known to be dead."""
@@ -155,8 +163,9 @@ class Jobs:
     def recover(self, action_id: str, *, auto_resume: bool) -> JobState:
         """If the job's attempt has died, queue it again where that is provably safe, and otherwise fail it."""
         job = self.states.get(action_id)
-        if job.phase in WAITING and self.decisions.catch_up():
-            return self.states.get(action_id)
+        if job.phase in WAITING:
+            self.decisions.catch_up()
+            job = self.states.get(action_id)
         if job.phase not in OWNED or self.database.owners.alive(job.owner):
             return job
         if job.phase == "cancelling":
@@ -330,7 +339,7 @@ class Jobs:
         """Change a job that is still as it was seen, raising its fence: in the ledger first, then in the store."""
         if decide(seen.model_copy()) is None:
             return seen
-        if seen.phase == "executing":
+        if seen.owner and seen.phase != "cancelling":
             self.ledger.raise_fence(seen.id, seen.fence + 1)
         moved_on = False
 

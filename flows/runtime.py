@@ -8,11 +8,12 @@ import os
 import time
 import uuid
 from collections.abc import Mapping
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from crewledger.flows.attempt import Attempt
+from crewledger.flows.attempts import Attempts
 from crewledger.flows.authority.decisions import ApprovalView
 from crewledger.flows.errors import InvalidRequest
 from crewledger.flows.feedback import expire_questions, give_feedback
@@ -25,7 +26,8 @@ from crewledger.flows.replay.boundary import Observer
 from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN
 from crewledger.flows.request import Request, checked_id, checked_input
 from crewledger.flows.store.directory import DEFAULT_NAME
-from crewledger.flows.twins import in_thread, raise_if_cancelled, twin
+from crewledger.flows.twins import raise_if_cancelled, twin
+from crewledger.flows.waits import MAX_HELD_JOBS
 from crewledger.receipts import Receipt
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
 from crewledger.receipts.db.database import is_url
@@ -48,13 +50,17 @@ class Runtime:
         *,
         training_dir: str | os.PathLike[str] | None = None,
         observer: Observer | None = None,
+        max_held_jobs: int = MAX_HELD_JOBS,
     ) -> None:
+        if type(max_held_jobs) is not int or max_held_jobs < 0:
+            raise InvalidRequest(f"max_held_jobs must be a whole number of at least 0, not {max_held_jobs!r}")
         self._registry = registry if isinstance(registry, Registry) else Registry(registry, training_dir)
         if isinstance(state_dir, Jobs):
             self._jobs = state_dir
         else:
             self._jobs = Jobs.connect(str(state_dir)) if is_url(state_dir) else Jobs.open(Path(state_dir).expanduser())
         self._observer = observer
+        self._attempts = Attempts(max_held_jobs)
 
     def start(
         self,
@@ -165,6 +171,8 @@ class Runtime:
         self._jobs.pauses.unpause(crew_id)
 
     def close(self) -> None:
+        """Jobs that wait in this process leave it. They go on waiting, and are recovered as after a crash."""
+        self._attempts.close()
         self._jobs.close()
 
     start_async = twin(start)
@@ -192,7 +200,7 @@ class Runtime:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.close()
+        await asyncio.to_thread(self.close)
 
     def _find(self, job_id: str, *, to_continue: bool = False) -> JobState:
         if not isinstance(job_id, str):
@@ -229,6 +237,8 @@ class Runtime:
             job = self._jobs.recover(job.action_id, auto_resume=True)
             if job.phase == "queued" and not self._jobs.pauses.holds(job.crew_id):
                 self._attempt(job.action_id)
+            elif job.phase in OWNED and (ours := self._attempts.that_waited(job.owner)):
+                self._watch(*ours)
             elif job.phase in OWNED:
                 raise_if_cancelled()
                 time.sleep(_POLL_SECONDS)
@@ -236,15 +246,24 @@ class Runtime:
                 return job.view()
 
     def _attempt(self, action_id: str) -> None:
-        attempt = Attempt(self._jobs, self._registry, action_id, observer=self._observer)
-        # A thread of its own keeps the job off the caller's event loop, and leaves this one free to stop it.
-        ended = in_thread(attempt.execute)
+        attempts = self._attempts
+        attempt = Attempt(self._jobs, self._registry, action_id, observer=self._observer, on_held=attempts.make_room)
+        self._watch(attempt, attempts.start(attempt))
+
+    def _watch(self, attempt: Attempt, ended: Future[None]) -> None:
+        """Return when the attempt has ended, or waits in place."""
+        action_id = attempt.action_id
+        attempt.waiter.nudge()
         try:
             while not wait([ended], _POLL_SECONDS).done:
                 raise_if_cancelled()
-                stopping = attempt.claimed and self._jobs.request_stop(action_id, "timeout").phase == "cancelling"
+                if not attempt.claimed:
+                    continue
+                job = self._jobs.request_stop(action_id, "timeout")
+                if job.held and not attempt.control.halt:
+                    return
                 # A thread cannot be killed, so a tool in flight is waited for however long it takes.
-                if stopping and self._abandon(attempt, _POLL_SECONDS):
+                if job.phase == "cancelling" and self._abandon(attempt, _POLL_SECONDS):
                     return
         except (KeyboardInterrupt, SystemExit, asyncio.CancelledError):
             self._jobs.request_stop(action_id, "interrupt")

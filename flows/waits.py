@@ -1,7 +1,6 @@
-"""A job that waits for people: how its waits are listed, and how it gets back into the queue.
+"""A job that waits for people: how its waits are listed, and how it goes on when one is settled.
 
-Each entry of `waiting_for` has a `kind` ("approval" or "feedback") and a `request_id`. A call parks its job with
-`scope.abort(Halt("parked", phase_of([entry]), waiting_for=[entry]))`; `Control.stop` merges calls that do so at once.
+Each entry of `waiting_for` has a `kind` ("approval" or "feedback") and a `request_id`. `waiter.py` puts them there.
 """
 
 from __future__ import annotations
@@ -11,11 +10,14 @@ from datetime import datetime
 from typing import Any
 
 from crewledger.flows import wire
+from crewledger.flows.authority.pauses import is_paused
 from crewledger.flows.job import Event, JobState, Phase
 from crewledger.flows.output import MAX_EVENT_BYTES
 from crewledger.receipts.db.database import Transaction
 
 WAITING = ("awaiting_approval", "awaiting_feedback")
+#: How many jobs a `Runtime` keeps waiting in memory, unless it is told otherwise.
+MAX_HELD_JOBS = 100
 
 
 def phase_of(waiting_for: Sequence[dict[str, Any]]) -> Phase:
@@ -44,18 +46,49 @@ def entry_for(job: JobState, request_id: str) -> dict[str, Any] | None:
     return next((entry for entry in job.waiting_for if entry["request_id"] == request_id), None)
 
 
-def release(job: JobState, transaction: Transaction, request_id: str, *, at_once: bool = False) -> list[Event] | None:
-    """A transition for `States.change`: strike one wait off, and queue the job when that was its last.
+def request_ids(job: JobState) -> list[str]:
+    return [entry["request_id"] for entry in job.waiting_for]
 
-    With `at_once` the other waits are dropped; the job's next attempt lists again those that it still reaches.
+
+def answer_event(job: JobState, entry: dict[str, Any]) -> Event:
+    return Event("answered", {"status": job.status, "kind": entry["kind"], "request_id": entry["request_id"]})
+
+
+def release(job: JobState, transaction: Transaction, request_id: str, *, at_once: bool = False) -> list[Event] | None:
+    """A transition for `States.change`: strike one wait off, and let the job go on if it can.
+
+    A held job goes on with each answer. One that has left memory goes on with its last, or with this one if `at_once`.
     """
-    if job.phase not in WAITING or not (entry := entry_for(job, request_id)):
+    if not (entry := entry_for(job, request_id)):
         return None
-    job.waiting_for = [] if at_once else [other for other in job.waiting_for if other is not entry]
-    job.phase = phase_of(job.waiting_for) if job.waiting_for else "queued"
-    events = [Event("answered", {"status": job.status, "kind": entry["kind"], "request_id": request_id})]
-    if job.phase != "queued":
+    job.waiting_for = [other for other in job.waiting_for if other is not entry]
+    events = [answer_event(job, entry)]
+    if job.phase not in WAITING:
         return events
-    # This is an explicit resume: the code that was left in order to wait may be entered again, even after a crash.
+    if job.held:
+        wake(job, transaction)
+    elif job.waiting_for and not at_once:
+        job.phase = phase_of(job.waiting_for)
+    else:
+        events += take_up(job, transaction)
+    return events
+
+
+def wake(job: JobState, transaction: Transaction) -> None:
+    """Give a job back to its owner. While its crew is paused it is queued instead, and still has that owner."""
+    if is_paused(transaction, job.crew_id):
+        job.phase = "queued"
+    else:
+        job.wake()
+
+
+def take_up(job: JobState, transaction: Transaction) -> list[Event]:
+    """Let a job that has left memory go on. Its next attempt lists again the waits that it still reaches."""
+    job.waiting_for = []
+    if job.owner:
+        wake(job, transaction)
+        return []
+    job.phase = "queued"
+    # Format 1 has no record of contact, and its rule was that code which was left in order to wait is entered again.
     transaction.execute("UPDATE journal SET repeatable = 1 WHERE state_id = ? AND status = 'started'", [job.id])
-    return [*events, Event("queued", {"status": job.status, "operation": job.operation})]
+    return [Event("queued", {"status": job.status, "operation": job.operation})]

@@ -22,6 +22,7 @@ PREFIX = "AIP_CREWAI_"
 DEFAULT_STATE_DIR = Path(".crewledger")
 MAX_RETENTION_DAYS = 36_500
 MAX_TOKEN_BYTES = 16_384
+MAX_HELD_JOBS = 100
 
 
 class BadSetting(click.ClickException):
@@ -57,6 +58,7 @@ class Settings:
     ephemeral: bool = False
     database_url: str | None = field(default=None, repr=False)
     temporal_address: str | None = None
+    max_held_jobs: int = MAX_HELD_JOBS
 
 
 class _Setting(click.Option):
@@ -92,6 +94,7 @@ def setting(name: str, description: str, **options: Any) -> Callable[[Command], 
 
 
 _PATH = _Path(path_type=Path)
+_COUNT = click.IntRange(min=0)
 _LOG_FORMATS = click.Choice(["auto", "json", "text"], case_sensitive=False)
 retention_option = setting(
     "RETENTION_DAYS",
@@ -131,6 +134,7 @@ def server_options(*, host: str) -> Callable[[Command], Command]:
             "MAX_CONCURRENCY", "Jobs that execute at once; the rest queue.", default=4, type=click.IntRange(1, 1024)
         ),
         setting("WORKERS", "Worker processes; further jobs share them.", default=8, type=click.IntRange(1, 1024)),
+        setting("MAX_HELD_JOBS", "Jobs that may wait for a person in memory.", default=MAX_HELD_JOBS, type=_COUNT),
         setting("AUTO_RESUME", "Resume a crashed job when that is provably safe.", default=True),
         retention_option,
         setting("LOG_FORMAT", "With auto, text on a terminal and JSON elsewhere.", default="auto", type=_LOG_FORMATS),
@@ -187,6 +191,7 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
         raise BadSetting("TRAINING_DIR", "must be a folder of its own, since callers name the files written there")
     return Settings(
         **{name: options[name] for name in ("registry", "host", "port", "max_concurrency", "workers")},
+        **{name: options[name] for name in ("max_held_jobs",)},
         **{
             name: options[name]
             for name in ("auto_resume", "drain_seconds", "retention_days", "log_format", "state_file")

@@ -15,13 +15,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from crewledger.flows import waits, wire
+from crewledger.flows import doubt, waits, wire
 from crewledger.flows.authority.principal import SYSTEM, checked_name, current_actor
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState, moment
 from crewledger.flows.store.states import States
-from crewledger.receipts import StoreError, codec
-from crewledger.receipts.approvals import Approval, Approvals, ApprovalStatus, Verdict
+from crewledger.receipts import Ledger, StoreError, codec
+from crewledger.receipts.approvals import Approval, ApprovalStatus, Verdict
 from crewledger.receipts.db.database import Transaction
 
 MAX_NOTE_LENGTH = 2048
@@ -70,8 +70,8 @@ def refusal(approval: Approval) -> JobError:
 
 
 class Decisions:
-    def __init__(self, states: States, approvals: Approvals) -> None:
-        self._states, self._approvals = states, approvals
+    def __init__(self, states: States, ledger: Ledger) -> None:
+        self._states, self._ledger, self._approvals = states, ledger, ledger.approvals
 
     def page(
         self,
@@ -149,7 +149,9 @@ class Decisions:
             return events
 
         job = self._job(approval)
-        if job and job.status == "running" and job.phase not in OWNED:
+        if job and job.owner and job.phase not in OWNED and _ends(job, approval):
+            job, changed = self._end_held(job, approval), True
+        elif job and job.status == "running" and job.phase not in OWNED:
             job = self._states.change(job.action_id, "decide", hear)
         # An attempt may have looked at the approval before it was decided, and be about to wait for it.
         if job and job.phase in OWNED:
@@ -158,6 +160,19 @@ class Decisions:
             self.withdraw_all(job)
         self._approvals.mark_heard(approval)
         return job if changed else None
+
+    def _end_held(self, seen: JobState, approval: Approval) -> JobState:
+        """Take a job from the attempt that holds it. The ledger is fenced first, so its list of effects is final."""
+        self._ledger.raise_fence(seen.id, seen.fence + 1)
+        effects = doubt.listed(doubt.uncertain(self._ledger.of_job(seen.id)))
+
+        def end(job: JobState, _: Transaction) -> Sequence[Event] | None:
+            if (job.fence, job.status) != (seen.fence, "running"):
+                return None
+            job.fence, job.uncertain_effects = job.fence + 1, effects
+            return [job.fail(refusal(approval), "rejected")]
+
+        return self._states.change(seen.action_id, "decide", end)
 
     def _withdraw_if_moot(self, approval: Approval) -> bool:
         if moot := approval.status == "pending" and self._is_moot(approval):
@@ -181,6 +196,9 @@ def _hear(job: JobState, transaction: Transaction, approval: Approval) -> Sequen
     # A job that still waits for a withdrawn approval asks anew.
     if approval.status in ("approved", "withdrawn"):
         return waits.release(job, transaction, approval.approval_id, at_once=True)
-    if approval.status == "rejected" or waits.entry_for(job, approval.approval_id):
-        return [job.fail(refusal(approval), "rejected")]
-    return None
+    return [job.fail(refusal(approval), "rejected")] if _ends(job, approval) and not job.owner else None
+
+
+def _ends(job: JobState, approval: Approval) -> bool:
+    waited_for = waits.entry_for(job, approval.approval_id)
+    return approval.status == "rejected" or (approval.status == "expired" and waited_for is not None)

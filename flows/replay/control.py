@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +13,7 @@ from crewledger.receipts import Receipt
 
 if TYPE_CHECKING:
     from crewledger.flows.replay.scope import Scope
+    from crewledger.flows.waiter import Waiter
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class Control:
         self.in_flight: set[Scope] = set()
         #: Work that has begun, is not yet recorded as finished, and could not simply be run again.
         self.exposed: set[Scope] = set()
+        #: Where calls wait for a person. The attempt sets it.
+        self.waiter: Waiter
+        self.on_stop: Callable[[], None] = lambda: None
 
     def stop(self, halt: Halt) -> None:
         """The first reason stands, except that losing the job overrides any other, and that waits add up."""
@@ -65,6 +70,7 @@ class Control:
                 both = list({entry["request_id"]: entry for entry in self.halt.waiting_for + halt.waiting_for}.values())
                 self.halt = Halt("parked", phase_of(both), waiting_for=both)
             self.changed.notify_all()
+        self.on_stop()
 
     def enter(self, scope: Scope) -> None:
         with self.changed:

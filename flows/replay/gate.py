@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import threading
-import time
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,12 +23,6 @@ if TYPE_CHECKING:
     from crewledger.flows.replay.effects import Call
 
 log = logging.getLogger("crewledger")
-
-#: How long calls that were made side by side get to arrive, so that all are listed and the approved ones can go ahead.
-_GATHER_SECONDS = 0.15
-#: How long code that could not simply be run again gets to finish, before the job parks under it.
-_FINISH_SECONDS = 60.0
-_LOOK_SECONDS = 0.03
 
 
 def is_gated(parent: Scope, call: Call, earlier: Record | None) -> Procedure[bool]:
@@ -65,7 +56,7 @@ def payload_changed(call: Call) -> bool:
 
 
 def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
-    """The ledger has refused the call. Park or end the job, or return if the approval has come meanwhile."""
+    """The ledger has refused the call. Return once it is worth asking the ledger again, or stop the job."""
     run = scope.run
     scope.check()
     approval = yield from blocking(
@@ -80,13 +71,21 @@ def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
     if approval.status == "approved":
         return
     yield from _stop_if_refused(scope, approval)
-    yield from _let_others_arrive(scope, approval)
     with run.lock:
         for outer in scope.lineage():
             if outer is not scope and outer.record and outer.kind == "effect":
                 outer.record.body["left_for_approval"] = True
                 run.recorder.put(outer.record)
-    scope.abort(Halt("parked", "awaiting_approval", waiting_for=[_entry(scope, approval)]))
+    latest = partial(run.ledger.approvals.get, approval.approval_id)
+    try:
+        yield from run.control.waiter.wait(scope, _entry(scope, approval), lambda: latest().status != "pending")
+    except asyncio.CancelledError:
+        if run.control.halt is None:
+            # The caller has given up, so nobody should be asked any longer.
+            run.control.exposed.discard(scope)
+            yield from blocking(partial(run.ledger.approvals.lapse, approval, "withdrawn", SYSTEM))
+        raise
+    yield from _stop_if_refused(scope, (yield from blocking(latest)))
 
 
 def left_halfway(receipt: Receipt) -> JobError:
@@ -105,26 +104,6 @@ def _stop_if_refused(scope: Scope, approval: Approval) -> Procedure[None]:
         yield from blocking(partial(scope.run.ledger.approvals.lapse, approval, "expired", SYSTEM))
     if approval.status in ("expired", "rejected"):
         scope.abort(Halt("failed", "rejected", refusal(approval)))
-
-
-def _let_others_arrive(scope: Scope, approval: Approval) -> Procedure[None]:
-    control, began = scope.run.control, time.monotonic()
-    with control.changed:
-        scope.run.at_gate.update(scope.lineage())
-    # Called synchronously from an event loop, this wait would hold up the very code that it waits for.
-    patience = _FINISH_SECONDS
-    with suppress(RuntimeError):
-        asyncio.get_running_loop()
-        patience *= (yield from blocking(threading.get_ident)) != threading.get_ident()
-    while control.halt is None and not control.draining:
-        with control.changed:
-            busy = (control.in_flight & control.exposed) - scope.run.at_gate
-        if time.monotonic() - began > max(_GATHER_SECONDS, patience if busy else 0):
-            return
-        yield _LOOK_SECONDS
-        # The request is listed already, and a rejection must stop the code that is being waited for.
-        latest = yield from blocking(partial(scope.run.ledger.approvals.get, approval.approval_id))
-        yield from _stop_if_refused(scope, latest)
 
 
 def _entry(scope: Scope, approval: Approval) -> dict[str, Any]:

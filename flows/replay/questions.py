@@ -1,19 +1,21 @@
-"""Asking a person. A question is a record that someone outside the attempt finishes, while the job is parked."""
+"""Asking a person. A question is a record that someone outside the attempt finishes."""
 
 from __future__ import annotations
 
 import time
 import uuid
+from functools import partial
 from typing import Any
 
 from crewledger.flows import wire
 from crewledger.flows.job import moment
 from crewledger.flows.replay import outcomes
-from crewledger.flows.replay.control import Halt
+from crewledger.flows.replay.control import TAKEN
 from crewledger.flows.replay.journal import Weight
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.scope import Scope
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts import StoreError
+from crewledger.receipts.procedure import Procedure, blocking
 
 #: Of each text in `waiting_for`, which must fit an event. The timeline has them whole.
 _SHOWN_CHARACTERS = 32_000
@@ -28,20 +30,21 @@ def ask(
     timeout: float | None = None,
     **details: Any,
 ) -> Procedure[str | None]:
-    """Return the stored answer, or park the job until there is one. None is the answer once `timeout` has passed."""
+    """Return the stored answer, or wait until there is one. None is the answer once `timeout` has passed."""
     run = scope.run
+    answer: str | None
     # An answer belongs to the question that the person saw; another question in its place is drift.
     asked = fingerprint([message, output or ""])
     key, record = yield from scope.locate("feedback", asked.loose, "feedback", guard=Weight.MODEL, exact=asked.exact)
     if record and record.finished:
-        answer: str | None = outcomes.replay(scope, record)
+        answer = outcomes.replay(scope, record)
         return answer
     request_id = f"fb_{uuid.uuid5(uuid.UUID(run.job.id), key).hex}"
     texts = {"message": wire.text(message), "output": output and wire.text(output)}
     expires = record and record.attempt and record.body.get("expires")
     if timeout is not None and not expires:
         expires = time.time() + timeout
-    run.begin(key, "feedback", "feedback", ref=request_id, exact=asked.exact, arguments=texts, expires=expires)
+    record = run.begin(key, "feedback", "feedback", ref=request_id, exact=asked.exact, arguments=texts, expires=expires)
     steps = (outer.record.name for outer in scope.lineage() if outer.record and outer.kind == "step")
     entry = {
         "kind": "feedback",
@@ -54,4 +57,12 @@ def ask(
         **details,
         "expires_at": moment(expires or None),
     }
-    scope.abort(Halt("parked", "awaiting_feedback", waiting_for=[wire.coerce(entry)]))
+    waiter = run.control.waiter
+    yield from waiter.wait(scope, wire.coerce(entry))
+    try:
+        answer = (yield from blocking(partial(waiter.stored_record, run, record))).body["result"]
+    except StoreError as error:
+        run.recorder.lose(error)
+        scope.abort(TAKEN)
+    run.finish(record, {"result": answer})
+    return answer

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
 from typing import Any
 
 from crewledger.flows import wire
 from crewledger.flows.job import Event, JobState
+from crewledger.flows.store.counters import Counts
 from crewledger.flows.store.records import Record, count_replays, write_records
 from crewledger.flows.store.states import States
 from crewledger.receipts import StoreError
@@ -24,6 +26,8 @@ _LONGEST_LINGER = 0.05
 _FIRST_TOKEN_LINGER = 0.001
 _CHUNK_CHARACTERS = 64 * 1024
 
+Write = Callable[[JobState, str, Sequence[Event], Callable[[Transaction], None], Counts], None]
+
 
 class Recorder:
     def __init__(
@@ -34,8 +38,10 @@ class Recorder:
         self.lock = threading.RLock()
         #: Why nothing more can be written.
         self.lost: Fenced | StoreError | None = None
-        self._states = states
-        self._on_saved = on_saved
+        self.write: Write = states.save_attempt
+        self.on_saved = on_saved
+        #: Grows with each record that is written or replayed.
+        self.progress = 0
         self._on_lost = on_lost
         self._records: dict[int, Record] = {}
         self._replayed: list[int] = []
@@ -58,11 +64,13 @@ class Recorder:
     def put(self, record: Record) -> None:
         with self.lock:
             self._records[record.began] = record
+            self.progress += 1
             self._save_within(self._linger)
 
     def count_replay(self, record: Record, tokens_saved: int) -> None:
         with self.lock:
             self._replayed.append(record.began)
+            self.progress += 1
             self._tokens_saved += tokens_saved
 
     def emit(self, name: str, data: dict[str, Any]) -> None:
@@ -106,14 +114,14 @@ class Recorder:
                 count_replays(transaction, job.id, replayed)
 
             try:
-                self._states.save_attempt(job, step, events, write_journal, counts)
+                self.write(job, step, events, write_journal, counts)
             except (Fenced, StoreError) as error:
                 self.lose(error)
                 raise
             if job.phase != "executing":
                 self.lost = Fenced("the attempt has ended")
         if events:
-            self._on_saved()
+            self.on_saved()
 
     def lose(self, error: Fenced | StoreError) -> None:
         self.lost = self.lost or error
@@ -131,7 +139,8 @@ class Recorder:
             return
         if self._next_look is None:
             self._next_look = self._due
-            threading.Thread(target=self._save_when_due, name="crewledger-recorder", daemon=True).start()
+            saver = threading.Thread(target=self._save_when_due, name="crewledger-recorder", daemon=True)
+            contextvars.Context().run(saver.start)
         elif self._due < self._next_look:
             self._hurry.notify()
 

@@ -34,8 +34,6 @@ class Run:
         self.ledger = ledger
         self.control = control
         self.limits = Limits(self)
-        #: The calls that are about to park the job for an approval, and the code around them.
-        self.at_gate: set[Scope] = set()
         self._observer = observer
         #: Tool names that the registry entry declares read-only.
         self.read_only_tools: frozenset[str] = frozenset()

@@ -184,6 +184,7 @@ class Steps:
             step.outcome, step.cancelled = {"cancelled": True}, True
             if threaded and not threaded[0].done():
                 # Its thread goes on, and may yet write to the state.
+                self._run.control.waiter.lose_step(step.scope)
                 threaded[0].add_done_callback(lambda work: self._end(step, work.exception()))
             else:
                 self._end(step, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -18,7 +18,8 @@ from crewledger.flows.replay.conduct import conduct_of
 from crewledger.flows.replay.questions import ask
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import around, instead
-from crewledger.receipts.procedure import Procedure, drive
+from crewledger.flows.waiter import in_race
+from crewledger.receipts.procedure import Procedure, drive, drive_async
 
 _answered: ContextVar[_Answered | None] = ContextVar("crewledger_answered", default=None)
 
@@ -26,9 +27,18 @@ _answered: ContextVar[_Answered | None] = ContextVar("crewledger_answered", defa
 def install() -> None:
     around(Flow, "_run_human_feedback_step", _review)
     around(Flow, "ask", _ask)
+    around(Flow, "_execute_racing_listeners", _race)
     instead(Flow, "_resolve_feedback_provider", lambda scope, original, *args: _Reviewer(scope, original(*args)))
     instead(Flow, "_resolve_input_provider", lambda _, original, flow: _answered.get() or original(flow))
     instead(Flow, "_collapse_to_outcome", _choose_route)
+
+
+def _race(_: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    token = in_race.set(True)
+    try:
+        return (yield partial(original, *args, **kwargs))
+    finally:
+        in_race.reset(token)
 
 
 def _review(scope: Scope, original: Callable[..., Any], flow: Any, step: str, /, *args: Any) -> Procedure[Any]:
@@ -43,20 +53,21 @@ class _Reviewer:
     def __init__(self, scope: Scope, own: Any) -> None:
         self._scope, self._own = scope, own
 
-    def request_feedback(self, context: Any, flow: Any) -> str:
-        return drive(self._request(context, flow), finish_coroutines=True) or ""
-
-    def _request(self, context: Any, flow: Any) -> Procedure[str | None]:
+    def request_feedback(self, context: Any, flow: Any) -> str | Coroutine[Any, Any, str]:
+        """CrewAI calls this on a thread, and awaits a coroutine on its loop, where the loser of a race is cancelled."""
         if not _reads_terminal(self._own):
             request = self._own.request_feedback
             body = partial(_unless_pending, partial(request, context, flow))
             repeatable = bool(conduct_of(request))
-            answer = yield from calls.recorded(self._scope, "callback", "feedback", body, repeatable=repeatable)
+            answer = drive(calls.recorded(self._scope, "callback", "feedback", body, repeatable=repeatable))
             if answer is not None:
                 return str(answer)
+        return self._wait(context)
+
+    async def _wait(self, context: Any) -> str:
         output = describe(context.method_output)["raw"]
         routes = {"options": context.emit, "default": context.default_outcome} if context.emit else {}
-        return (yield from ask(self._scope, context.message, output, step=context.method_name, **routes))
+        return await drive_async(ask(self._scope, context.message, output, step=context.method_name, **routes)) or ""
 
 
 async def _unless_pending(request: Callable[[], Any]) -> str | None:

@@ -56,7 +56,8 @@ class TemporalDispatcher(LocalDispatcher):
         await self._temporal.close()
 
     def submit(self, action_id: str) -> None:
-        self._temporal.announce(action_id)
+        if not self._supervisor.nudge(action_id):
+            self._temporal.announce(action_id)
 
     @activity.defn(name=SUPERVISE)
     async def _supervise(self, action_id: str) -> None:

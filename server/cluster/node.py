@@ -94,6 +94,7 @@ class Node:
                     revision, phase = before.get(row["action_id"], (None, None))
                     if revision != row["revision"]:
                         self._changes.notify(row["action_id"], only_events=phase == row["phase"] == "executing")
+                        self._supervisor.nudge(row["action_id"])
                     if row["phase"] == "cancelling" or row["status"] == "cancelled":
                         self._supervisor.stop(row["action_id"])
 

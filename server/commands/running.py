@@ -76,7 +76,8 @@ class Runner:
                     if crash:
                         crash(boundary)
 
-                job = act(Runtime(registry, jobs, observer=observe))
+                # This process is about to end, so no job can wait in it.
+                job = act(Runtime(registry, jobs, observer=observe, max_held_jobs=0))
         except KeyboardInterrupt:
             for state_id in state_ids:
                 self._report(jobs, state_id)

@@ -52,8 +52,9 @@ class LocalDispatcher:
         await asyncio.gather(self._sweeping, *self._running.values(), return_exceptions=True)
 
     def submit(self, action_id: str) -> None:
-        self._queue[action_id] = None
-        self._fill()
+        if not self._supervisor.nudge(action_id):
+            self._queue[action_id] = None
+            self._fill()
 
     def interrupt(self, action_id: str) -> None:
         self._queue.pop(action_id, None)
@@ -116,13 +117,15 @@ class LocalDispatcher:
 
     async def _sweep(self) -> None:
         """Act on what no call told us of: deadlines, dead owners, and changes made by other processes."""
+        ours = {*self._running, *self._supervisor.running}
         try:
-            changed, stopping, queued = await asyncio.to_thread(self._survey, set(self._running), not self._queue)
+            changed, stopping, queued = await asyncio.to_thread(self._survey, ours, not self._queue)
         except StoreError as error:
             self._report(error)
             return
         for action_id in changed:
             self._changes.notify(action_id)
+            self._supervisor.nudge(action_id)
         for action_id in stopping:
             self._supervisor.stop(action_id)
         for action_id in queued:

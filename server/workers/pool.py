@@ -21,8 +21,8 @@ from crewledger.server.workers.worker import kill_tree, work
 log = logging.getLogger("crewledger")
 
 #: "ended": the attempt returned. "broken": it could not write. "abandoned": only model calls were left in flight.
-#: "died": its worker is gone. "unborn": its worker never became ready.
-Ending = Literal["ended", "broken", "abandoned", "died", "unborn"]
+#: "died": its worker is gone. "unborn": its worker never became ready. "held": it lives on, waiting for a person.
+Ending = Literal["ended", "broken", "abandoned", "died", "unborn", "held"]
 
 _tickets = itertools.count()
 
@@ -34,7 +34,7 @@ class Assignment:
     worker: Worker
     action_id: str
     on_events: Callable[[], None]
-    #: Told "borrow" or "give_back".
+    #: Told "borrow", "give_back", "held" or "woken".
     on_slots: Callable[[str], None] = lambda _: None
     ticket: int = field(default_factory=lambda: next(_tickets))
     ending: asyncio.Future[Ending] = field(default_factory=asyncio.Future)
@@ -43,7 +43,10 @@ class Assignment:
     #: The token of the attempt, once it has been abandoned.
     owner: str | None = None
 
-    def order(self, order: Literal["run", "park", "stop", "lend"]) -> None:
+    #: Whether its job waits in place for a person.
+    held: bool = False
+
+    def order(self, order: Literal["run", "park", "stop", "lend", "go", "release", "nudge"]) -> None:
         self.worker.send(order, self.ticket, self.action_id)
 
 
@@ -68,7 +71,9 @@ class Worker:
 
     def retire(self) -> None:
         self.retired = True
-        if all(assignment.overstayed for assignment in self.assignments.values()):
+        others = [assignment for assignment in self.assignments.values() if not assignment.overstayed]
+        # A tool that will not stop cannot be left running for the days that a held job may wait.
+        if not others or (len(others) < len(self.assignments) and all(assignment.held for assignment in others)):
             self.kill()
 
     def kill(self) -> None:
@@ -122,7 +127,7 @@ class Worker:
                 elif report == "refused":
                     self.refusal = subject
                     self.kill()
-                elif report in ("borrow", "give_back"):
+                elif report in ("borrow", "give_back", "held", "woken"):
                     if assignment := self.assignments.get(subject):
                         assignment.on_slots(report)
                 elif report == "abandoned":

@@ -7,15 +7,17 @@ import logging
 from functools import partial
 from typing import Self
 
+from crewledger.flows.errors import UnknownId
 from crewledger.flows.job import JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.flows.seams import keep_crewai_offline
+from crewledger.receipts import StoreError
 from crewledger.server.api.changes import Changes
 from crewledger.server.logs import current_action
 from crewledger.server.settings import Settings
-from crewledger.server.workers.loans import Loans
 from crewledger.server.workers.pool import Assignment, Ending, Pool
+from crewledger.server.workers.slots import JobSlots
 
 log = logging.getLogger("crewledger")
 
@@ -30,6 +32,9 @@ class Supervisor:
         #: Shared by attempts and by the further items of batches.
         self._slots = asyncio.Semaphore(settings.max_concurrency)
         self._draining = False
+        #: The attempts that wait in place, oldest first.
+        self._held: dict[Assignment, None] = {}
+        self._tasks: set[asyncio.Task[tuple[Ending, JobState]]] = set()
 
     async def __aenter__(self) -> Self:
         keep_crewai_offline()
@@ -38,20 +43,53 @@ class Supervisor:
 
     async def __aexit__(self, *_: object) -> None:
         await self._pool.close()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def supervise(self, action_id: str) -> tuple[Ending, JobState]:
-        """Run a queued job's next attempt. When this returns, none of the job's work is going on here."""
+        """Run a queued job's next attempt, until that has ended or is held. A held one is seen through from here."""
         current_action.set(action_id)
-        async with self._slots:
-            if self._draining:
-                return "ended", await asyncio.to_thread(self._jobs.states.get, action_id)
-            return await self._see_through(action_id)
-
-    async def _see_through(self, action_id: str) -> tuple[Ending, JobState]:
+        await self._slots.acquire()
+        if self._draining:
+            self._slots.release()
+            return "ended", await asyncio.to_thread(self._jobs.states.get, action_id)
         assignment = self._pool.assign(action_id, partial(self._changes.notify, action_id, only_events=True))
         self.running[action_id] = assignment
-        loans = Loans(self._slots, partial(assignment.order, "lend"))
-        assignment.on_slots = loans.hear
+        slots, held = JobSlots(self._slots, assignment.order), asyncio.get_running_loop().create_future()
+        assignment.on_slots = partial(self._hear, assignment, slots, held)
+        self._tasks.add(task := asyncio.create_task(self._see_through(assignment, slots)))
+        task.add_done_callback(self._tasks.discard)
+        await asyncio.wait([task, held], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            return task.result()
+        task.add_done_callback(_log_failure)
+        return "held", await asyncio.to_thread(self._jobs.states.get, action_id)
+
+    def nudge(self, action_id: str) -> bool:
+        """Tell a job that is held here to look at the store. False if there is no such job."""
+        if (assignment := self.running.get(action_id)) is None or assignment not in self._held:
+            return False
+        assignment.order("nudge")
+        return True
+
+    def _hear(self, assignment: Assignment, slots: JobSlots, held: asyncio.Future[None], report: str) -> None:
+        slots.hear(report)
+        if report == "woken":
+            assignment.held = False
+            self._held.pop(assignment, None)
+        elif report == "held":
+            assignment.held, self._held[assignment] = True, None
+            if not held.done():
+                held.set_result(None)
+            if len(self._held) > self._settings.max_held_jobs:
+                del self._held[oldest := next(iter(self._held))]
+                log.warning("job %r leaves memory, as %d others are held", oldest.action_id, len(self._held))
+                oldest.order("release")
+            if assignment.worker.retired:
+                assignment.worker.retire()
+            self._changes.notify(assignment.action_id)
+
+    async def _see_through(self, assignment: Assignment, slots: JobSlots) -> tuple[Ending, JobState]:
+        action_id = assignment.action_id
         try:
             ending = await assignment.ending
             if ending == "abandoned":
@@ -64,8 +102,11 @@ class Supervisor:
                 log.warning("the worker of job %r is gone", action_id)
             return ending, await asyncio.to_thread(self._recover, action_id)
         finally:
-            loans.close()
-            del self.running[action_id]
+            slots.close()
+            # The job's next attempt may have begun while a held one was leaving.
+            if self.running.get(action_id) is assignment:
+                del self.running[action_id]
+            self._held.pop(assignment, None)
             self._stopping.discard(assignment)
             self._changes.notify(action_id)
 
@@ -90,6 +131,12 @@ class Supervisor:
         if endings := [assignment.ending for assignment in self.running.values()]:
             await asyncio.wait(endings, timeout=self._settings.drain_seconds)
         await self._pool.close()
+
+
+def _log_failure(task: asyncio.Task[tuple[Ending, JobState]]) -> None:
+    """The sweep recovers a job whose ending could not be written."""
+    if not task.cancelled() and (error := task.exception()) and not isinstance(error, UnknownId):
+        log.error("%s", error, exc_info=None if isinstance(error, StoreError) else error)
 
 
 def _give_up_on(assignment: Assignment) -> None:

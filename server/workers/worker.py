@@ -108,17 +108,37 @@ class _Worker:
                 notify = partial(self._send, "events", ticket)
                 slots = Slots(1, partial(self._send, "borrow", ticket), partial(self._send, "give_back", ticket))
                 control = Control(disposable=True)
-                attempt = Attempt(jobs, registry, action_id, control=control, on_events=notify, slots=slots)
+                held, woken = partial(self._send, "held", ticket), partial(self._send, "woken", ticket)
+                attempt = Attempt(
+                    jobs,
+                    registry,
+                    action_id,
+                    control=control,
+                    on_events=notify,
+                    slots=slots,
+                    on_held=held,
+                    ask_for_slot=woken,
+                )
+                attempt.waiter.may_hold = settings.max_held_jobs > 0
                 self._attempts[ticket] = attempt
                 # What the registry set as it was imported, such as CrewAI's RAG configuration, holds for its jobs.
                 threading.Thread(target=copy_context().run, args=(self._run, ticket, attempt), daemon=True).start()
-            elif order == "lend" and (running := self._attempts.get(ticket)):
-                running.slots.lend()
-            elif order == "park" and (running := self._attempts.get(ticket)):
-                running.control.draining = True
-            elif order == "stop" and (running := self._attempts.get(ticket)):
-                running.control.stop(TAKEN)
-                threading.Thread(target=self._report_stop, args=(ticket, running), daemon=True).start()
+            elif running := self._attempts.get(ticket):
+                self._obey(order, ticket, running)
+
+    def _obey(self, order: str, ticket: int, attempt: Attempt) -> None:
+        if order == "lend":
+            attempt.slots.lend()
+        elif order == "go":
+            attempt.waiter.grant_slot()
+        elif order == "release":
+            attempt.waiter.release()
+        elif order == "park":
+            attempt.control.draining = True
+        elif order == "stop":
+            attempt.control.stop(TAKEN)
+            threading.Thread(target=self._report_stop, args=(ticket, attempt), daemon=True).start()
+        attempt.waiter.nudge()
 
     def _run(self, ticket: int, attempt: Attempt) -> None:
         current_action.set(attempt.action_id)

@@ -115,7 +115,7 @@ def test_a_rejection_ends_the_job_before_the_model_hears_of_it(open_runtime, cre
 
 
 def test_parallel_calls_are_decided_one_by_one(open_runtime, crew_with, gated, paid, tag, monkeypatch):
-    monkeypatch.setattr("crewledger.flows.replay.gate._GATHER_SECONDS", 0)
+    monkeypatch.setattr("crewledger.flows.waiter.GATHER_SECONDS", 0)
     together = threading.Barrier(3)
     pay = gated(approval=lambda name: True if paid or runtime.approvals(status="all") else together.wait(30) >= 0)
     runtime = open_runtime(crew_with(tool("pay")(pay)))
@@ -212,7 +212,7 @@ def test_an_argument_named_cls_is_part_of_what_is_approved(open_runtime):
 
 def test_a_changed_payload_needs_a_new_approval(open_runtime, gated, paid):
     pay, payee = gated(operation_id="invoice-7"), ["ann"]
-    runtime = open_runtime(flow_of(lambda: pay(payee[0])))
+    runtime = open_runtime(resumable(flow_of(lambda: pay(payee[0]))))
     assert runtime.start("it").waiting_for[0]["step"] == "work"
     payee[0] = "mallory"
     assert (approve(runtime).phase, paid) == ("awaiting_approval", [])
@@ -221,7 +221,7 @@ def test_a_changed_payload_needs_a_new_approval(open_runtime, gated, paid):
 
 def test_an_approval_belongs_to_one_job_and_an_applied_key_needs_none(open_runtime, gated, paid):
     pay = gated(operation_id=lambda name: f"pay:{name}")
-    runtime = open_runtime(flow_of(lambda: pay("ann")))
+    runtime = open_runtime(resumable(flow_of(lambda: pay("ann"))))
     runtime.start("it", action_id="first")
     runtime.pause()
     assert approve(runtime).phase == "queued"

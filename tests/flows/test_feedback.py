@@ -6,7 +6,7 @@ from crewai.flow import Flow, HumanFeedbackPending, and_, human_feedback, listen
 from crewai.hooks import register_before_tool_call_hook, unregister_before_tool_call_hook
 from crewai.tools import tool
 
-from crewledger.flows import Runtime
+from crewledger.flows import Runtime, resumable
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from support.world import script
 
@@ -142,6 +142,7 @@ def test_parallel_steps_each_get_their_own_answer(tmp_path):
 def test_an_answer_is_not_used_for_another_question(tmp_path):
     amounts = iter([5, 500])
 
+    @resumable
     class Paying(Flow):
         @start()
         def confirm(self):

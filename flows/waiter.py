@@ -1,0 +1,264 @@
+"""An attempt's calls that wait for a person.
+
+Such a call blocks where it is, and one thread for the attempt decides what becomes of the job. While other work goes
+on, the job stays `executing` and lists the wait, which can be answered. Once nothing else moves, the job leaves memory
+if replay can bring it back. Otherwise it is held: it is stored as waiting and gives up its slot, but keeps its owner.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from crewledger.flows import waits
+from crewledger.flows.errors import UnknownId
+from crewledger.flows.feedback import expire_questions
+from crewledger.flows.job import JobState
+from crewledger.flows.replay import holding
+from crewledger.flows.replay.control import TAKEN, Control, Halt
+from crewledger.flows.shared_job import SharedJob
+from crewledger.flows.store.records import PLAIN_CODE, Record
+from crewledger.receipts import StoreError
+from crewledger.receipts.errors import Fenced
+from crewledger.receipts.procedure import Procedure, blocking
+
+if TYPE_CHECKING:
+    from crewledger.flows.jobs import Jobs
+    from crewledger.flows.replay.run import Run
+    from crewledger.flows.replay.scope import Scope
+
+log = logging.getLogger("crewledger")
+
+#: How long calls that were made side by side get to arrive, so that all of them are listed at once.
+GATHER_SECONDS = 0.15
+#: How long a step beside the wait may run without making a call, before the job counts as waiting. It may be a timer.
+IDLE_SECONDS = 5.0
+#: The time between looks at the store grows from the first to the second. A nudge cuts it short.
+_LOOK_SECONDS = (0.03, 0.5)
+
+#: True in the steps of an `or_` race, and in all that they set off.
+in_race: contextvars.ContextVar[bool] = contextvars.ContextVar("crewledger_in_race", default=False)
+
+
+@dataclass(eq=False)
+class _Wait:
+    scope: Scope
+    entry: dict[str, Any]
+    #: Whether an approval has been decided. A question has none, as its answer takes it off the job's list.
+    decided: Callable[[], bool] | None
+    in_race: bool
+    blocks_loop: bool
+    #: True for an answer or a stop; False if the Flow no longer wants the answer.
+    over: Future[bool] = field(default_factory=Future)
+
+
+class Waiter:
+    """`on_held` gives up the job's slot. `ask_for_slot` asks for one again, which comes as a call of `grant_slot`."""
+
+    def __init__(
+        self, jobs: Jobs, control: Control, on_held: Callable[[], None], ask_for_slot: Callable[[], None] | None
+    ) -> None:
+        #: When the job was held, on the monotonic clock. None while it is not.
+        self.held_since: float | None = None
+        self.was_held = False
+        self.may_hold = True
+        self._jobs, self._control = jobs, control
+        self._on_held, self._ask_for_slot = on_held, ask_for_slot or self.grant_slot
+        self._has_slot, self._must_leave = True, False
+        self._shared: SharedJob | None = None
+        self._nudged = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._waits: dict[str, _Wait] = {}
+        self._lost_steps: set[Scope] = set()
+        self._activity: object = None
+        self._last_moved = 0.0
+        control.on_stop = self.nudge
+
+    def wait(self, scope: Scope, entry: dict[str, Any], decided: Callable[[], bool] | None = None) -> Procedure[None]:
+        """Return once the wait is settled. If the job leaves memory instead, its stop is raised."""
+        control, request_id = self._control, entry["request_id"]
+        is_async = (yield from blocking(threading.get_ident)) != threading.get_ident()
+        wait = _Wait(scope, entry, decided, in_race.get(), blocks_loop=not is_async and _on_event_loop())
+        wait.over.set_running_or_notify_cancel()
+        with control.changed:
+            if control.halt is None:
+                # Calls that share a business key share one approval.
+                self._waits[request_id if request_id not in self._waits else f"{request_id}.{id(wait)}"] = wait
+                self._start(scope.run)
+            else:
+                wait.over.set_result(True)
+        try:
+            wanted = yield (lambda: _result_of(wait.over)) if is_async else wait.over.result
+        finally:
+            with control.changed:
+                self._waits = {key: other for key, other in self._waits.items() if other is not wait}
+            self.nudge()
+        if not wanted:
+            raise asyncio.CancelledError
+        if control.halt:
+            scope.abort(_parked([entry]))
+
+    def stored_record(self, run: Run, record: Record) -> Record:
+        """A question's record as whoever answered it has left it."""
+        return next(stored for stored in self._jobs.records(run.job) if stored.began == record.began)
+
+    def lose_step(self, scope: Scope) -> None:
+        """The Flow has stopped waiting for this step, whose thread runs on. Its questions need no answer."""
+        with self._control.changed:
+            self._lost_steps.add(scope)
+        self.nudge()
+
+    def nudge(self) -> None:
+        """Look at the store now."""
+        self._nudged.set()
+
+    def grant_slot(self) -> None:
+        self._has_slot = True
+        self.nudge()
+
+    def release(self) -> None:
+        """Make a held job leave memory. It goes on waiting, and is recovered as after a crash."""
+        self._must_leave = True
+        self.nudge()
+
+    def close(self) -> None:
+        """The run has been stopped. Nothing is written from here after this returns."""
+        if thread := self._thread:
+            thread.join()
+
+    def _start(self, run: Run) -> None:
+        self.nudge()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._watch, args=(run,), name="crewledger-waiter", daemon=True)
+            contextvars.Context().run(self._thread.start)
+
+    def _watch(self, run: Run) -> None:
+        control = self._control
+        try:
+            while control.halt is None:
+                self._nudged.clear()
+                # A held job outlasts a restart of the database. A failed write of its journal stops it by itself.
+                with suppress(StoreError):
+                    self._look(run)
+                with control.changed:
+                    if not (self._waits or self.held_since or (self._shared and self._shared.listed)):
+                        self._thread = None
+                        return
+                still = time.monotonic() - self._last_moved
+                self._nudged.wait(min(max(_LOOK_SECONDS[0], still / 10), _LOOK_SECONDS[1]))
+        except (Fenced, UnknownId):
+            control.stop(TAKEN)
+        except Exception:
+            log.exception("job %r met a fault in crewledger", run.job.action_id)
+            control.stop(TAKEN)
+        with control.changed:
+            for wait in self._waits.values():
+                if not wait.over.done():
+                    wait.over.set_result(True)
+
+    def _look(self, run: Run) -> None:
+        control = self._control
+        with control.changed:
+            for wait in self._waits.values():
+                if not (wait.decided or wait.over.done() or self._lost_steps.isdisjoint(wait.scope.lineage())):
+                    wait.over.set_result(False)
+            blocked = [wait for wait in self._waits.values() if not wait.over.done()]
+            others = control.in_flight - {outer for wait in blocked for outer in wait.scope.lineage()}
+            activity = (run.recorder.progress, frozenset(control.in_flight), blocked)
+        if moved := activity != self._activity:
+            self._activity, self._last_moved = activity, time.monotonic()
+        stored = self._read(run)
+        if run.job.overdue():
+            control.stop(TAKEN)
+            return
+        struck = self._shared.listed - set(waits.request_ids(stored)) if self._shared and stored else set()
+        settled = [wait for wait in blocked if (wait.decided() if wait.decided else wait.entry["request_id"] in struck)]
+        entries = list({wait.entry["request_id"]: wait.entry for wait in blocked if wait not in settled}.values())
+        if self.held_since and stored and stored.phase in waits.WAITING and not (moved or settled):
+            if self._must_leave or control.draining:
+                control.stop(_parked(entries))
+        elif self.held_since and control.draining and not settled and entries:
+            control.stop(_parked(entries))
+        elif self.held_since or settled:
+            self._go_on(run, entries, settled)
+        elif entries and time.monotonic() - self._last_moved >= _patience(blocked, others):
+            self._come_to_rest(run, entries, blocked, others)
+        elif self._shared or (entries and others):
+            self._share(run).list_waits(entries)
+
+    def _read(self, run: Run) -> JobState | None:
+        """The stored job, once people can change it. Questions whose time is up get their None first."""
+        if self._shared is None:
+            return None
+        stored = self._shared.read()
+        if (waits.answer_due(stored) or inf) <= time.time():
+            expire_questions(self._jobs)
+            return self._shared.read()
+        return stored
+
+    def _go_on(self, run: Run, entries: list[dict[str, Any]], settled: list[_Wait]) -> None:
+        answered = {wait.entry["request_id"] for wait in settled}
+        if self._shared and self._shared.list_waits(entries, answered).phase != "executing":
+            return  # Its crew is paused.
+        if self.held_since:
+            self.held_since, self._must_leave = None, False
+            self._ask_for_slot()
+        if self._has_slot or self._control.draining:
+            for wait in settled:
+                wait.over.set_result(True)
+
+    def _come_to_rest(self, run: Run, entries: list[dict[str, Any]], blocked: list[_Wait], others: set[Scope]) -> None:
+        reason = holding.reason_to_stay(run) or _reason_beside(blocked, others)
+        if reason is None or self._control.draining or not self.may_hold:
+            self._control.stop(_parked(entries))
+            return
+        self.was_held = True
+        if self._share(run).list_waits(entries, held=reason).phase in waits.WAITING:
+            self.held_since, self._has_slot = time.monotonic(), False
+            self._on_held()
+
+    def _share(self, run: Run) -> SharedJob:
+        self._shared = self._shared or SharedJob(self._jobs.states, run.recorder)
+        return self._shared
+
+
+def _patience(blocked: list[_Wait], others: set[Scope]) -> float:
+    """How long nothing must have moved for the job to count as waiting."""
+    # With its event loop blocked, the other work may be unable to end.
+    if not others or any(wait.blocks_loop for wait in blocked):
+        return GATHER_SECONDS
+    return IDLE_SECONDS if all(scope.kind in PLAIN_CODE for scope in others) else inf
+
+
+def _reason_beside(blocked: list[_Wait], others: set[Scope]) -> str | None:
+    """Why the job must stay although replay could bring it back: something other than an answer may move it on."""
+    if racing := next((wait for wait in blocked if wait.in_race), None):
+        return f"{racing.scope.place()} is in a race that another step may win"
+    if others and not any(wait.blocks_loop for wait in blocked):
+        return f"{min(scope.place() for scope in others)} is still running"
+    return None
+
+
+def _parked(entries: list[dict[str, Any]]) -> Halt:
+    return Halt("parked", waits.phase_of(entries), waiting_for=entries)
+
+
+def _on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+async def _result_of(future: Future[bool]) -> bool:
+    return await asyncio.wrap_future(future)
