@@ -90,5 +90,6 @@ def take_up(job: JobState, transaction: Transaction) -> list[Event]:
         return []
     job.phase = "queued"
     # Format 1 has no record of contact, and its rule was that code which was left in order to wait is entered again.
-    transaction.execute("UPDATE journal SET repeatable = 1 WHERE state_id = ? AND status = 'started'", [job.id])
+    sql = "UPDATE journal SET repeatable = 1 WHERE state_id = ? AND status = 'started' AND format = 1"
+    transaction.execute(sql, [job.id])
     return [Event("queued", {"status": job.status, "operation": job.operation})]

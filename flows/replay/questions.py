@@ -32,12 +32,11 @@ def ask(
 ) -> Procedure[str | None]:
     """Return the stored answer, or wait until there is one. None is the answer once `timeout` has passed."""
     run = scope.run
-    answer: str | None
     # An answer belongs to the question that the person saw; another question in its place is drift.
     asked = fingerprint([message, output or ""])
     key, record = yield from scope.locate("feedback", asked.loose, "feedback", guard=Weight.MODEL, exact=asked.exact)
     if record and record.finished:
-        answer = outcomes.replay(scope, record)
+        answer: str | None = outcomes.replay(scope, record)
         return answer
     request_id = f"fb_{uuid.uuid5(uuid.UUID(run.job.id), key).hex}"
     texts = {"message": wire.text(message), "output": output and wire.text(output)}
@@ -60,9 +59,9 @@ def ask(
     waiter = run.control.waiter
     yield from waiter.wait(scope, wire.coerce(entry))
     try:
-        answer = (yield from blocking(partial(waiter.stored_record, run, record))).body["result"]
+        given: str | None = (yield from blocking(partial(waiter.stored_record, run, record))).body["result"]
     except StoreError as error:
         run.recorder.lose(error)
         scope.abort(TAKEN)
-    run.finish(record, {"result": answer})
-    return answer
+    run.finish(record, {"result": given})
+    return given

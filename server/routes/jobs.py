@@ -166,6 +166,8 @@ async def answer_job(request: web.Request, body: FeedbackBody) -> Job:
     action_id = (await _runnable(request)).action_id
     job = await asyncio.to_thread(give_feedback, context.jobs, action_id, body.request_id, body.feedback)
     context.changes.notify(action_id)
+    if job.phase == "executing":
+        context.dispatcher.submit(action_id)
     return _queued(context, job)
 
 

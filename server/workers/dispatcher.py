@@ -34,6 +34,7 @@ class LocalDispatcher:
         #: While the disk is full no attempt begins, since each would die and count against its job.
         self._stalled = False
         self._troubles: set[str] = set()
+        supervisor.on_queued = self.submit
 
     async def __aenter__(self) -> Self:
         # Before any new job, so that those which were interrupted keep their place.
@@ -76,7 +77,11 @@ class LocalDispatcher:
             if ending in ("broken", "unborn") and self._open:
                 await asyncio.sleep(_BACK_OFF_SECONDS)
             # The sweep finds a paused job again once its pause is over.
-            if job.phase == "queued" and not await asyncio.to_thread(self._jobs.pauses.holds, job.crew_id):
+            if (
+                ending != "held"
+                and job.phase == "queued"
+                and not await asyncio.to_thread(self._jobs.pauses.holds, job.crew_id)
+            ):
                 self._queue = {action_id: None} | self._queue
         except UnknownId:
             pass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Self
 
@@ -26,6 +27,8 @@ class Supervisor:
     def __init__(self, settings: Settings, jobs: Jobs, changes: Changes) -> None:
         self.crews: list[str] = []
         self.running: dict[str, Assignment] = {}
+        #: Told of a job that was held here, and now needs another attempt.
+        self.on_queued: Callable[[str], None] = lambda _: None
         self._settings, self._jobs, self._changes = settings, jobs, changes
         self._pool = Pool(settings)
         self._stopping: set[Assignment] = set()
@@ -49,9 +52,11 @@ class Supervisor:
         """Run a queued job's next attempt, until that has ended or is held. A held one is seen through from here."""
         current_action.set(action_id)
         await self._slots.acquire()
-        if self._draining:
+        if self._draining or action_id in self.running:
             self._slots.release()
-            return "ended", await asyncio.to_thread(self._jobs.states.get, action_id)
+            return "held" if action_id in self.running else "ended", await asyncio.to_thread(
+                self._jobs.states.get, action_id
+            )
         assignment = self._pool.assign(action_id, partial(self._changes.notify, action_id, only_events=True))
         self.running[action_id] = assignment
         slots, held = JobSlots(self._slots, assignment.order), asyncio.get_running_loop().create_future()
@@ -61,7 +66,7 @@ class Supervisor:
         await asyncio.wait([task, held], return_when=asyncio.FIRST_COMPLETED)
         if task.done():
             return task.result()
-        task.add_done_callback(_log_failure)
+        task.add_done_callback(self._after_hold)
         return "held", await asyncio.to_thread(self._jobs.states.get, action_id)
 
     def nudge(self, action_id: str) -> bool:
@@ -88,6 +93,16 @@ class Supervisor:
                 assignment.worker.retire()
             self._changes.notify(assignment.action_id)
 
+    def _after_hold(self, task: asyncio.Task[tuple[Ending, JobState]]) -> None:
+        try:
+            if not task.cancelled() and (job := task.result()[1]).phase == "queued":
+                self.on_queued(job.action_id)
+        except UnknownId:
+            pass
+        except StoreError as error:
+            # The sweep recovers the job.
+            log.error("%s", error)
+
     async def _see_through(self, assignment: Assignment, slots: JobSlots) -> tuple[Ending, JobState]:
         action_id = assignment.action_id
         try:
@@ -103,9 +118,7 @@ class Supervisor:
             return ending, await asyncio.to_thread(self._recover, action_id)
         finally:
             slots.close()
-            # The job's next attempt may have begun while a held one was leaving.
-            if self.running.get(action_id) is assignment:
-                del self.running[action_id]
+            del self.running[action_id]
             self._held.pop(assignment, None)
             self._stopping.discard(assignment)
             self._changes.notify(action_id)
@@ -131,12 +144,6 @@ class Supervisor:
         if endings := [assignment.ending for assignment in self.running.values()]:
             await asyncio.wait(endings, timeout=self._settings.drain_seconds)
         await self._pool.close()
-
-
-def _log_failure(task: asyncio.Task[tuple[Ending, JobState]]) -> None:
-    """The sweep recovers a job whose ending could not be written."""
-    if not task.cancelled() and (error := task.exception()) and not isinstance(error, UnknownId):
-        log.error("%s", error, exc_info=None if isinstance(error, StoreError) else error)
 
 
 def _give_up_on(assignment: Assignment) -> None:
