@@ -260,7 +260,7 @@ def read_token(value: str | None, file: Path | None) -> bytes | None:
 
 
 def _own_token_file(path: Path) -> Path:
-    from crewledger.receipts.db.owners import open_private
+    from crewledger.receipts.db.files import open_private
 
     try:
         # An empty file is one whose writing was cut short.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from crewledger.flows.store.directory import DEFAULT_NAME
-from crewledger.receipts.db.owners import open_private
+from crewledger.receipts.db.files import open_private
 
 FILE_NAME = "demo-effects.jsonl"
 

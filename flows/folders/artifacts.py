@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from crewledger.flows.errors import InvalidRequest
-from crewledger.receipts.db.owners import open_private
-from crewledger.receipts.db.sqlite import sync_to_disk
+from crewledger.receipts.db.files import open_private, sync_to_disk
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 #: No artifact's name starts with a dot.
@@ -71,8 +70,7 @@ def _replace(path: Path, content: bytes, scratch: Path) -> None:
     try:
         with open_private(scratch) as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        sync_to_disk(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

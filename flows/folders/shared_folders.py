@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING
 from crewledger.flows.errors import Refusal
 from crewledger.flows.replay.control import review
 from crewledger.receipts.db.database import Database
-from crewledger.receipts.db.sqlite import SQLiteDatabase, sync_to_disk
+from crewledger.receipts.db.files import sync_to_disk
+from crewledger.receipts.db.sqlite import SQLiteDatabase
 
 if TYPE_CHECKING:
     from crewledger.flows.replay.scope import Scope

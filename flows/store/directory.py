@@ -10,9 +10,9 @@ from pathlib import Path
 
 from crewledger.receipts import IncompatibleStore, Ledger, StoreError
 from crewledger.receipts.db.database import Database
+from crewledger.receipts.db.files import open_private, sync_to_disk
 from crewledger.receipts.db.migrator import load_schema
-from crewledger.receipts.db.owners import open_private
-from crewledger.receipts.db.sqlite import SQLiteDatabase, sync_to_disk
+from crewledger.receipts.db.sqlite import SQLiteDatabase
 from crewledger.receipts.ledger import LEDGER_FILE as LEDGER_FILE
 from crewledger.receipts.ledger import MEMBER_FILE as MEMBER_FILE
 

@@ -19,8 +19,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.flows.upkeep.restore import Unfinished
 from crewledger.receipts import StoreError
-from crewledger.receipts.db.owners import open_private
-from crewledger.receipts.db.sqlite import sync_to_disk
+from crewledger.receipts.db.files import open_private, sync_to_disk
 
 _FILES = (STATE_FILE, LEDGER_FILE)
 _SUMMARY = "backup.json"

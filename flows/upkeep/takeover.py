@@ -19,7 +19,7 @@ from crewledger.flows.jobs import Jobs
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import ordered_id
-from crewledger.receipts.db.owners import open_private
+from crewledger.receipts.db.files import open_private
 
 log = logging.getLogger("crewledger")
 

@@ -17,14 +17,11 @@ from typing import IO, Protocol
 
 import portalocker
 
+from crewledger.receipts.db.files import open_private
 from crewledger.receipts.errors import StoreError
 
 # A file this young may be one whose owner has yet to lock it.
 _SWEEP_AFTER_SECONDS = 60
-
-
-def open_private(path: Path) -> IO[bytes]:
-    return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 class Owner:

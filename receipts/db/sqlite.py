@@ -17,11 +17,14 @@ from weakref import WeakSet, finalize
 import portalocker
 
 from crewledger.receipts.db.database import Cursor, Row, SchemaChange, Transaction
+from crewledger.receipts.db.files import open_private
 from crewledger.receipts.db.forking import ForkGate
-from crewledger.receipts.db.owners import Owners, open_private
+from crewledger.receipts.db.owners import Owners
 from crewledger.receipts.errors import IncompatibleStore, StoreError, StoreFull
 
 T = TypeVar("T")
+#: The first with RETURNING.
+MINIMUM_VERSION = (3, 35, 0)
 BUSY_SECONDS = 30
 #: A disk that was full has room again once a write of this size succeeds. A smaller one fits where jobs do not.
 ROOM_BYTES = 1024 * 1024
@@ -80,6 +83,11 @@ class _SchemaChange:
 
 class SQLiteDatabase:
     def __init__(self, path: Path) -> None:
+        if sqlite3.sqlite_version_info < MINIMUM_VERSION:
+            raise StoreError(
+                f"crewledger needs SQLite {'.'.join(map(str, MINIMUM_VERSION))} or newer, and this Python has "
+                f"{sqlite3.sqlite_version}; upgrade the system's SQLite, or use a Python that brings a newer one"
+            )
         self.path = path.resolve()
         self.name = str(path)
         self._locks = self.path.with_name(f"{self.path.name}-locks")
@@ -90,9 +98,9 @@ class SQLiteDatabase:
         self._damage: str | None = None
         self._inode: int | None = None
         self._idle: deque[sqlite3.Connection] = deque()
-        self._idle_queue_files: deque[IO[bytes]] = deque()
+        self._idle_lock_files: deque[IO[bytes]] = deque()
         # Not only on `close`: an abandoned attempt may use the database after that.
-        finalize(self, _close_all, self._idle, self._idle_queue_files)
+        finalize(self, _close_all, self._idle, self._idle_lock_files)
         self.start_afresh()
         _databases.add(self)
 
@@ -132,7 +140,7 @@ class SQLiteDatabase:
         with self._named_errors(), self._opening():
             with suppress(FileExistsError):
                 os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-            with self._connection() as connection, self._at_front_of_queue():
+            with self._connection() as connection, self._writers_lock():
                 connection.execute("PRAGMA journal_mode = WAL")
                 connection.execute("BEGIN IMMEDIATE")
                 work(_SchemaChange(connection))
@@ -155,8 +163,8 @@ class SQLiteDatabase:
 
     def scrub(self) -> None:
         """`secure_delete` would miss the copies that moving rows between pages leaves, so the file is written anew."""
-        # Writers wait in the queue for as long as this takes. In SQLite they would give up after BUSY_SECONDS.
-        with self._connection() as connection, self._at_front_of_queue():
+        # Writers wait for the lock for as long as this takes. In SQLite they would give up after BUSY_SECONDS.
+        with self._connection() as connection, self._writers_lock():
             connection.execute("VACUUM")
             [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         if busy:
@@ -174,7 +182,7 @@ class SQLiteDatabase:
         self.disconnect()
 
     def disconnect(self) -> None:
-        _close_all(self._idle, self._idle_queue_files)
+        _close_all(self._idle, self._idle_lock_files)
 
     def start_afresh(self) -> None:
         self._waiting: deque[_Write] = deque()
@@ -182,8 +190,10 @@ class SQLiteDatabase:
         self._committing = False
 
     def _make_room(self) -> None:
-        # Only a log that has been copied into the database is reused.
-        self.read("PRAGMA wal_checkpoint")
+        # SQLite reuses its log only after a checkpoint. In many of its versions a checkpoint that races another
+        # process's commit can lose that commit, so this one holds the writers' lock as the automatic ones do.
+        with self._connection() as connection, self._writers_lock():
+            connection.execute("PRAGMA wal_checkpoint").fetchall()
         probe = f"INSERT OR REPLACE INTO meta VALUES ('probe', hex(randomblob({ROOM_BYTES // 2})))"
         self.write(lambda transaction: transaction.execute(probe).rowcount)
         self.write(lambda transaction: transaction.execute("DELETE FROM meta WHERE name = 'probe'").rowcount)
@@ -200,7 +210,7 @@ class SQLiteDatabase:
     def _commit(self) -> None:
         batch: list[_Write] = []
         try:
-            with self._connection() as connection, self._at_front_of_queue():
+            with self._connection() as connection, self._writers_lock():
                 self._require_same_file()
                 connection.execute("BEGIN IMMEDIATE")
                 # Only now, so that the writes which came while another process was syncing are in it.
@@ -226,10 +236,10 @@ class SQLiteDatabase:
         return [self._waiting.popleft() for _ in range(len(self._waiting))]
 
     @contextmanager
-    def _at_front_of_queue(self) -> Iterator[None]:
+    def _writers_lock(self) -> Iterator[None]:
         """SQLite waits for another process by sleeping, up to 100 ms at a time. A file lock wakes the next at once."""
         try:
-            file = self._idle_queue_files.pop()
+            file = self._idle_lock_files.pop()
         except IndexError:
             self._locks.mkdir(mode=0o700, exist_ok=True)
             file = open_private(self._locks / "writing")
@@ -238,7 +248,7 @@ class SQLiteDatabase:
             yield
         finally:
             portalocker.unlock(file)
-            self._idle_queue_files.append(file)
+            self._idle_lock_files.append(file)
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -290,14 +300,6 @@ class SQLiteDatabase:
                     self._full_marker.touch(0o600)
                 raise StoreFull(f"cannot write to {self.name} ({error}); check the disk for free space") from error
             raise StoreError(f"cannot use {self.name}: {error}") from error
-
-
-def sync_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _close_all(*pools: deque[Any]) -> None:

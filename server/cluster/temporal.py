@@ -1,4 +1,4 @@
-"""This node's line to Temporal: it starts workflows, polls for activities, and goes on through an outage."""
+"""This node's connection to Temporal: it starts workflows, polls for activities, and goes on through an outage."""
 
 from __future__ import annotations
 
@@ -36,6 +36,9 @@ async def connect(address: str) -> Client:
     try:
         options = ClientConfig.load_client_connect_config(disable_file=True)
         options["target_host"] = address
+        # Temporal Cloud refuses an API key on a call that names no namespace. The SDK names none on a health check.
+        namespace = options.setdefault("namespace", "default")
+        options["rpc_metadata"] = {"temporal-namespace": namespace, **options.get("rpc_metadata", {})}
         async with asyncio.timeout(20):
             client = await Client.connect(**options, runtime=Runtime(telemetry=TelemetryConfig(logging=quiet)))
             await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
@@ -96,7 +99,7 @@ class Temporal:
             self._outbox.task_done()
 
     async def _start(self, action_id: str, signal: bool) -> None:
-        """One that fails is not kept: the job is in the store, where every node looks."""
+        """A start that fails is not retried here. Every node looks in the store for queued jobs that lack one."""
         digest = hashlib.sha256(f"{self._store_id} {action_id}".encode()).hexdigest()
         try:
             await self._client.start_workflow(

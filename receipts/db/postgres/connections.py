@@ -1,4 +1,4 @@
-"""One process's connections to PostgreSQL, which outlast its restarts and never tell their password."""
+"""One process's connections to PostgreSQL, which reconnect after a restart and keep the password out of errors."""
 
 from __future__ import annotations
 
@@ -32,19 +32,22 @@ _DEFAULTS = {
     "tcp_user_timeout": "15000",
     "target_session_attrs": "read-write",
 }
-# The first two end the transaction of a node that froze or vanished in it, and so free its locks.
+# The first two end the transaction of a node that froze or vanished in it, and so free its locks. The last makes a
+# commit wait for the disk, and for the disks of synchronous standbys, whatever the server's setting is or becomes.
 _SESSION = b"""
 SET idle_in_transaction_session_timeout = '3s';
 SET tcp_user_timeout = '10s';
 SET default_transaction_isolation = 'read committed';
 SET extra_float_digits = 3;
-SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
+SET client_min_messages = warning;
+SELECT set_config('synchronous_commit', CASE setting WHEN 'remote_apply' THEN setting ELSE 'on' END, false)
+FROM current_setting('synchronous_commit') AS setting
 """
 _DATABASE = b"""
 SELECT system_identifier || '/' || oid AS database
 FROM pg_control_system(), pg_database WHERE datname = current_database()
 """
-_PASSING = (errors.IdleInTransactionSessionTimeout, errors.ReadOnlySqlTransaction, psycopg.OperationalError)
+_TRANSIENT = (errors.IdleInTransactionSessionTimeout, errors.ReadOnlySqlTransaction, psycopg.OperationalError)
 
 
 class Connection(psycopg.Connection[DictRow]):
@@ -53,6 +56,23 @@ class Connection(psycopg.Connection[DictRow]):
     #: The server and the database, by numbers that a standby shares and a restored dump does not.
     database: str
     schema: str | None = None
+
+    def commit_with(self, statement: str) -> None:
+        """Run a last statement and commit. A commit that the synchronous standbys may lack counts as unanswered."""
+        sources: list[str | None] = []
+
+        def note(notice: errors.Diagnostic) -> None:
+            sources.append(notice.source_function)
+
+        self.add_notice_handler(note)
+        try:
+            self.execute(f"{statement}; COMMIT".encode(), prepare=False)
+        finally:
+            self.remove_notice_handler(note)
+        # If its wait for a standby is cancelled, PostgreSQL reports success with a warning that has no code of its own.
+        if "SyncRepWaitForLSN" in sources:
+            self.close()
+            raise psycopg.OperationalError("the wait for a synchronous standby was cancelled")
 
 
 class _Number(Loader):
@@ -87,16 +107,16 @@ class Connections:
             except errors.DeadlockDetected:
                 continue
             except errors.DiskFull as error:
-                raise StoreFull(f"cannot write to {self._told(error)}; check its disk for free space") from None
+                raise StoreFull(f"cannot write to {self._describe(error)}; check its disk for free space") from None
             except psycopg.Error as error:
-                if not isinstance(error, _PASSING) or isinstance(error, errors.ProgramLimitExceeded):
-                    raise StoreError(f"cannot use {self._told(error)}") from None
+                if not isinstance(error, _TRANSIENT) or isinstance(error, errors.ProgramLimitExceeded):
+                    raise StoreError(f"cannot use {self._describe(error)}") from None
                 self.last_failure = now = time.monotonic()
                 self._outage_began = began = min(began, self._outage_began or now)
                 # The idle ones are as old as the one that failed, so the second try is always made, on a new one.
                 self.close()
                 if tries > 1 and (not patient or now - began >= self.patience):
-                    raise StoreUnavailable(f"cannot reach {self._told(error)}") from None
+                    raise StoreUnavailable(f"cannot reach {self._describe(error)}") from None
                 time.sleep(random.uniform(0, min(0.05 * (tries - 1), 0.5)))
             else:
                 self._outage_began = None
@@ -129,7 +149,7 @@ class Connections:
 
     def _next_idle(self) -> Connection:
         if self._pid != os.getpid():
-            # A forked child must neither use its parent's connections nor say goodbye on them.
+            # A forked child must neither use nor close its parent's connections.
             self._pid, self._idle = os.getpid(), deque()
         return self._idle.pop()
 
@@ -147,8 +167,8 @@ class Connections:
             raise
         return connection
 
-    def _told(self, error: psycopg.Error) -> str:
-        """Only the first line: the rest may quote a row."""
+    def _describe(self, error: psycopg.Error) -> str:
+        """The first line of the error, without the password. Later lines may quote a row."""
         text = " ".join(str(error).partition("\n")[0].split())
         if password := self._options.get("password"):
             text = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", text)

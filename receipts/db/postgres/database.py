@@ -80,15 +80,14 @@ class PostgresDatabase:
 
         def attempt(connection: Connection) -> T:
             self._require_place(_place(connection, "BEGIN", take_turn(self.schema, turn)))
-            if unanswered:
-                found = "SELECT writer FROM last_commits WHERE write_id = %s"
-                if row := connection.execute(found, [write_id]).fetchone():
-                    return unanswered[row["writer"]]
-            result = unanswered[connection.writer] = work(PostgresTransaction(connection))
-            connection.execute(
+            find = "SELECT writer FROM last_commits WHERE write_id = %s"
+            earlier = connection.execute(find, [write_id]).fetchone() if unanswered else None
+            result = unanswered[earlier["writer"]] if earlier else work(PostgresTransaction(connection))
+            unanswered[connection.writer] = result
+            # An earlier commit is visible even if no standby has it. Waiting for this one waits for that one too.
+            connection.commit_with(
                 f"INSERT INTO last_commits VALUES ('{connection.writer}', '{write_id}', now()) ON CONFLICT (writer) "
-                "DO UPDATE SET write_id = excluded.write_id, at = excluded.at; COMMIT".encode(),
-                prepare=False,
+                "DO UPDATE SET write_id = excluded.write_id, at = excluded.at"
             )
             return result
 

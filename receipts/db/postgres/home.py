@@ -14,7 +14,8 @@ from pathlib import Path
 
 import portalocker
 
-from crewledger.receipts.db.owners import Owners, open_private
+from crewledger.receipts.db.files import open_private
+from crewledger.receipts.db.owners import Owners
 from crewledger.receipts.errors import StoreError
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
