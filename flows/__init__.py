@@ -6,6 +6,7 @@ from crewledger.flows.errors import Conflict, InvalidRequest, NoRunInScope, Regi
 from crewledger.flows.job import Job
 from crewledger.flows.registry import Entry
 from crewledger.flows.runtime import Runtime
+from crewledger.receipts.codec import register_type
 
 __all__ = [
     "Conflict",
@@ -20,5 +21,6 @@ __all__ = [
     "effect",
     "idempotency_key",
     "read_only",
+    "register_type",
     "resumable",
 ]

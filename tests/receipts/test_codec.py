@@ -2,20 +2,25 @@
 
 import json
 import math
+import re
+import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
 from enum import Enum, Flag
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
+import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, HttpUrl, field_validator
 
+from crewledger.flows import register_type
 from crewledger.receipts import UnstorableValue, codec
 
 
@@ -142,3 +147,111 @@ def test_cycles_and_depth_are_refused_by_name():
 def test_a_stored_name_that_is_no_model_is_never_called(name):
     with pytest.raises(UnstorableValue, match=name):
         codec.decode({"$": "model", "class": name, "v": {}})
+
+
+class Tag(str):
+    def __str__(self):
+        return "overridden"
+
+
+class Cents(int):
+    pass
+
+
+class Rate(float):
+    pass
+
+
+class Basket(list):
+    def __init__(self, owner):
+        self.owner = owner
+
+
+class Settings(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(
+            Tag("a"),
+            Cents(5),
+            Rate(0.5),
+            Settings(a=1),
+            range(1, 9, 2),
+            re.compile(b"a+", re.IGNORECASE),
+            Decimal,
+            Model,
+        ),
+        *(timezone(timedelta(hours=2), "EET"), UTC, ZoneInfo("Asia/Tokyo")),
+        *(defaultdict(factory, a=1) for factory in (Decimal, Counter, stored, None, bool)),
+    ],
+    ids=ascii,
+)
+def test_subclasses_and_other_standard_values(value):
+    back = stored(value)
+    assert (type(back), back, repr(back)) == (type(value), value, repr(value))
+
+
+def test_a_subclass_keeps_its_attributes():
+    basket = Basket("ann")
+    basket.append(Tag("pear"))
+    assert (stored(basket), stored(basket).owner, type(stored(basket)[0])) == (["pear"], "ann", Tag)
+
+
+class Slotted(list):
+    __slots__ = ("owner",)
+
+
+@pytest.mark.parametrize("value", [Slotted(), defaultdict(lambda: 1), time.gmtime(0), type("Local", (), {})], ids=ascii)
+def test_what_would_not_come_back_is_refused(value):
+    with pytest.raises(UnstorableValue):
+        codec.encode(value)
+
+
+@dataclass
+class Quote:
+    item: int
+
+    def __post_init__(self):
+        self.gross = self.item * 2
+
+
+def test_a_dataclass_keeps_what_is_no_field_and_is_hashed_by_its_fields():
+    assert stored(Quote(10)).gross == 20
+    assert digest(Quote(10)) == digest(Record(10))
+    assert codec.plain(codec.encode(Quote(10))) == {"item": 10}
+
+
+@given(values | st.builds(Quote, st.integers()) | st.floats().map(Rate) | st.floats().map(numpy.float64))
+def test_what_format_1_could_store_has_the_same_digest(value):
+    assert digest(value) == codec.digest(codec.encode_as_format_1(value))
+
+
+class Money:
+    def __init__(self, cents):
+        self.cents = cents
+
+
+def test_a_registered_type():
+    register_type(Money, lambda money: Decimal(money.cents), lambda cents: Money(int(cents)))
+    assert stored({"price": [Money(5)]})["price"][0].cents == 5
+    assert digest(Money(5)) != digest(Money(6))
+    assert codec.is_registered(Money) and not codec.is_registered(Quote)
+    with pytest.raises(UnstorableValue, match=r"value\[0\] is a Money whose registered encode raised TypeError"):
+        codec.encode([Money(None)])
+    with pytest.raises(UnstorableValue, match=r"registered decode of .*Money raised ValueError"):
+        stored(Money("NaN"))
+    with pytest.raises(UnstorableValue, match="has not registered it"):
+        codec.decode({"$": "registered", "class": "absent_module:Money", "v": 5})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [((Money(1), str, str), "takes a class"), ((Money, str, None), "decode for Money"), ((dict, str, str), "already")],
+)
+def test_a_bad_registration_is_refused(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        register_type(*arguments)
