@@ -30,7 +30,8 @@ _NAMES: dict[FailureClass, str] = {
     "transient": """
         Interrupted TimeoutError ConnectionError APIConnectionError TimeoutException NetworkError RemoteProtocolError
         ClientConnectionError Timeout EndpointConnectionError ThrottlingException SMTPServerDisconnected gaierror
-        EmptyLLMResponseError StoreError
+        EmptyLLMResponseError StoreError ServiceRequestError ServiceResponseError IncompleteReadError ProtocolError
+        ClientPayloadError ChunkedEncodingError
         """,
     "unacceptable_content": """
         ContentFilterFinishReasonError ContentPolicyViolationError ConverterError OutputParserError
@@ -50,6 +51,26 @@ _BY_CODE: dict[str, FailureClass] = {
     "content_filter": "unacceptable_content",
     "content_policy_violation": "unacceptable_content",
     "insufficient_quota": "permission_denied",
+    "ServiceQuotaExceededException": "permission_denied",
+    **dict.fromkeys(("ThrottlingException", "ModelStreamErrorException", "ModelNotReadyException"), "transient"),
+}
+#: The HTTP status that goes with each name that providers give to an error inside a stream.
+STATUS_OF_ERROR = {
+    name: status
+    for status, names in {
+        400: "invalid_request_error invalid_prompt context_length_exceeded content_filter ValidationException",
+        401: "authentication_error",
+        402: "billing_error",
+        403: "permission_error",
+        404: "not_found_error",
+        413: "request_too_large",
+        429: "rate_limit_error rate_limit_exceeded insufficient_quota",
+        500: "server_error api_error InternalServerException",
+        503: "ServiceUnavailableException",
+        504: "timeout_error",
+        529: "overloaded_error",
+    }.items()
+    for name in names.split()
 }
 # CrewAI raises these as a plain Exception or ValueError.
 _BY_TEXT: dict[str, FailureClass] = {
@@ -67,6 +88,10 @@ def classify(error: BaseException) -> FailureClass:
     return next(filter(None, map(_own_class, chain(error))), "permanent")
 
 
+def is_transient_status(status: int) -> bool:
+    return _BY_STATUS.get(status) == "transient"
+
+
 def chain(error: BaseException | None) -> Iterator[BaseException]:
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
@@ -76,10 +101,20 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _own_class(error: BaseException) -> FailureClass | None:
-    code = getattr(error, "code", None)
+    code, response = getattr(error, "code", None), getattr(error, "response", None)
+    statuses = [code, getattr(error, "status_code", None), getattr(response, "status_code", None)]
+    # botocore's errors hold a dict. One that came inside a stream has a code and no status.
+    if isinstance(response, dict):
+        code = (response.get("Error") or {}).get("Code")
+        code = code[:1].upper() + code[1:] if isinstance(code, str) else None
+        statuses.append((response.get("ResponseMetadata") or {}).get("HTTPStatusCode"))
+    # An error inside a stream comes after a status of 200, and has only its type to go by.
+    details = getattr(error, "body", None)
+    details = details.get("error", details) if isinstance(details, dict) else None
+    kind = details.get("type") if isinstance(details, dict) else None
     if isinstance(code, str) and code in _BY_CODE:
         return _BY_CODE[code]
-    for status in (code, *(getattr(holder, "status_code", None) for holder in (error, getattr(error, "response", 0)))):
+    for status in (*statuses, STATUS_OF_ERROR.get(str(code)), STATUS_OF_ERROR.get(str(kind))):
         if isinstance(status, int) and 400 <= status < 600:
             return _BY_STATUS.get(status, "permanent")
     if known := [_BY_NAME[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in _BY_NAME]:

@@ -19,8 +19,7 @@ def inherit(
         kept = _before(kept, _named(kept, from_step))
     for record in kept:
         record.attempt = record.replays = 0
-        fork.usage.add(record.body.get("usage", {}))
-        fork.cost = round(fork.cost + record.body.get("cost", 0), 12)
+        fork.spend(record.body.get("usage", {}), record.body.get("cost", 0))
         if record.kind == "flow" and "opening" in record.body:
             state = record.body["opening"]
             fields = state["v"] if "$" in state and isinstance(state["v"], dict) else state

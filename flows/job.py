@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, overload
@@ -42,7 +43,7 @@ class Usage(BaseModel):
     cache_creation_tokens: int = 0
     successful_requests: int = 0
 
-    def add(self, counts: dict[str, int]) -> None:
+    def add(self, counts: Mapping[str, int]) -> None:
         for name, count in counts.items():
             setattr(self, name, getattr(self, name) + count)
 
@@ -87,7 +88,8 @@ class Job(BaseModel):
     finished_at: datetime | None
     output: dict[str, Any] | None
     usage: Usage
-    cost: float
+    #: None if the cost of some model call is unknown.
+    cost: float | None
     error: JobError | None
     uncertain_outcome: bool
     uncertain_effects: list[UncertainEffect]
@@ -138,8 +140,9 @@ class JobState(BaseModel):
     cancel_reason: str | None = None
 
     usage: Usage = Field(default_factory=Usage)
-    #: What its model calls have cost, at the prices of its policy.
+    #: What its model calls have cost, leaving out those whose cost is unknown.
     cost: float = 0.0
+    has_unknown_cost: bool = False
     error: JobError | None = None
     uncertain_outcome: bool = False
     uncertain_effects: list[UncertainEffect] = Field(default_factory=list)
@@ -158,7 +161,13 @@ class JobState(BaseModel):
     def view(self) -> Job:
         own = {name: getattr(self, name) for name in Job.model_fields if name != "state_id"}
         times = {name: moment(own[name]) for name in ("created_at", "started_at", "finished_at")}
-        return Job.model_construct(**{**own, **times, "state_id": self.id})
+        cost = None if self.has_unknown_cost else self.cost
+        return Job.model_construct(**{**own, **times, "state_id": self.id, "cost": cost})
+
+    def spend(self, usage: Mapping[str, int], cost: float | None) -> None:
+        self.usage.add(usage)
+        self.cost = round(self.cost + (cost or 0), 12)
+        self.has_unknown_cost |= cost is None
 
     def start_clock(self) -> None:
         seconds = None if self.timeout_ms is None else self.timeout_ms / 1000

@@ -30,6 +30,7 @@ def _load(modules: tuple[str, ...]) -> None:
         "crewai.llms.providers.openai.completion",
         "crewai.hooks.contexts",
         "openai.resources",
+        "genai_prices.data",
         "httpcore",
         "anyio._backends._asyncio",
         *modules,

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from crewledger.flows.authority.prices import list_price
 from crewledger.flows.errors import RegistryError
 from crewledger.flows.replay.conduct import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL
 
@@ -17,7 +18,7 @@ _MILLION = 1_000_000
 
 
 class Price(BaseModel):
-    """For a million tokens, in the currency of `max_cost`."""
+    """For a million tokens. The built-in prices are in US dollars."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -46,7 +47,7 @@ class Policy(BaseModel):
     max_tool_calls: _Count | None = 10_000
     max_tokens: _Count | None = None
     max_cost: _Amount | None = None
-    #: By model, as {"input": ..., "output": ...} for a million tokens.
+    #: By model, as {"input": ..., "output": ...} for a million tokens. Other models have their list prices.
     prices: dict[str, Price] = Field(default_factory=dict)
     #: Pause the crew for `pause_seconds` after this many transient failures with no completed job between them.
     pause_after: Annotated[int, Field(ge=1, strict=True)] | None = None
@@ -70,15 +71,16 @@ class Policy(BaseModel):
     def _in_seconds(cls, ttl: Any) -> Any:
         return ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
 
-    @model_validator(mode="after")
-    def _cost_needs_prices(self) -> Policy:
-        if self.max_cost is not None and not self.prices:
-            raise ValueError("max_cost needs prices")
-        return self
-
     def gates(self, *names: str) -> bool:
         """Case and punctuation do not count: a name that missed by those would let its tool run unasked."""
         return bool(self.needs_approval) and not set(map(_bare, names)).isdisjoint(map(_bare, self.needs_approval))
+
+    def cost(self, model: str, provider: str, usage: Mapping[str, int]) -> float | None:
+        """What one call cost, or None if its price or its tokens are unknown."""
+        price = self.price(model)
+        if not (usage.get("prompt_tokens") or usage.get("completion_tokens")):
+            return 0.0 if price and not (price.input or price.output) else None
+        return price.of(usage) if price else list_price(model, provider, usage)
 
     def price(self, model: str) -> Price | None:
         """CrewAI drops the provider from some models' names, so "openai/gpt-4o" is the price of "gpt-4o" too."""

@@ -22,13 +22,15 @@ class Limits:
     def __init__(self, run: Run) -> None:
         self.policy = DEFAULT_POLICY
         self._run = run
+        #: The models that have made a call of unknown cost in this attempt.
+        self._unpriced: set[str] = set()
         self._calls = Counter(_BUDGET_OF.get(record.kind) for record in run.journal.records.values())
 
     def admit(self, scope: Scope, kind: str, name: str) -> None:
         """Count a call that the journal does not hold, or stop the job before it."""
         if (budget := _BUDGET_OF.get(kind)) is None:
             return
-        self.check_spending(scope, name if kind == "model" else None)
+        self.check_spending(scope, will_spend=kind == "model")
         limit = getattr(self.policy, budget)
         with self._run.lock:
             used = self._calls[budget]
@@ -36,22 +38,32 @@ class Limits:
         if limit is not None and used >= limit:
             _exceeded(scope, budget, limit, used)
 
-    def check_spending(self, scope: Scope, model: str | None) -> None:
+    def check_spending(self, scope: Scope, *, will_spend: bool) -> None:
         """What a model call costs is known only afterwards, so the last one may take a job past its budget."""
         policy, job = self.policy, self._run.job
         for budget, limit, used in (
             ("max_tokens", policy.max_tokens, job.usage.total_tokens),
             ("max_cost", policy.max_cost, job.cost),
         ):
-            if limit is not None and (used > limit or (model is not None and used == limit)):
+            if limit is not None and (used > limit or (will_spend and used == limit)):
                 _exceeded(scope, budget, limit, used)
-        if model is not None and policy.max_cost is not None and policy.price(model) is None:
-            _deny(scope, "UnpricedModel", f"max_cost is set, but {model!r} has no price; add it to prices, then resume")
 
-    def charge(self, model: str, usage: Mapping[str, int]) -> float:
-        """Call with the run's lock held, so that the cost is saved together with the usage."""
-        cost = price.of(usage) if (price := self.policy.price(model)) else 0.0
-        self._run.job.cost = round(self._run.job.cost + cost, 12)
+    def require_price(self, scope: Scope, model: str, provider: str) -> None:
+        """A call whose cost cannot be known would slip past `max_cost`."""
+        if self.policy.max_cost is None:
+            return
+        if self.policy.cost(model, provider, {"prompt_tokens": 1}) is None:
+            _deny(scope, "UnpricedModel", f"max_cost is set, but {model!r} has no price; add it to prices, then resume")
+        if model in self._unpriced:
+            message = f"max_cost is set, but {model!r} reports no tokens; use max_model_calls instead, then resume"
+            _deny(scope, "UnpricedModel", message)
+
+    def charge(self, model: str, provider: str, usage: Mapping[str, int]) -> float | None:
+        """Add a call to the job's usage and cost. Hold the run's lock, so that the two are saved together."""
+        cost = self.policy.cost(model, provider, usage)
+        if cost is None:
+            self._unpriced.add(model)
+        self._run.job.spend(usage, cost)
         return cost
 
     def with_gate(self, conduct: Conduct, *names: str) -> Conduct:

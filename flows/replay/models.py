@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -22,17 +22,32 @@ _NO_TASK = {"task_index": 0, "task_name": "", "task_id": "", "agent_role": "", "
 _LIVE_EVENTS = 50_000
 
 
+class IncompleteStream(ConnectionError):
+    """A model's stream stopped before its last event, so the text that came is not the answer."""
+
+
+class Prompt(NamedTuple):
+    fingerprint: Fingerprint
+    #: The fingerprint by which a record of format 1 knows the call.
+    in_format_1: Callable[[], Fingerprint]
+
+
 class ModelCall(Scope):
     """A model call in flight."""
 
-    def __init__(self, parent: Scope, record: Record, agent: dict[str, str]) -> None:
+    def __init__(self, parent: Scope, record: Record, model: str, agent: dict[str, str], live: bool) -> None:
         super().__init__(parent.run, parent, record)
+        self.model = model
         self.usage: Counter[str] = Counter()
-        #: What the model object keeps of this call for its next one.
-        self.kept: dict[str, Any] = {}
-        self._call_id, self._model = str(record.ref), record.name
+        #: The same tokens, by the identity of the counters that they were added to.
+        self.usage_by_counters: dict[int, Counter[str]] = {}
+        #: Whether to stream a request that CrewAI sends without a stream.
+        self.live = live
+        #: Whether a stream that CrewAI asked for has reached its last event, where that can be seen.
+        self.stream_ended: bool | None = None
+        self._record, self._was_live = record, live
         self._fields = _CHUNK | _NO_TASK | self.task | agent
-        self._streamed = False
+        self._shown: list[str] = []
         self._held: list[str] = []
 
     def stream(self, text: str) -> None:
@@ -41,61 +56,93 @@ class ModelCall(Scope):
             self.check()
         if text and self.run.job.event_count >= _LIVE_EVENTS:
             self._held.append(text)
-        elif text:
-            self._streamed = True
-            self.run.recorder.stream(self._call_id, text, self._fields)
+        else:
+            self._show(text)
 
-    def conclude(self, answer: Any) -> dict[str, Any]:
+    def start_over(self) -> None:
+        """A stream has failed. Any further request of this call is sent as CrewAI made it."""
+        self.live, self._held = False, []
+
+    def conclude(self, answer: Any) -> None:
+        """Make the chunks of this call add up to its answer."""
+        restarted = self._was_live and not self.live
         if isinstance(answer, Exception):
-            if self._streamed:
-                self.run.recorder.emit("retracted", {"discard": [self._call_id]})
-        elif self._held:
-            self.run.recorder.stream(self._call_id, "".join(self._held), self._fields)
-        elif not self._streamed and isinstance(answer, str | BaseModel):
-            text = answer if isinstance(answer, str) else answer.model_dump_json(warnings=False, fallback=str)
-            self.run.recorder.stream(self._call_id, text, self._fields)
-        usage = {name: count for name, count in self.usage.items() if count}
-        self.run.job.usage.add(usage)
-        extras = {"cost": self.run.limits.charge(self._model, usage), "kept": self.kept}
-        return {"usage": usage, **{name: value for name, value in extras.items() if value}}
+            self._discard()
+            return
+        if restarted and self._shown and not (isinstance(answer, str) and answer.startswith("".join(self._shown))):
+            self._discard()
+            self._record.ref = f"{self._record.ref}_again"
+        self._show("".join(self._held))
+        shown = "".join(self._shown)
+        if isinstance(answer, BaseModel) and not shown:
+            self._show(answer.model_dump_json(warnings=False, fallback=str))
+        elif isinstance(answer, str) and (restarted or not shown):
+            self._show(answer.removeprefix(shown))
+
+    def _show(self, text: str) -> None:
+        if text:
+            self._shown.append(text)
+            self.run.recorder.stream(str(self._record.ref), text, self._fields)
+
+    def _discard(self) -> None:
+        if self._shown:
+            self.run.recorder.emit("retracted", {"discard": [self._record.ref]})
+            self._shown = []
 
 
 def model_call(
     parent: Scope,
     model: str,
-    prompt: Fingerprint,
+    prompt: Prompt,
     body: calls.Body,
     *,
+    provider: str,
     agent: dict[str, str],
-    runs_tools: bool,
-    on_answer: Callable[[ModelCall], None],
+    runs_tools: bool = False,
+    live: bool = False,
+    on_end: Callable[[ModelCall], dict[str, Any]],
     on_replay: Callable[[Record], None],
 ) -> Procedure[Any]:
+    """`on_end` completes the call's usage, and returns whatever else `on_replay` will need from the record."""
     run = parent.run
-    key, record = yield from parent.locate("model", prompt.loose, model, guard=Weight.MODEL, exact=prompt.exact)
+    stem, exact = _fingerprint(parent, prompt)
+    key, record = yield from parent.locate("model", stem, model, guard=Weight.MODEL, exact=exact)
     if record and run.journal.replays(record):
         if key not in run.seen:
             on_replay(record)
         return outcomes.replay(parent, record)
     if record:
         # It was counted when it was first tried, but its tokens are paid for again.
-        run.limits.check_spending(parent, model)
+        run.limits.check_spending(parent, will_spend=True)
+    run.limits.require_price(parent, model, provider)
     with run.lock:
-        record = run.begin(key, "model", model, exact=prompt.exact)
+        record = run.begin(key, "model", model, exact=exact, provider=provider)
         record.ref = f"call_{run.job.attempt}_{record.began}"
         run.recorder.put(record)
-    call = ModelCall(parent, record, agent)
+    call = ModelCall(parent, record, model, agent, live)
     run.boundary("before-model", record)
 
     def conclude(answer: Any) -> dict[str, Any]:
-        if not isinstance(answer, Exception):
-            on_answer(call)
-        return call.conclude(answer)
+        extras = on_end(call)
+        call.conclude(answer)
+        usage = dict(+call.usage)
+        # A call that fails without using tokens is free. What an answer without them cost is unknown.
+        cost = run.limits.charge(model, provider, usage) if usage or not isinstance(answer, Exception) else 0
+        return {"usage": usage, **extras, **({} if cost == 0 else {"cost": cost})}
 
     try:
         return (yield from calls.perform(call, record, body, parent.holders if runs_tools else (), conclude))
     finally:
         _freeze_if_abandoned(call)
+
+
+def _fingerprint(parent: Scope, prompt: Prompt) -> Fingerprint:
+    job = parent.run.job
+    if job.attempt > 1 or job.forked_from:
+        former = prompt.in_format_1()
+        if f"{parent.key}/model:{former.loose}#0".removeprefix("/") in parent.run.journal.records:
+            return former
+    return prompt.fingerprint
 
 
 def _freeze_if_abandoned(call: Scope) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -18,6 +19,8 @@ from crewledger.flows.store.records import Record
 from crewledger.receipts import UnstorableValue, codec
 
 _LOST = object()
+#: Called once in an attempt for each record that is replayed in place of its work.
+after_replay: list[Callable[[Scope, Record], None]] = []
 
 
 def returned(run: Run, record: Record, value: Any) -> dict[str, Any]:
@@ -56,6 +59,8 @@ def replay(scope: Scope, record: Record, holders: tuple[Holder, ...] = ()) -> An
             run.recorder.count_replay(record, run.journal.tokens_within(record))
             restore_writes((*scope.holders, *holders), record.body.get("writes"))
             run.seen.add(record.key)
+            for notify in after_replay:
+                notify(scope, record)
         if record.key in run.unstored:
             return run.unstored[record.key]
         if "unstorable" in record.body:

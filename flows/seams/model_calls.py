@@ -3,43 +3,37 @@
 from __future__ import annotations
 
 import inspect
-import json
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from crewai import LLM
 from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
-from crewai.events.types.llm_events import LLMStreamChunkEvent
-from crewai.llms.base_llm import BaseLLM, call_stream_override, llm_call_context
-from crewai.types.usage_metrics import UsageMetrics
+from crewai.events.types.llm_events import LLMCallCompletedEvent, LLMStreamChunkEvent
+from crewai.llms.base_llm import BaseLLM, _call_stream_override_var, llm_call_context
 from crewai.utilities.rpm_controller import RPMController
+from crewai.utilities.token_counter_callback import TokenCalcHandler
 from pydantic import BaseModel
 
-from crewledger.flows.job import Usage
 from crewledger.flows.replay.conduct import Conduct, conduct_of
 from crewledger.flows.replay.effects import tool_call
-from crewledger.flows.replay.models import ModelCall, model_call
-from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.replay.models import IncompleteStream, ModelCall, model_call
 from crewledger.flows.replay.run import label
 from crewledger.flows.replay.scope import Scope, current_scope
-from crewledger.flows.seams.patching import around_overrides, instead, require_private, wrapped
+from crewledger.flows.seams import model_usage
+from crewledger.flows.seams.model_identity import prompt_of
+from crewledger.flows.seams.patching import around_overrides, require_private, wrapped
 from crewledger.flows.seams.tool_calls import as_wrapped, belongs_to_tool
 from crewledger.flows.store.records import Record
-from crewledger.receipts import codec
 from crewledger.receipts.procedure import Procedure
 
 _PARAMETERS = tuple(inspect.signature(BaseLLM.call).parameters)[1:]
 _SHORTEST_KEY = 8
-#: What provider classes keep of one call to send with the next.
-_KEPT = ("_previous_thinking_blocks", "_last_response_id", "_last_reasoning_items")
 
 
 def install() -> None:
-    require_private(BaseLLM, "_token_usage")
     require_private(RPMController, "_current_rpm")
     around_overrides(BaseLLM, ("call", "acall"), _call)
-    instead(BaseLLM, "_track_token_usage_internal", _count_tokens)
 
 
 def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
@@ -47,7 +41,8 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
         if scope:
             scope.check()
             if scope.unrecorded:
-                scope.run.limits.check_spending(scope, str(llm.model))
+                scope.run.limits.check_spending(scope, will_spend=True)
+                scope.run.limits.require_price(scope, str(llm.model), model_usage.provider_of(llm))
         return (yield partial(original, llm, *args, **kwargs))
 
     given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
@@ -58,37 +53,32 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
     if isinstance(key := getattr(llm, "api_key", None), str) and len(key) >= _SHORTEST_KEY:
         scope.run.secrets.add(key)
     shape, agent = given.get("response_model"), given.get("from_agent")
-    before = _totals(llm)
-    wants_chunks = "stream" in vars(llm) and bool(llm._effective_stream())
+    streams = "stream" in vars(llm) and bool(llm._effective_stream())
+    gives_text = model_usage.is_provider_class(llm) and not shape and not functions
+    listener = _Listener(scope, llm, needs_finish_reason=streams and gives_text)
 
     def ask() -> Any:
-        return original(llm, *args, **kwargs)
+        return listener.checked(original(llm, *args, **kwargs))
 
-    def count(call: ModelCall) -> None:
-        # A custom model may keep its own totals and never report a single call.
-        if not call.usage:
-            call.usage.update({name: total - before[name] for name, total in _totals(llm).items()})
-        private = getattr(llm, "__pydantic_private__", None) or {}
-        call.kept = {name: codec.encode(private[name], stand_in=str) for name in _KEPT if private.get(name)}
+    async def ask_async() -> Any:
+        return listener.checked(await original(llm, *args, **kwargs))
 
-    # Providers treat a streamed call with a schema or with functions to run differently, so those are left alone.
-    streaming = scope.run.job.stream and not shape and not functions
-    sink = add_stream_sink(_stream) if not _in_model_call(scope) else None
+    sink = add_stream_sink(listener.hear)
     try:
-        with call_stream_override(llm, True) if streaming else nullcontext():
-            answer = yield from model_call(
-                scope,
-                str(llm.model),
-                fingerprint([*_texts(given.get("messages")), getattr(shape, "__name__", "")], hint=str(llm.model)),
-                ask,
-                agent={"agent_role": label(agent.role), "agent_id": str(agent.id)} if agent else {},
-                runs_tools=bool(functions),
-                on_answer=count,
-                on_replay=partial(_as_if_asked, llm, given, wants_chunks),
-            )
+        answer = yield from model_call(
+            scope,
+            str(llm.model),
+            prompt_of(llm, given),
+            ask_async if inspect.iscoroutinefunction(original) else ask,
+            provider=model_usage.provider_of(llm),
+            agent={"agent_role": label(agent.role), "agent_id": str(agent.id)} if agent else {},
+            runs_tools=bool(functions),
+            live=scope.run.job.stream and gives_text and not streams and _may_stream(llm),
+            on_end=listener.meter.conclude,
+            on_replay=partial(_as_if_asked, llm, given, streams),
+        )
     finally:
-        if sink:
-            reset_stream_sinks(sink)
+        reset_stream_sinks(sink)
     if (
         isinstance(answer, BaseModel)
         and shape
@@ -100,14 +90,39 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
     return answer
 
 
-def _in_model_call(scope: Scope) -> bool:
-    return any(isinstance(outer, ModelCall) for outer in scope.lineage())
+def _may_stream(llm: Any) -> bool:
+    """False is the default of `stream`, and counts only where someone has set it. An interceptor would see a stream."""
+    refused = "stream" in llm.model_fields_set or id(llm) in (_call_stream_override_var.get() or {})
+    return not refused and not getattr(llm, "interceptor", None)
 
 
-def _stream(_: Any, event: Any) -> None:
-    # The pieces of a tool call are its arguments, which stay out of events.
-    if isinstance(event, LLMStreamChunkEvent) and isinstance(call := current_scope.get(), ModelCall):
-        call.stream("" if event.tool_call else event.chunk)
+class _Listener:
+    """Hears CrewAI's events during one model call."""
+
+    def __init__(self, parent: Scope, llm: Any, *, needs_finish_reason: bool) -> None:
+        self.meter = model_usage.Meter(llm)
+        self._parent = parent
+        self._needs_finish_reason = needs_finish_reason and not vars(llm).get("response_format")
+        self._lacks_finish_reason = False
+
+    def hear(self, _: Any, event: Any) -> None:
+        call = current_scope.get()
+        # A function that the model runs may make model calls of its own.
+        if not isinstance(call, ModelCall) or call.parent is not self._parent:
+            return
+        if isinstance(event, LLMStreamChunkEvent):
+            # The pieces of a tool call are its arguments, which stay out of events.
+            call.stream("" if event.tool_call else event.chunk)
+        elif isinstance(event, LLMCallCompletedEvent):
+            self.meter.hear(call, event.usage)
+            self._lacks_finish_reason = self._needs_finish_reason and not event.finish_reason
+
+    def checked(self, answer: Any) -> Any:
+        """CrewAI takes whatever text has come for the answer when a stream is cut or fails."""
+        ended = getattr(current_scope.get(), "stream_ended", None)
+        if ended is False or (ended is None and self._lacks_finish_reason):
+            raise IncompleteStream("the model's stream ended before its answer did")
+        return answer
 
 
 def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,43 +145,14 @@ def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped(function, seam)
 
 
-def _texts(messages: Any) -> list[str]:
-    """What was said. The ids of tool calls are the provider's, and some providers make them up anew."""
-    if not isinstance(messages, list):
-        return [str(messages)]
-    texts = []
-    for message in messages:
-        fields = message if isinstance(message, dict) else {"content": message}
-        content = fields.get("content")
-        texts += [str(fields.get("role")), content if isinstance(content, str) else json.dumps(content, default=str)]
-        texts += [str(call.get("function")) for call in fields.get("tool_calls") or () if isinstance(call, dict)]
-    return texts
-
-
-def _count_tokens(scope: Scope, original: Callable[..., None], llm: BaseLLM, usage_data: dict[str, Any]) -> None:
-    original(llm, usage_data)
-    if metrics := UsageMetrics.from_provider_dict(usage_data):
-        counts = {name: getattr(metrics, name) for name in Usage.model_fields}
-        with scope.run.lock:
-            if isinstance(scope, ModelCall):
-                scope.usage.update(counts)
-            else:
-                scope.run.job.usage.add(counts)
-                scope.run.limits.charge(str(llm.model), counts)
-
-
-def _totals(llm: BaseLLM) -> dict[str, int]:
-    # A model that never ran BaseLLM's constructor has no totals.
-    summary = llm.get_token_usage_summary() if getattr(llm, "__pydantic_private__", None) else None
-    return {name: getattr(summary, name, 0) for name in Usage.model_fields}
-
-
 def _as_if_asked(llm: Any, given: dict[str, Any], wants_chunks: bool, record: Record) -> None:
     """Leave what the call left besides its answer, so that code around it sees an uninterrupted run."""
-    for name, count in record.body.get("usage", {}).items():
-        llm._token_usage[name] = llm._token_usage.get(name, 0) + count
-    for name, tree in record.body.get("kept", {}).items():
-        setattr(llm, name, codec.decode(tree))
+    model_usage.restore(llm, record)
+    # Only the LiteLLM class reports to an agent's own counters, and not for structured output.
+    if isinstance(llm, LLM) and not given.get("response_model"):
+        for callback in given.get("callbacks") or ():
+            if isinstance(callback, TokenCalcHandler):
+                callback.log_success_event({}, {"usage": record.body.get("usage")}, 0, 0)
     if wants_chunks and isinstance(text := record.body.get("result"), str):
         with llm_call_context():
             llm._emit_stream_chunk_event(text, from_task=given.get("from_task"), from_agent=given.get("from_agent"))

@@ -9,9 +9,11 @@ from typing import Any
 from crewai.utilities.internal_instructor import InternalInstructor
 
 from crewledger.flows.job import Usage
-from crewledger.flows.replay.models import ModelCall, model_call
+from crewledger.flows.replay.models import ModelCall, Prompt, model_call
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.model_identity import schema_text
+from crewledger.flows.seams.model_usage import provider_of
 from crewledger.flows.seams.patching import around
 from crewledger.receipts.procedure import Procedure
 
@@ -31,15 +33,21 @@ def _repair(scope: Scope, original: Callable[..., Any], instructor: Any) -> Proc
         usage.update({name: getattr(spent, name, 0) or 0 for name in Usage.model_fields}, successful_requests=1)
         return repaired
 
+    def on_end(call: ModelCall) -> dict[str, Any]:
+        call.usage.update(usage)
+        # CrewAI emits no event for a repair, so no Flow counts its tokens.
+        return {"flow_usage": {}}
+
+    content, shape = str(instructor.content), instructor.model
     return (
         yield from model_call(
             scope,
             str(getattr(instructor.llm, "model", instructor.llm)),
-            fingerprint([str(instructor.content), instructor.model.__name__]),
+            Prompt(fingerprint([content, schema_text(shape)]), lambda: fingerprint([content, shape.__name__])),
             ask,
+            provider=provider_of(instructor.llm),
             agent={},
-            runs_tools=False,
-            on_answer=lambda call: call.usage.update(usage),
+            on_end=on_end,
             on_replay=lambda _: None,
         )
     )

@@ -24,7 +24,7 @@ _JOBS_AT_A_TIME = 200
 _KEPT = frozenset(
     {"id", "schema_version", "action_id", "crew_id", "operation", "request_hash", "forked_from"}
     | {"status", "phase", "created_at", "started_at", "finished_at", "attempt", "fence"}
-    | {"usage", "cost", "error", "uncertain_outcome", "started_by"}
+    | {"usage", "cost", "has_unknown_cost", "error", "uncertain_outcome", "started_by"}
 )
 
 

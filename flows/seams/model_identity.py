@@ -1,0 +1,107 @@
+"""What makes one model call the same as another, so that a record answers only its own."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pydantic import BaseModel, PydanticUserError
+
+from crewledger.flows.replay.models import Prompt
+from crewledger.flows.replay.prompts import fingerprint
+
+#: Like the model's name, these may be put right between attempts. They only tell equal prompts apart.
+_SETTINGS = ("temperature", "top_p", "seed", "max_tokens", "reasoning_effort", "previous_response_id")
+#: Where a message of the Responses API keeps what other messages have as `content`.
+_OTHER_CONTENT = ("name", "arguments", "output")
+
+_schemas: WeakKeyDictionary[type, str] = WeakKeyDictionary()
+
+
+def prompt_of(llm: Any, given: Mapping[str, Any]) -> Prompt:
+    """`given` holds the arguments of `call` by name."""
+    messages, shape, fields = given.get("messages"), given.get("response_model"), vars(llm)
+    texts, model = _texts(messages), str(llm.model)
+    listed = [each for each in messages if isinstance(each, dict)] if isinstance(messages, list) else []
+    tools = sorted(map(_tool_name, given.get("tools") or ()))
+    rest = [
+        schema_text(shape or fields.get("response_format")),
+        str(fields.get("instructions") or ""),
+        *(attachments_digest(message["files"]) for message in listed if message.get("files")),
+        *(str(message[name]) for message in listed for name in _OTHER_CONTENT if name in message),
+        # An agent's calls are told apart by their task, and it may gain a tool while its job waits.
+        *(() if given.get("from_agent") else tools),
+    ]
+    settings = [repr(fields.get(name)) for name in _SETTINGS] + [str(getattr(llm, "last_response_id", ""))]
+    return Prompt(
+        fingerprint([*texts, *rest], hint=f"{model} {_digest(' '.join(settings + tools))[:8]}"),
+        lambda: fingerprint([*texts, getattr(shape, "__name__", "")], hint=model),
+    )
+
+
+def attachments_digest(files: Mapping[str, Any]) -> str:
+    """Files count by their content, and not by where they are: a temporary folder differs in each attempt."""
+    return _digest(json.dumps({str(name): _digest(_content(file)) for name, file in files.items()}, sort_keys=True))
+
+
+def schema_text(shape: Any) -> str:
+    if not (isinstance(shape, type) and issubclass(shape, BaseModel)):
+        return json.dumps(shape, sort_keys=True, default=lambda _: "") if shape else ""
+    if shape not in _schemas:
+        schema: Any = list(shape.model_fields)
+        with suppress(PydanticUserError):
+            schema = shape.model_json_schema()
+        _schemas[shape] = f"{shape.__name__} {_stable(schema)}"
+    return _schemas[shape]
+
+
+def _stable(schema: Any) -> str:
+    """Leaves out what differs between processes: defaults, and the order of choices that came from a set."""
+    if isinstance(schema, dict):
+        return str(sorted(f"{name}: {_stable(value)}" for name, value in schema.items() if name != "default"))
+    return str(sorted(map(_stable, schema))) if isinstance(schema, list) else str(schema)
+
+
+def _content(file: Any) -> str | bytes:
+    source = getattr(file, "source", file)
+    # Reading would download what the provider may be meant to fetch for itself.
+    if url := getattr(source, "url", None):
+        return str(url)
+    if isinstance(source, bytes):
+        return source
+    with suppress(OSError, ValueError):
+        if isinstance(source, str | Path):
+            return Path(source).read_bytes()
+        # CrewAI's sources keep what they have read. Reading any other stream would use it up.
+        if isinstance(source, BaseModel) and (read := getattr(source, "read", None)):
+            return bytes(read())
+    return str(source if isinstance(source, str | Path) else getattr(source, "filename", ""))
+
+
+def _texts(messages: Any) -> list[str]:
+    """What was said. The ids of tool calls are the provider's, and some providers make them up anew."""
+    if not isinstance(messages, list):
+        return [str(messages)]
+    texts = []
+    for message in messages:
+        fields = message if isinstance(message, dict) else {"content": message}
+        content = fields.get("content")
+        texts += [str(fields.get("role")), content if isinstance(content, str) else json.dumps(content, default=str)]
+        texts += [str(call.get("function")) for call in fields.get("tool_calls") or () if isinstance(call, dict)]
+    return texts
+
+
+def _tool_name(tool: Any) -> str:
+    if not isinstance(tool, dict):
+        return str(getattr(tool, "name", type(tool).__name__))
+    inner = tool.get("function") or tool.get("toolSpec")
+    return _tool_name(inner) if inner else str(tool.get("name") or tool.get("type"))
+
+
+def _digest(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode(errors="replace") if isinstance(content, str) else content).hexdigest()
