@@ -114,7 +114,7 @@ class _Listener:
             # The pieces of a tool call are its arguments, which stay out of events.
             call.stream("" if event.tool_call else event.chunk)
         elif isinstance(event, LLMCallCompletedEvent):
-            self.meter.hear(call, event.usage)
+            self.meter.hear(event.usage)
             self._lacks_finish_reason = self._needs_finish_reason and not event.finish_reason
 
     def checked(self, answer: Any) -> Any:
@@ -152,7 +152,7 @@ def _as_if_asked(llm: Any, given: dict[str, Any], wants_chunks: bool, record: Re
     if isinstance(llm, LLM) and not given.get("response_model"):
         for callback in given.get("callbacks") or ():
             if isinstance(callback, TokenCalcHandler):
-                callback.log_success_event({}, {"usage": record.body.get("usage")}, 0, 0)
+                callback.log_success_event({}, {"usage": model_usage.reported(record)}, 0, 0)
     if wants_chunks and isinstance(text := record.body.get("result"), str):
         with llm_call_context():
             llm._emit_stream_chunk_event(text, from_task=given.get("from_task"), from_agent=given.get("from_agent"))

@@ -54,7 +54,7 @@ class Meter:
 
     def __init__(self, llm: Any) -> None:
         self._llm = llm
-        self._in_flows: Counter[str] = Counter()
+        self._reported: Counter[str] = Counter()
         #: A custom model may keep totals and never report a single call. This much of them is other calls'.
         self._claimed: Counter[str] | None = None
         if not is_provider_class(llm) and _private(llm):
@@ -62,14 +62,12 @@ class Meter:
                 self._claimed = _totals(llm)
                 _custom_meters.add(self)
 
-    def hear(self, scope: Scope, usage: dict[str, Any] | None) -> None:
-        """A Flow adds up what CrewAI's events report, which is not always what the model counts."""
-        flow_id = current_flow_id.get()
-        if any(flow._flow_match_id == flow_id for flow in _flows(scope)) and usage:
-            self._in_flows.update(dict(UsageMetrics.from_provider_dict(usage) or ()))
+    def hear(self, usage: dict[str, Any] | None) -> None:
+        """What CrewAI's events report is not always what the model counts."""
+        self._reported.update(dict(UsageMetrics.from_provider_dict(usage) or ()))
 
     def conclude(self, call: ModelCall) -> dict[str, Any]:
-        """What the record needs beside the call's usage, which the model's own counters and a Flow's mostly equal."""
+        """What the record needs beside the call's usage, which the model's counters and events mostly equal."""
         with _lock:
             _custom_meters.discard(self)
             if self._claimed is not None and not call.usage:
@@ -82,7 +80,18 @@ class Meter:
             if left := ({"usage": dict(counted)} if counted else {}) | ({"kept": kept} if kept else {}):
                 models[path] = left
         extras: dict[str, Any] = {} if models == {"": {"usage": usage}} else {"models": models}
-        return extras | ({"flow_usage": +self._in_flows} if _flows(call) and +self._in_flows != usage else {})
+        if +self._reported != usage:
+            extras["reported"] = +self._reported
+        if any(flow._flow_match_id != current_flow_id.get() for flow in _flows(call)):
+            # A thread that was started without the Flow's context.
+            extras["unseen_by_flow"] = True
+        return extras
+
+
+def reported(record: Record) -> dict[str, int]:
+    """The usage in the events of a model call."""
+    usage: dict[str, int] = record.body.get("reported", record.body.get("usage", {}))
+    return usage
 
 
 def restore(llm: Any, record: Record) -> None:
@@ -174,6 +183,6 @@ def _add_to_flows(scope: Scope, record: Record) -> None:
 
 
 def _flow_usage(journal: Journal, record: Record) -> Counter[str]:
-    own = record.body.get("flow_usage", record.body.get("usage", {})) if record.kind == "model" else {}
+    own = reported(record) if record.kind == "model" and "unseen_by_flow" not in record.body else {}
     children = list(journal.children.get(record.key, {}).values())
     return sum((_flow_usage(journal, child) for child in children), Counter(own))

@@ -36,7 +36,7 @@ def _repair(scope: Scope, original: Callable[..., Any], instructor: Any) -> Proc
     def on_end(call: ModelCall) -> dict[str, Any]:
         call.usage.update(usage)
         # CrewAI emits no event for a repair, so no Flow counts its tokens.
-        return {"flow_usage": {}}
+        return {"reported": {}}
 
     content, shape = str(instructor.content), instructor.model
     return (

@@ -56,7 +56,12 @@ def model(name, url, **options):
         "azure-responses": ("azure/gpt-4o", {"api_key": KEY, "endpoint": url, "api": "responses", "max_retries": 0}),
         "litellm": ("openai/gpt-4o", direct | {"is_litellm": True, "api_base": url}),
     }[name]
-    return LLM(model=identifier, **settings | options)
+    llm = LLM(model=identifier, **settings | options)
+    if name == "azure-responses":
+        # CrewAI keeps only the host of the endpoint, and here the path matters.
+        delegate = llm._get_responses_delegate()
+        delegate._get_sync_client().base_url = delegate._get_async_client().base_url = url
+    return llm
 
 
 def environment(url):
