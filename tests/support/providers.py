@@ -1,7 +1,7 @@
 """One loopback server that speaks each provider's protocol, whole and streamed.
 
-The prompt names what the model does, as `<<answer>>`, `<<tool>>`, `<<json>>`, `<<long>>` (stopped by its token limit) or
-`<<503>>`. The first part of the URL's path names how the server behaves: see `Providers.url`.
+The prompt names what the model does, as `<<answer>>`, `<<tool>>`, `<<json>>`, `<<long>>` (stopped by its token limit)
+or `<<503>>`. The first part of the URL's path names how the server behaves: see `Providers.url`.
 """
 
 from __future__ import annotations

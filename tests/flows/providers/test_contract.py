@@ -186,7 +186,7 @@ def test_errors_are_plain_crewais_and_have_their_class(endpoint, run, monkeypatc
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
     monkeypatch.setattr("azure.core.pipeline.policies.RetryPolicy.sleep", lambda *_, **__: None)
     flow = asks(name, endpoint(), f"<<{status}>>")
-    with pytest.raises(Exception) as plain:  # noqa: B017
+    with pytest.raises(Exception) as plain:
         flow().kickoff()
     for stream in (False, True):
         error = run(flow, stream=stream).job.error
