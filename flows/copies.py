@@ -69,6 +69,9 @@ def fresh_copy(crew: Any) -> Any:
         fields["knowledge_sources"] = None
     twin = type(crew)(**fields)
     twin.knowledge_sources = source.knowledge_sources
+    # @CrewBase appends to these lists after the crew is made, which pydantic does not count as setting them.
+    twin.before_kickoff_callbacks = source.before_kickoff_callbacks
+    twin.after_kickoff_callbacks = source.after_kickoff_callbacks
     return twin
 
 

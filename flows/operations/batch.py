@@ -66,7 +66,7 @@ class _Batch:
     def _kick_off(self, index: int) -> dict[str, Any]:
         work = self._work
         state_id = str(uuid.uuid5(uuid.UUID(work.scope.run.job.id), str(index)))
-        return describe(kick_off(work.target_for(index), work.input["inputs"][index], state_id))
+        return describe(kick_off(work, work.target_for(index), work.input["inputs"][index], state_id))
 
 
 def _usage_by_item(work: Work) -> defaultdict[str, Usage]:

@@ -47,7 +47,7 @@ def _iterate(work: Work, item: Item, judge: LLM) -> list[Score]:
     # CrewAI's own test does not call these either.
     for task in crew.tasks:
         task.callback = None
-    kick_off(crew, work.input.get("inputs") or {}, work.scope.run.job.id)
+    kick_off(work, crew, work.input.get("inputs") or {})
     evaluator = CrewEvaluator(crew, judge)
     scores = []
     for record in _finished_tasks(item.scope):

@@ -23,7 +23,7 @@ def replay(work: Work) -> dict[str, Any]:
     for position, task in enumerate(crew.tasks[: origin.position]):
         task.output = _kept_output(task, origin.kept.get(position))
     with starting_at(crew, origin.position):
-        return describe(kick_off(crew, origin.inputs | (work.input.get("inputs") or {}), job.id)) | work.usage()
+        return describe(kick_off(work, crew, origin.inputs | (work.input.get("inputs") or {}))) | work.usage()
 
 
 def _require_same_start(crew: Crew, origin: Origin) -> None:

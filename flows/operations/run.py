@@ -5,21 +5,17 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 from crewai import Crew, CrewOutput, TaskOutput
 from crewai.flow.async_feedback.types import HumanFeedbackPending
-from crewai.flow.persistence.sqlite import SQLiteFlowPersistence
 from crewai.lite_agent_output import LiteAgentOutput
 from pydantic import BaseModel, RootModel
 
 from crewledger.flows import wire
-from crewledger.flows.errors import Conflict, InvalidRequest
-from crewledger.flows.folders.shared_folders import stop_unless_shared
+from crewledger.flows.errors import Conflict
+from crewledger.flows.operations.state_ids import settle_state_id
 from crewledger.flows.operations.work import Work
-from crewledger.flows.replay.scope import current_scope
-from crewledger.flows.seams.flow_steps import give_state_id
 from crewledger.receipts.codec import NEVER_STORED
 
 # A task's messages are its prompts, and its tool failures quote arguments and exceptions.
@@ -29,25 +25,15 @@ _SEQUENCES = (list, tuple, set, frozenset, deque)
 
 
 def run(work: Work) -> dict[str, Any]:
-    return describe(kick_off(work.target, work.input, work.scope.run.job.id)) | work.usage()
+    return describe(kick_off(work, work.target, work.input)) | work.usage()
 
 
-def kick_off(target: Any, inputs: dict[str, Any], state_id: str) -> Any:
+def kick_off(work: Work, target: Any, inputs: dict[str, Any], state_id: str | None = None) -> Any:
     # Tokens reach the event log either way, and a streaming kickoff would return before its work is done.
     target.stream = False
     if isinstance(target, Crew):
         return target.kickoff(inputs)
-    if (
-        "id" in inputs
-        and isinstance(stock := target.persistence, SQLiteFlowPersistence)
-        and (scope := current_scope.get())
-    ):
-        stop_unless_shared(scope, f"folder of {Path(stock.db_path).name} (@persist)", Path(stock.db_path).parent)
-    if "id" not in inputs:
-        give_state_id(target, state_id)
-    elif not (isinstance(inputs["id"], str) and target.persistence and target.persistence.load_state(inputs["id"])):
-        # CrewAI would silently start afresh under that id.
-        raise InvalidRequest("the input `id` names no state that the Flow's own persistence holds")
+    settle_state_id(work, target, inputs, state_id or work.scope.run.job.id)
     result = target.kickoff(inputs)
     if isinstance(result, HumanFeedbackPending):
         raise Conflict("the Flow paused for its own feedback provider, which a job cannot wait for")

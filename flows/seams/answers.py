@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from crewai import Agent, Task
+from crewai.agents.agent_builder.base_agent import BaseAgent
 from crewai.agents.cache.cache_handler import CacheHandler
+from crewai.lite_agent import LiteAgent
 from crewai.utilities.agent_utils import is_inside_event_loop
 
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.rounds import Round
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.seams.patching import around, instead, require_private, wrapped
+from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.receipts.procedure import Procedure
 
 #: The try that CrewAI's error handler is about to make again.
@@ -31,6 +34,34 @@ def install() -> None:
     around(Agent, ("_handle_execution_error", "_handle_execution_error_async"), _retry)
     around(Agent, "kickoff_async", _kickoff)
     instead(Agent, "kickoff", _kickoff_sync)
+    around(LiteAgent, "kickoff", _kickoff)
+    around(LiteAgent, "_invoke_loop", _other_agents_answer)
+    around_overrides(BaseAgent, ("execute_task", "aexecute_task"), _other_agents_answer)
+
+
+@contextmanager
+def one_round(scope: Scope) -> Iterator[None]:
+    """All that an agent does until it hands its answer to the guardrail. The outermost of nested uses counts."""
+    if scope.kind not in ("task", "agent") or scope.round:
+        yield
+        return
+    scope.round = scope.last_round = Round(scope.last_round)
+    try:
+        yield
+    finally:
+        scope.round = None
+
+
+def is_retrying(scope: Scope) -> bool:
+    return _retrying.get() is scope
+
+
+def _other_agents_answer(
+    scope: Scope | None, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Procedure[Any]:
+    """Of an adapter for another framework, or of any agent class with an `execute_task` of its own."""
+    with one_round(scope) if scope else nullcontext():
+        return (yield partial(original, *args, **kwargs))
 
 
 def _kickoff_sync(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -46,17 +77,15 @@ def _kickoff(scope: Scope, original: Callable[..., Any], agent: Agent, /, *args:
 
 def _answer(scope: Scope, original: Callable[..., Any], agent: Agent, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     body = partial(original, agent, *args, **kwargs)
-    if _retrying.get() is scope:
+    if is_retrying(scope):
         _rewind(scope)
         return (yield body)
     inner, record, _ = yield from calls.open_container(scope, "answer", agent.role, "")
-    inner.round = Round(scope.last_round)
-    if scope.kind in ("task", "agent"):
-        scope.last_round = inner.round
     tools = kwargs.get("tools", args[2] if len(args) > 2 else None)
     task = kwargs.get("task", args[0] if args else None)
     inner.subject = _ToolBookkeeping(agent, task, [*(tools if isinstance(tools, list) else []), *(agent.tools or [])])
-    return (yield from calls.enter_container(inner, record, body))
+    with one_round(scope):
+        return (yield from calls.enter_container(inner, record, body))
 
 
 def _retry(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:

@@ -10,6 +10,7 @@ from crewai import Crew
 
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.crew_hooks import adopt_hooks
 from crewledger.flows.seams.knowledge import adopt_knowledge
 from crewledger.flows.seams.lazy_memory import adopt_memories
 from crewledger.flows.seams.patching import around
@@ -33,6 +34,7 @@ def _kickoff(scope: Scope, original: Callable[..., Any], crew: Crew, /, *args: A
         # This call returns a stream, whose thread kicks off again.
         return (yield body)
     adopt_stores(crew)
+    adopt_hooks(scope, crew)
     inputs = args[0] if args else kwargs.get("inputs")
     inner, record = yield from calls.open_kickoff(scope, "crew", crew.name or "crew", crew, inputs)
     return (yield from calls.enter_container(inner, record, body))

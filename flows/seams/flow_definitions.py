@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from functools import wraps
 from typing import Any
 
 from crewai.flow.runtime import Flow
@@ -14,6 +15,7 @@ def install() -> None:
     define = vars(Flow)["flow_definition"].__func__
 
     # Not only in a run, as the action Flow is built before there is one. Taking turns changes no result.
+    @wraps(define)
     def flow_definition(kind: type) -> Any:
         if vars(kind).get("_flow_definition") is not None:
             return define(kind)

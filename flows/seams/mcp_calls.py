@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,11 +12,9 @@ from crewai.tools.mcp_tool_wrapper import MCPToolWrapper
 from crewai.tools.tool_failure import ToolFailure, ToolFailureReason
 
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.seams.patching import around, instead
+from crewledger.flows.seams.patching import around, instead, when_imported
 from crewledger.receipts import NotApplied
 from crewledger.receipts.procedure import Procedure, drive
-
-_error_replies: ContextVar[list[Any] | None] = ContextVar("crewledger_mcp_errors", default=None)
 
 
 class McpToolError(Exception):
@@ -30,6 +27,7 @@ def install() -> None:
     MCPToolWrapper._execute_tool_with_timeout  # noqa: B018
     instead(MCPNativeTool, "_run", partial(_once, _send))
     instead(MCPToolWrapper, "_run", partial(_once, _send_to_address))
+    when_imported("mcp.client.session", lambda module: around(module.ClientSession, "call_tool", _note_error))
 
 
 def shown_name(tool: Any) -> str:
@@ -55,26 +53,15 @@ def _once(send: Callable[..., Any], scope: Scope, original: Callable[..., Any], 
 
 
 async def _send_to_address(tool: Any, arguments: dict[str, Any]) -> Any:
-    """For a server given as a URL, CrewAI drops the flag that marks a reply as an error."""
-    from mcp import ClientSession
-
-    if not hasattr(ClientSession.call_tool, "__wrapped__"):
-        around(ClientSession, "call_tool", _note_error)
-    errors: list[Any] = []
-    token = _error_replies.set(errors)
-    try:
-        text = await tool._execute_tool_with_timeout(**arguments)
-    finally:
-        _error_replies.reset(token)
-    if errors:
-        raise McpToolError(text)
-    return text
+    return await tool._execute_tool_with_timeout(**arguments)
 
 
-def _note_error(_: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+def _note_error(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    """Most MCP tools, among them those of `MCPServerAdapter`, drop the flag that marks a reply as an error."""
     reply = yield partial(original, *args, **kwargs)
-    if reply.isError and (errors := _error_replies.get()) is not None:
-        errors.append(reply)
+    if scope.kind == "effect":
+        texts = (part.text for part in reply.content if part.type == "text")
+        scope.remote_error = " ".join(texts) if reply.isError else None
     return reply
 
 

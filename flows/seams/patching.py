@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakSet
 
 from pydantic import BaseModel
+from wrapt import register_post_import_hook
 
 from crewledger.flows.replay.scope import current_scope
 from crewledger.receipts.codec import subclasses
@@ -61,7 +62,7 @@ def instead(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     setattr(owner, name, functools.wraps(original)(call_async if inspect.iscoroutinefunction(original) else call))
 
 
-def around_overrides(base: type[BaseModel], names: tuple[str, ...], seam: Seam, *, spare: tuple[Any, ...] = ()) -> None:
+def around_overrides(base: type[Any], names: tuple[str, ...], seam: Seam, *, spare: tuple[Any, ...] = ()) -> None:
     """Wrap these methods on every subclass of `base`, now and in future, unless they are among `spare`."""
     for name in names:
         getattr(base, name)
@@ -74,6 +75,7 @@ def around_overrides(base: type[BaseModel], names: tuple[str, ...], seam: Seam, 
 
     earlier = inspect.getattr_static(base, "__init_subclass__")
 
+    @functools.wraps(getattr(earlier, "__func__", earlier))
     def on_subclass(kind: type, /, **kwargs: Any) -> None:
         earlier.__get__(None, kind)(**kwargs)
         wrap(kind)
@@ -81,6 +83,11 @@ def around_overrides(base: type[BaseModel], names: tuple[str, ...], seam: Seam, 
     base.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment]
     for kind in subclasses(base):
         wrap(kind)
+
+
+def when_imported(module: str, patch: Callable[[Any], None]) -> None:
+    """Patch a module that is optional or slow to import: now if it is loaded, and otherwise as it loads."""
+    register_post_import_hook(patch, module)
 
 
 def require_private(model: type[BaseModel], *names: str) -> None:

@@ -129,7 +129,7 @@ def _own_conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -
     if isinstance(tool, _ALWAYS_ENTERED) and function.__module__.startswith("crewai."):
         return Conduct("resumable")
     named = scope and not scope.run.read_only_tools.isdisjoint(_names(tool))
-    return Conduct("read" if named or only_reads(type(tool)) else "effect")
+    return Conduct("read" if named or only_reads(type(tool), tool) else "effect")
 
 
 def _names(tool: Any) -> tuple[str, ...]:

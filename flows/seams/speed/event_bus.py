@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from crewai.events import crewai_event_bus as bus
@@ -34,6 +35,7 @@ def install() -> None:
     bus._prepare_event, bus._sync_handlers, bus._async_handlers, event_listener._telemetry.ready  # noqa: B018
     register = type(bus)._register_handler
 
+    @wraps(register)
     def register_and_note(self: Any, event_type: type, handler: Handler, *args: Any, **kwargs: Any) -> None:
         _note(event_type, handler)
         register(self, event_type, handler, *args, **kwargs)

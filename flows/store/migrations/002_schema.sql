@@ -2,3 +2,6 @@
 
 -- The format that a record was written in, which decides the rules by which it is replayed.
 ALTER TABLE journal ADD COLUMN format INTEGER NOT NULL DEFAULT 1;
+
+-- Which crew a state in the users' own @persist stores belongs to. The key is a hash of the store and the state's id.
+CREATE TABLE state_owners (state_key TEXT PRIMARY KEY, crew_id TEXT NOT NULL);

@@ -1,5 +1,7 @@
 """The patches to CrewAI: idle outside a job, and strict about which tools only read."""
 
+from types import SimpleNamespace
+
 from crewai.tools import BaseTool
 
 from crewledger.flows.seams.reading_tools import only_reads
@@ -28,3 +30,8 @@ def test_a_shipped_reader_is_known_by_its_package_its_name_and_its_own_body():
     assert not only_reads(tool_class("mine", "Rewritten", search, **body))
     assert not only_reads(tool_class("mine", "SerperDevTool", **body))
     assert not only_reads(tool_class("crewai_tools.tools.files", "FileWriterTool", **body))
+    for name in ("ScrapflyScrapeWebsiteTool", "WeaviateVectorSearchTool", "FirecrawlCrawlWebsiteTool", "SpiderTool"):
+        assert not only_reads(tool_class("crewai_tools.tools.web", name, **body))
+    assert only_reads(search, SimpleNamespace(save_file=False))
+    assert not only_reads(search, SimpleNamespace(save_file=True))
+    assert not only_reads(search, SimpleNamespace(config={"actions": [{"type": "click"}]}))

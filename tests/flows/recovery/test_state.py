@@ -8,7 +8,7 @@ from collections import namedtuple
 import pytest
 from crewai.flow.flow import Flow, and_, listen, or_, start
 
-from crewledger.flows import InvalidRequest, effect, read_only, resumable
+from crewledger.flows import effect, read_only, resumable
 from crewledger.flows.testing import happened
 from support.lab import answer, die, first_time, stop
 from support.shapes.crews import typed_tool_result
@@ -350,6 +350,3 @@ def test_an_id_in_the_inputs_names_state_that_the_flows_own_persistence_holds(la
     lab.start(target, {"id": "known"}, kill="after-receipt", nth=2)
     job = lab.recover()
     assert (answer(job), job.state["passes"], job.state["log"]) == ("sent b", 5, ["sent a", "sent b"])
-
-    unknown = lab.then(lambda runtime: runtime.start("target", {"id": "unknown"}))
-    assert (unknown.status, unknown.error.type) == ("failed", InvalidRequest.__name__)

@@ -1,0 +1,50 @@
+"""The id of a Flow's state: the input `id`, as in CrewAI, or else one of the job's."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from crewai.flow.persistence.sqlite import SQLiteFlowPersistence
+
+from crewledger.flows.errors import Conflict
+from crewledger.flows.folders.shared_folders import stop_unless_shared
+from crewledger.flows.operations.work import Work
+from crewledger.flows.seams.flow_steps import give_state_id
+from crewledger.flows.store.state_owners import claim_state
+
+
+def settle_state_id(work: Work, flow: Any, inputs: dict[str, Any], default: str) -> None:
+    if "id" not in inputs:
+        give_state_id(flow, default)
+    elif isinstance(stock := flow.persistence, SQLiteFlowPersistence):
+        path = Path(stock.db_path)
+        stop_unless_shared(work.scope, f"folder of {path.name} (@persist)", path.parent)
+    _require_own(work, flow, str(inputs.get("id", default)))
+
+
+def _require_own(work: Work, flow: Any, state_id: str) -> None:
+    """Flows under `@persist` share one file by default, so an id belongs to the first crew that uses it there."""
+    job, stores = work.scope.run.job, _stores(flow)
+    # Whether the caller may name the state of a job is decided when it is admitted, by its token.
+    if not stores or state_id == job.id or work.jobs.states.crew_of("state_id", state_id):
+        return
+    if not all(claim_state(work.jobs.database, store, state_id, job.crew_id) for store in stores):
+        raise Conflict(
+            "the input `id` names a state of another crew; use another id, or give this Flow a persistence of its own"
+        )
+
+
+def _stores(flow: Any) -> list[str]:
+    """A name for each persistence that the Flow loads from or saves to."""
+    backends = [flow.persistence] if flow.persistence else []
+    if not flow._instance_persistence:
+        of_steps = (step.persist for step in flow._definition.methods.values())
+        backends += [flow._persist_backend_for(each) for each in of_steps if each and each.enabled]
+    return sorted(
+        {
+            os.path.realpath(each.db_path) if isinstance(each, SQLiteFlowPersistence) else type(each).__qualname__
+            for each in backends
+        }
+    )
