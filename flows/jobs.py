@@ -16,7 +16,7 @@ from crewledger.flows.authority.principal import current_actor
 from crewledger.flows.authority.tokens import Tokens
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState, Stop
-from crewledger.flows.request import Request, checked_action_id
+from crewledger.flows.request import Request, checked_action_id, checked_note, require_one_of
 from crewledger.flows.store.directory import open_directory
 from crewledger.flows.store.events import StoredEvent, read_events, reopen_log
 from crewledger.flows.store.records import Record, read_records, write_records
@@ -113,6 +113,7 @@ class Jobs:
 
     def request_stop(self, action_id: str, why: Stop, reason: str | None = None) -> JobState:
         """Fence the job, so that no new call can begin. One that no attempt owns ends here and now."""
+        checked_note(reason, "reason")
 
         def stop(job: JobState) -> Sequence[Event] | None:
             if job.status != "running" or job.phase == "cancelling" or (why == "timeout" and not job.overdue()):
@@ -129,6 +130,8 @@ class Jobs:
             return job
         audited = _audit("cancelled", job) if why == "cancel" else None
         stopped = self._take_over(job, "stop", stop, retry=True, also=audited)
+        if audited and stopped.phase == "cancelling" and stopped.stopping != "cancel":
+            stopped = self.states.change(action_id, "stop", partial(_cancel_instead, reason, audited))
         if job.phase not in OWNED and stopped.phase == "cancelling" and self.database.owners.dead(stopped.owner):
             # Its process ended while it was waiting, so no code was cut off at an unknown place.
             return self.finish_stop(action_id, cut_off=False, owner=stopped.owner)
@@ -245,7 +248,8 @@ class Jobs:
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None
     ) -> Receipt:
         """Settle an uncertain effect, and take it off the jobs that list it."""
-        receipt = self.ledger.resolve(receipt_id, outcome, result, note, actor=current_actor())
+        require_one_of(outcome, ("applied", "not_applied"), "outcome")
+        receipt = self.ledger.resolve(receipt_id, outcome, result, checked_note(note, "a note"), actor=current_actor())
 
         def strike(job: JobState, _: Transaction) -> Sequence[Event] | None:
             rest = [effect for effect in job.uncertain_effects if effect.receipt_id != receipt.receipt_id]
@@ -365,6 +369,17 @@ def _audit(action: str, job: JobState, subject: str | None = None) -> Callable[[
         crew_id=job.crew_id,
         subject=subject,
     )
+
+
+def _cancel_instead(
+    reason: str | None, audited: Callable[[Transaction], None], job: JobState, transaction: Transaction
+) -> Sequence[Event] | None:
+    """A timeout or an interrupt would leave the job resumable, so a cancel overrules one that is still under way."""
+    if job.phase != "cancelling" or job.stopping == "cancel":
+        return None
+    job.stopping, job.cancel_reason = "cancel", reason
+    audited(transaction)
+    return [Event("cancelling", {"status": job.status, "cause": "cancel"})]
 
 
 def _queued(job: JobState) -> Event:

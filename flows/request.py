@@ -13,6 +13,7 @@ from crewledger.flows.errors import InvalidRequest, TooLarge
 
 MAX_INPUT_BYTES = 1024 * 1024
 MAX_ID_LENGTH = 256
+MAX_NOTE_LENGTH = 2048
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -43,6 +44,19 @@ def checked_id(value: str, name: str = "action_id") -> str:
     if _CONTROL_CHARACTER.search(value):
         raise InvalidRequest(f"{name} must hold no control characters")
     return value
+
+
+def checked_note(value: str | None, name: str, limit: int = MAX_INPUT_BYTES) -> str | None:
+    """Free text that a person may add to a command."""
+    if value is not None and (not isinstance(value, str) or len(value) > limit):
+        raise InvalidRequest(f"{name} must be text of at most {limit} characters")
+    wire.require_json(value, name)
+    return value
+
+
+def require_one_of(value: object, choices: tuple[str, ...], name: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidRequest(f"{name} is one of {', '.join(choices)}, not {repr(value)[:300]}")
 
 
 def checked_action_id(value: str) -> str:

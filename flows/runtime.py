@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from crewledger.flows.attempt import Attempt
 from crewledger.flows.attempts import Attempts
@@ -20,6 +20,7 @@ from crewledger.flows.feedback import expire_questions, give_feedback
 from crewledger.flows.inspection import Inspection, inspect_job
 from crewledger.flows.job import OWNED, Job, JobState, Phase, Status
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.listings import jobs_page
 from crewledger.flows.operations.inputs import require_valid
 from crewledger.flows.registry import Registry
 from crewledger.flows.replay.boundary import Observer
@@ -123,15 +124,13 @@ class Runtime:
         limit: int = 50,
     ) -> builtins.list[Job]:
         """Jobs, newest first and without their outputs. `before` is the last job of the previous page."""
-        for name, value, words in (("status", status, Status), ("phase", phase, Phase)):
-            if value not in (None, *get_args(words)):
-                raise InvalidRequest(f"{name} is one of {', '.join(get_args(words))}, not {value!r}")
-        if type(limit) is not int or limit < 1:
-            raise InvalidRequest(f"limit must be a whole number of at least 1, not {limit!r}")
         crew_id = None if crew_id is None else _trimmed(crew_id, "crew_id")
-        before = before and self._find(before).id
-        page = self._jobs.states.page(status=status, phase=phase, crew_id=crew_id, before=before, limit=limit)
-        return [job.view() for job in page]
+        cursor = (
+            None
+            if before is None or before == ""
+            else self._jobs.states.index_entry(_trimmed(before, "before"))["state_id"]
+        )
+        return jobs_page(self._jobs, status=status, phase=phase, crew_id=crew_id, cursor=cursor, limit=limit).jobs
 
     def resolve(
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None

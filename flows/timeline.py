@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -124,8 +123,8 @@ def receipt_view(receipt: Receipt) -> ReceiptView:
     same += ("action_id", "crew_id", "approval_id", "recoverable")
     return ReceiptView(
         **{name: getattr(receipt, name) for name in same},
-        payload=_readable(json.loads(receipt.payload_json)),
-        result=_readable(json.loads(receipt.result_json or "null")),
+        payload=wire.readable(receipt.payload_json),
+        result=wire.readable(receipt.result_json),
         error=receipt.error or receipt.unstorable,
         created_at=moment(receipt.created_at),
         updated_at=moment(receipt.updated_at),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from decimal import Decimal
 from typing import Any
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from crewledger.flows.errors import InvalidRequest
+from crewledger.receipts import codec
 
 # The gateway stops at 128, and an event or a page wraps a value in a few levels of its own.
 MAX_DEPTH = 100
@@ -53,6 +55,14 @@ def coerce(value: Any, depth: int = 0) -> Any:
         return coerce(to_jsonable_python(value, bytes_mode="base64", by_alias=False), depth)
     except (PydanticSerializationError, ValueError):
         return coerce(dict(value), depth) if isinstance(value, BaseModel) else f"<{type(value).__name__}>"
+
+
+def readable(stored_json: str | None) -> Any:
+    """A value that the codec stored, as plain JSON for people. A damaged one must not spoil the page that lists it."""
+    try:
+        return coerce(codec.plain(json.loads(stored_json or "null")))
+    except (ValueError, LookupError, TypeError):
+        return "<damaged>"
 
 
 def require_json(value: Any, name: str, depth: int = 0) -> None:

@@ -113,6 +113,8 @@ class Ledger:
         """Record what a person found out about an uncertain effect, named by its receipt id or operation id."""
         if outcome not in ("applied", "not_applied"):
             raise ValueError(f"outcome must be 'applied' or 'not_applied', not {outcome!r}")
+        if not isinstance(note, str | None):
+            raise TypeError(f"a note is a string, not {type(note).__name__}")
         result_json = codec.dumps(codec.encode(result, "result", finite=True)) if outcome == "applied" else None
         receipt = self.get(receipt_id)
 

@@ -6,12 +6,11 @@ after a crash between the two, or when the job was still executing, and it notic
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
@@ -19,12 +18,13 @@ from crewledger.flows import doubt, waits, wire
 from crewledger.flows.authority.principal import SYSTEM, checked_name, current_actor
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState, moment
+from crewledger.flows.request import MAX_NOTE_LENGTH, checked_note, require_one_of
+from crewledger.flows.store.paging import read_page
 from crewledger.flows.store.states import States
-from crewledger.receipts import Ledger, StoreError, codec
+from crewledger.receipts import Ledger, StoreError
 from crewledger.receipts.approvals import Approval, ApprovalStatus, Verdict
 from crewledger.receipts.db.database import Transaction
 
-MAX_NOTE_LENGTH = 2048
 _ALL = 1_000_000
 
 
@@ -55,7 +55,7 @@ class ApprovalsPage(BaseModel):
 
 def approval_view(approval: Approval) -> ApprovalView:
     times = {name: moment(getattr(approval, name)) for name in ("created_at", "expires_at", "decided_at")}
-    payload = wire.coerce(codec.plain(json.loads(approval.payload_json)))
+    payload = wire.readable(approval.payload_json)
     return ApprovalView.model_validate(vars(approval) | times | {"payload": payload})
 
 
@@ -83,6 +83,7 @@ class Decisions:
         limit: int = 50,
     ) -> ApprovalsPage:
         """Newest first. A pending one is listed only while deciding it could still do something."""
+        require_one_of(status, (*get_args(ApprovalStatus), "all"), "status")
         self.catch_up()
         try:
             state_id = None if action_id is None else self._states.get(action_id).id
@@ -90,12 +91,15 @@ class Decisions:
             return ApprovalsPage(approvals=[], next_cursor=None)
         wanted = None if status == "all" else status
         while True:
-            page = self._approvals.page(
-                status=wanted, state_id=state_id, crews=crews, before=cursor or None, limit=limit + 1
+            page, next_cursor = read_page(
+                lambda count: self._approvals.page(
+                    status=wanted, state_id=state_id, crews=crews, before=cursor or None, limit=count
+                ),
+                limit,
+                lambda approval: approval.approval_id,
             )
             if not [approval for approval in page if self._withdraw_if_moot(approval)]:
-                next_cursor = page[limit - 1].approval_id if page[limit:] else None
-                return ApprovalsPage(approvals=list(map(approval_view, page[:limit])), next_cursor=next_cursor)
+                return ApprovalsPage(approvals=list(map(approval_view, page)), next_cursor=next_cursor)
 
     def get(self, approval_id: str) -> Approval:
         approval = self._approvals.get(approval_id)
@@ -111,8 +115,7 @@ class Decisions:
             raise Conflict("an approval cannot be decided from inside a job")
         if not isinstance(payload_hash, str):
             raise InvalidRequest("payload_hash must be the text that the approval shows")
-        if note is not None and (not isinstance(note, str) or len(note) > MAX_NOTE_LENGTH):
-            raise InvalidRequest(f"a note is text of at most {MAX_NOTE_LENGTH} characters")
+        checked_note(note, "a note", MAX_NOTE_LENGTH)
         approver = current_actor() if by is None else checked_name(by)
         approval = self._approvals.decide(
             self.get(approval_id).approval_id, verdict, approver=approver, payload_hash=payload_hash, note=note
@@ -180,8 +183,7 @@ class Decisions:
         return moot
 
     def _is_moot(self, approval: Approval) -> bool:
-        job = self._job(approval)
-        return job is None or job.status != "running"
+        return not self._states.is_running(approval.state_id)
 
     def _job(self, approval: Approval) -> JobState | None:
         try:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from crewledger.flows.job import moment
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.store.paging import read_page
 from crewledger.receipts import audit
 from crewledger.receipts.db.database import storable
 
@@ -36,8 +37,14 @@ def trail(
     limit: int = 50,
 ) -> AuditPage:
     databases = (jobs.database, jobs.ledger.database)
-    page = audit.entries(databases, action_id=storable(action_id), crews=crews, before=cursor or None, limit=limit + 1)
+    page, next_cursor = read_page(
+        lambda count: audit.entries(
+            databases, action_id=storable(action_id), crews=crews, before=cursor or None, limit=count
+        ),
+        limit,
+        lambda entry: entry.entry_id,
+    )
     return AuditPage(
-        entries=[AuditView.model_validate(vars(entry) | {"time": moment(entry.time)}) for entry in page[:limit]],
-        next_cursor=page[limit - 1].entry_id if page[limit:] else None,
+        entries=[AuditView.model_validate(vars(entry) | {"time": moment(entry.time)}) for entry in page],
+        next_cursor=next_cursor,
     )

@@ -90,7 +90,7 @@ CONTROL_OPERATIONS = ("status", "events", "cancel")
 
 
 def require_valid(operation: str, value: dict[str, Any]) -> None:
-    if operation not in INPUTS:
+    if not isinstance(operation, str) or operation not in INPUTS:
         raise InvalidRequest(f"operation is one of {', '.join(INPUTS)}, not {operation!r}")
     try:
         INPUTS[operation].model_validate(value)

@@ -8,27 +8,26 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import ValidationError
-
 from crewledger.flows import wire
 from crewledger.flows.authority.principal import current_actor
 from crewledger.flows.errors import Conflict, UnknownId
-from crewledger.flows.job import SCHEMA_VERSION, Event, JobState
+from crewledger.flows.job import Event, JobState
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
+from crewledger.flows.store.state_json import brief_json, checked_json, parse, parse_for_listing
 from crewledger.flows.waits import answer_due
-from crewledger.receipts import IncompatibleStore, StoreError, audit
+from crewledger.receipts import audit
 from crewledger.receipts.db.database import Database, Row, Transaction, storable, where
 from crewledger.receipts.errors import Fenced
 
 #: Changes a job in place and returns the events that say so, or None to leave it as it is.
 Transition = Callable[[JobState, Transaction], Sequence[Event] | None]
 
-_SELECT = "SELECT jobs.revision, state_json FROM jobs JOIN flow_states ON flow_uuid = state_id"
+_FROM = "FROM jobs JOIN flow_states ON flow_uuid = state_id"
+_SELECT = f"SELECT action_id, revision, state_json {_FROM}"
 _SELECT_BRIEF = (
-    "SELECT COALESCE(brief_json, state_json) AS state_json FROM jobs JOIN flow_states ON flow_uuid = state_id"
+    f"SELECT action_id, state_id, crew_id, status, phase, COALESCE(brief_json, state_json) AS state_json {_FROM}"
 )
-_LARGE_STATE_CHARACTERS = 16 * 1024
 _HAS_CONTENT = "SELECT 1 FROM jobs JOIN inputs USING (state_id) WHERE action_id = ?"
 _TOMBSTONE = "SELECT 1 FROM jobs WHERE action_id = ? AND status = 'archived'"
 
@@ -52,7 +51,9 @@ class States:
 
     def brief(self, action_id: str) -> JobState:
         """A job without its output, which may be many megabytes."""
-        return _without_output(self._one("action_id", action_id, "job", _SELECT_BRIEF))
+        job = self._one("action_id", action_id, "job", _SELECT_BRIEF)
+        job.output = None
+        return job
 
     def by_state_id(self, state_id: str) -> JobState:
         return self._one("state_id", state_id, "Flow state")
@@ -61,6 +62,16 @@ class States:
         """The crew of a job, archived or not. None if there is no such job."""
         rows = self.database.read(f"SELECT crew_id FROM jobs WHERE {column} = ?", [value]) if _storable(value) else []
         return str(rows[0]["crew_id"]) if rows else None
+
+    def index_entry(self, any_id: str) -> Row:
+        """A job's row in `jobs`, by action id or state id. An archived or damaged job has one too."""
+        for column in ("action_id", "state_id"):
+            if rows := self.database.read(f"SELECT * FROM jobs WHERE {column} = ?", [storable(any_id)]):
+                return rows[0]
+        raise UnknownId(f"no job has the action id or state id {any_id[:300]!r}")
+
+    def is_running(self, state_id: str) -> bool:
+        return bool(self.database.read("SELECT 1 FROM jobs WHERE state_id = ? AND status = 'running'", [state_id]))
 
     def input(self, job: JobState) -> dict[str, Any]:
         if not (rows := self.database.read("SELECT input_json FROM inputs WHERE state_id = ?", [job.id])):
@@ -96,7 +107,7 @@ class States:
             }
         )
         rows = self.database.read(f"{_SELECT_BRIEF} {clause} ORDER BY state_id DESC LIMIT ?", [*values, limit])
-        return [_without_output(_parse(row)) for row in rows]
+        return [parse_for_listing(row) for row in rows]
 
     def in_phase(self, phase: str, crew_ids: Sequence[str], limit: int = 1_000_000) -> list[str]:
         """Action ids, oldest first."""
@@ -124,7 +135,7 @@ class States:
     ) -> JobState:
         """Store a new job, or return the one that already has its action id."""
         job.event_count = len(events)
-        state_json, input_json = job.model_dump_json(), wire.dumps(caller_input)
+        state_json, input_json = checked_json(job), wire.dumps(caller_input)
 
         def write(transaction: Transaction) -> JobState:
             if not transaction.execute(
@@ -136,14 +147,14 @@ class States:
                 ),
             ).rowcount:
                 if row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [job.action_id]).fetchone():
-                    return _parse(row)
+                    return parse(row)
                 raise _archived(job.action_id)
             if job.forked_from:
                 note_copy(transaction, job, job.forked_from)
             transaction.execute(
                 "INSERT INTO flow_states (flow_uuid, method_name, timestamp, brief_json, state_json) "
                 "VALUES (?, 'admit', ?, ?, ?)",
-                (job.id, _now(), _brief_json(job, state_json), state_json),
+                (job.id, _now(), brief_json(job, state_json), state_json),
             )
             transaction.execute("INSERT INTO inputs (state_id, input_json) VALUES (?, ?)", (job.id, input_json))
             append_events(transaction, job.id, 0, events)
@@ -159,10 +170,10 @@ class States:
         def write(transaction: Transaction) -> JobState:
             if not (row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [action_id]).fetchone()):
                 raise UnknownId(f"no job has the id {action_id!r}")
-            job = _parse(row)
+            job = parse(row)
             if (events := transition(job, transaction)) is not None:
                 job.event_count += len(events)
-                if not _save(transaction, job, job.model_dump_json(), step, "revision", row["revision"]):
+                if not _save(transaction, job, checked_json(job), step, "revision", row["revision"]):
                     raise _Overtaken
                 append_events(transaction, job.id, job.event_count - len(events), events)
                 count_change(transaction, job, step, events)
@@ -213,7 +224,7 @@ class States:
 
     def _one(self, column: str, value: str, what: str, select: str = _SELECT) -> JobState:
         if _storable(value) and (rows := self.database.read(f"{select} WHERE {column} = ?", [value])):
-            return _parse(rows[0])
+            return parse(rows[0])
         raise UnknownId(f"no {what} has the id {value[:300]!r}")
 
 
@@ -249,36 +260,12 @@ def _save(
         return False
     transaction.execute(
         "UPDATE flow_states SET method_name = ?, timestamp = ?, brief_json = ?, state_json = ? WHERE flow_uuid = ?",
-        (step, _now(), _brief_json(job, state_json), state_json, job.id),
+        (step, _now(), brief_json(job, state_json), state_json, job.id),
     )
     if reindex and job.uncertain_effects:
         rows = [(job.id, effect.receipt_id) for effect in job.uncertain_effects]
         transaction.executemany("INSERT INTO doubts VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
     return True
-
-
-def _brief_json(job: JobState, state_json: str) -> str | None:
-    large = job.output is not None and len(state_json) > _LARGE_STATE_CHARACTERS
-    return job.model_dump_json(exclude={"output"}) if large else None
-
-
-def _without_output(job: JobState) -> JobState:
-    job.output = None
-    return job
-
-
-def _parse(row: Row) -> JobState:
-    try:
-        state = json.loads(row["state_json"])
-        if (version := state.get("schema_version")) not in range(1, SCHEMA_VERSION + 1):
-            raise IncompatibleStore(
-                f"the state {state.get('id')} has schema version {version!r}, and this crewledger reads versions "
-                f"up to {SCHEMA_VERSION}; use the release that wrote it"
-            )
-        # It is saved again under today's version, which keeps an older release from running the job.
-        return JobState.model_validate(state | {"schema_version": SCHEMA_VERSION})
-    except (json.JSONDecodeError, AttributeError, ValidationError) as error:
-        raise StoreError("a job's stored state is damaged; restore the state directory from a backup") from error
 
 
 def _gone(action_id: str) -> Conflict:

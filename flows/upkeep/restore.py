@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 from crewledger.flows import doubt
 from crewledger.flows.authority.principal import SYSTEM
 from crewledger.flows.job import Event, JobError, JobState
+from crewledger.flows.store.state_json import DamagedState
 from crewledger.receipts.approvals import Approval
 from crewledger.receipts.db.database import Transaction
 
@@ -28,7 +30,12 @@ class Unfinished:
     @classmethod
     def of(cls, copy: Jobs) -> Self:
         rows = copy.database.read("SELECT action_id FROM jobs WHERE status = 'running' ORDER BY state_id")
-        return cls([copy.states.get(row["action_id"]) for row in rows], copy.ledger.approvals.unspent())
+        jobs = []
+        for row in rows:
+            # A job that cannot be read cannot run either.
+            with suppress(DamagedState):
+                jobs.append(copy.states.get(row["action_id"]))
+        return cls(jobs, copy.ledger.approvals.unspent())
 
     def hold_for_review(self, copy: Jobs, source: str) -> None:
         message = (

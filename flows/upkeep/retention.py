@@ -16,7 +16,7 @@ from crewledger.flows.job import Event, JobState, Removal
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.store.states import delete_content
 from crewledger.receipts import Receipt, StoreError, audit
-from crewledger.receipts.db.database import Row, Transaction, storable
+from crewledger.receipts.db.database import Row, Transaction
 
 _JOBS_AT_A_TIME = 200
 
@@ -64,7 +64,7 @@ def prune(jobs: Jobs, days: float, stopped: Callable[[], bool] = lambda: False) 
 
 def erase(jobs: Jobs, job_id: str) -> Erased:
     """Remove the content of a job and of its forks from both databases, and from the space that they have freed."""
-    job = _indexed(jobs, job_id.strip())
+    job = jobs.states.index_entry(job_id.strip())
     for member in _with_forks(jobs, job):
         _require_settled(jobs, member)
     family = []
@@ -131,14 +131,6 @@ def _empty(job: JobState, transaction: Transaction, how: Removal) -> Sequence[Ev
     job.error = job.error and job.error.model_copy(update={"message": f"the details were {how}", "resumable": False})
     delete_content(transaction, job.id)
     return []
-
-
-def _indexed(jobs: Jobs, job_id: str) -> Row:
-    """By action id or state id. An archived job is found too, since its receipts still have content."""
-    for column in ("action_id", "state_id"):
-        if rows := jobs.database.read(f"SELECT * FROM jobs WHERE {column} = ?", [storable(job_id)]):
-            return rows[0]
-    raise UnknownId(f"no job has the action id or state id {job_id[:300]!r}")
 
 
 def _with_forks(jobs: Jobs, job: Row) -> Iterator[Row]:

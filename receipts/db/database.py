@@ -89,6 +89,10 @@ def ordered_id() -> str:
     return str(uuid.UUID(int=milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | noise))
 
 
+def created_at(an_ordered_id: str) -> float:
+    return (uuid.UUID(an_ordered_id).int >> 80) / 1000
+
+
 def where(conditions: dict[str, Any]) -> tuple[str, list[Any]]:
     """A WHERE clause from the conditions, each with one placeholder, whose value is not None. `IN ?` takes a tuple."""
     clauses: list[str] = []

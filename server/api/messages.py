@@ -22,7 +22,8 @@ class Body(BaseModel):
 
 
 class Query(BaseModel):
-    pass
+    # A filter that was ignored would give a page that looks filtered.
+    model_config = ConfigDict(extra="forbid")
 
 
 class Refused(Exception):
@@ -59,7 +60,11 @@ async def read_body(request: web.Request, model: type[Model]) -> Model:
 
 
 def read_query(request: web.Request, model: type[Model]) -> Model:
-    return validated(model, dict(request.query), "query")
+    # No field takes a list, so a name that is given twice is refused by name.
+    given = {name: request.query.getall(name) for name in request.query}
+    return validated(
+        model, {name: values[0] if len(values) == 1 else values for name, values in given.items()}, "query"
+    )
 
 
 def validated(model: type[Model], value: Any, *place: str) -> Model:

@@ -12,6 +12,7 @@ from crewledger.flows.authority.trail import trail
 from crewledger.flows.errors import Conflict
 from crewledger.flows.inspection import inspect_job
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.listings import jobs_page, receipts_page
 from crewledger.flows.timeline import receipt_view
 from crewledger.receipts.approvals import Verdict
 from crewledger.receipts.receipt import Status
@@ -79,18 +80,13 @@ class LocalDesk:
     ) -> Document:
         if not self.store.exists():
             return {"jobs": [], "next_cursor": None}
-        page = self.jobs.states.page(status=status, phase=phase, crew_id=crew_id, before=cursor, limit=limit + 1)
-        return {
-            "jobs": [job.view().model_dump(mode="json") for job in page[:limit]],
-            "next_cursor": page[limit - 1].id if page[limit:] else None,
-        }
+        page = jobs_page(self.jobs, status=status, phase=phase, crew_id=crew_id, cursor=cursor, limit=limit)
+        return page.model_dump(mode="json")
 
     def list_receipts(self, *, status: Status | None, cursor: str | None, limit: int) -> Document:
-        page = self.jobs.ledger.receipts(status=status, before=cursor, limit=limit + 1) if self.store.exists() else []
-        return {
-            "receipts": [receipt_view(receipt).model_dump(mode="json") for receipt in page[:limit]],
-            "next_cursor": page[limit - 1].receipt_id if page[limit:] else None,
-        }
+        if not self.store.exists():
+            return {"receipts": [], "next_cursor": None}
+        return receipts_page(self.jobs, status=status, cursor=cursor, limit=limit).model_dump(mode="json")
 
     def receipt(self, receipt_id: str) -> Document:
         return receipt_view(self.jobs.ledger.get(receipt_id.strip())).model_dump(mode="json")

@@ -134,15 +134,18 @@ class RemoteDesk:
         return self._post(f"jobs/{_segment(job['action_id'])}/feedback", request_id=request_id, feedback=feedback)
 
     def go_on(self, how: Literal["resume", "fork"], job_id: str, **body: Any) -> Document:
-        """Have the server resume or fork a job, and inspect the outcome once that ends or waits for a person."""
+        """Have the server resume or fork a job, and inspect the outcome once it ends, waits or is held by a pause."""
         job = self._post(f"{self._job_path(job_id)}/{how}", **body)
         path = f"jobs/{_segment(job['action_id'])}"
-        while job["phase"] in ("queued", "executing", "cancelling"):
+        while job["phase"] in ("executing", "cancelling") or (job["phase"] == "queued" and not self._is_paused(job)):
             time.sleep(_POLL_SECONDS)
             job = self._get(path)
         if "operator" in self._get("whoami")["roles"]:
             return self._get(f"{path}/inspection")
         return job | {"interrupted": False, "state": None, "timeline": [], "receipts": []}
+
+    def _is_paused(self, job: Document) -> bool:
+        return any(pause["crew_id"] in (None, job["crew_id"]) for pause in self._get("pauses")["pauses"])
 
     def _job(self, job_id: str) -> Document:
         """The job with this action id or state id."""

@@ -8,7 +8,8 @@ from typing import Literal
 from aiohttp import web
 from pydantic import Field
 
-from crewledger.flows.authority.decisions import MAX_NOTE_LENGTH, ApprovalsPage, ApprovalView, approval_view
+from crewledger.flows.authority.decisions import ApprovalsPage, ApprovalView, approval_view
+from crewledger.flows.request import MAX_NOTE_LENGTH
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
 from crewledger.server.api.access import principal
 from crewledger.server.api.context import CONTEXT

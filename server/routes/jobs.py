@@ -12,6 +12,8 @@ from pydantic import BaseModel, Field
 from crewledger.flows.errors import UnknownId
 from crewledger.flows.feedback import give_feedback
 from crewledger.flows.job import Job, JobState, Phase, Status
+from crewledger.flows.listings import JobsPage, jobs_page
+from crewledger.flows.request import MAX_NOTE_LENGTH
 from crewledger.flows.timeline import TimelineEntry, flow_state, timeline
 from crewledger.server.api.access import principal, require_own_operation
 from crewledger.server.api.context import CONTEXT, Context
@@ -35,7 +37,7 @@ class JobsQuery(Query):
 class CancelBody(Body):
     crew_id: Id
     action_id: Id
-    reason: str | None = Field(None, max_length=2048)
+    reason: str | None = Field(None, max_length=MAX_NOTE_LENGTH)
 
 
 class FeedbackBody(Body):
@@ -46,11 +48,6 @@ class FeedbackBody(Body):
 class ForkBody(Body):
     action_id: Id | None = None
     from_step: Id | None = None
-
-
-class JobsPage(BaseModel):
-    jobs: list[Job]
-    next_cursor: str | None
 
 
 class Timeline(BaseModel):
@@ -75,16 +72,7 @@ class Archived(BaseModel):
 @routes.get("/jobs", "/runs", roles=ANY_ROLE, query=JobsQuery, response=JobsPage)
 async def list_jobs(request: web.Request, query: JobsQuery) -> JobsPage:
     """Jobs, newest first, without their outputs."""
-    filters = query.model_dump(include={"status", "phase", "crew_id"})
-    page = await asyncio.to_thread(
-        request.app[CONTEXT].jobs.states.page,
-        **filters,
-        crews=principal(request).crews,
-        before=query.cursor,
-        limit=query.limit + 1,
-    )
-    shown = page[: query.limit]
-    return JobsPage(jobs=[job.view() for job in shown], next_cursor=shown[-1].id if page != shown else None)
+    return await asyncio.to_thread(jobs_page, request.app[CONTEXT].jobs, crews=principal(request).crews, **dict(query))
 
 
 @routes.get("/jobs/{action_id}", "/runs/{action_id}", roles=ANY_ROLE, response=Job)

@@ -12,7 +12,7 @@ from crewledger.flows.authority.pauses import Pause
 from crewledger.flows.errors import UnknownId
 from crewledger.server.api.access import principal
 from crewledger.server.api.context import CONTEXT
-from crewledger.server.api.messages import Body, Refused
+from crewledger.server.api.messages import Body, Query, Refused
 from crewledger.server.api.routing import ANY_ROLE, OPERATORS, Routes
 from crewledger.server.routes.start import Id
 
@@ -28,8 +28,8 @@ class PauseList(BaseModel):
     pauses: list[Pause]
 
 
-@routes.get("/pauses", roles=ANY_ROLE, response=PauseList)
-async def list_pauses(request: web.Request) -> PauseList:
+@routes.get("/pauses", roles=ANY_ROLE, query=Query, response=PauseList)
+async def list_pauses(request: web.Request, query: Query) -> PauseList:
     """The pauses in force."""
     pauses = await asyncio.to_thread(request.app[CONTEXT].jobs.pauses.in_force)
     return PauseList(pauses=[p for p in pauses if p.crew_id is None or principal(request).reaches(p.crew_id)])
@@ -55,4 +55,4 @@ async def _switch(request: web.Request, body: PauseBody, change: Callable[[str |
             raise Refused(403, f"{who.name!r} is limited to some crews; name one of them as crew_id")
         raise UnknownId(f"no crew has the id {body.crew_id!r}")
     await asyncio.to_thread(change, body.crew_id)
-    return await list_pauses(request)
+    return await list_pauses(request, Query())

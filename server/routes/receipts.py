@@ -6,8 +6,10 @@ import asyncio
 from typing import Any, Literal
 
 from aiohttp import web
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from crewledger.flows.listings import ReceiptsPage, receipts_page
+from crewledger.flows.request import MAX_NOTE_LENGTH
 from crewledger.flows.timeline import ReceiptView, receipt_view
 from crewledger.receipts.receipt import Status
 from crewledger.server.api.access import principal
@@ -27,24 +29,14 @@ class ReceiptsQuery(Query):
 class ResolveBody(Body):
     outcome: Literal["applied", "not_applied"]
     result: Any = None
-    note: str | None = Field(None, max_length=2048)
-
-
-class ReceiptsPage(BaseModel):
-    receipts: list[ReceiptView]
-    next_cursor: str | None
+    note: str | None = Field(None, max_length=MAX_NOTE_LENGTH)
 
 
 @routes.get("/receipts", roles=OPERATORS, query=ReceiptsQuery, response=ReceiptsPage)
 async def list_receipts(request: web.Request, query: ReceiptsQuery) -> ReceiptsPage:
     """Receipts, newest first."""
-    ledger = request.app[CONTEXT].jobs.ledger
-    page = await asyncio.to_thread(
-        ledger.receipts, status=query.status, crews=principal(request).crews, before=query.cursor, limit=query.limit + 1
-    )
-    shown = page[: query.limit]
-    next_cursor = shown[-1].receipt_id if page != shown else None
-    return ReceiptsPage(receipts=[receipt_view(receipt) for receipt in shown], next_cursor=next_cursor)
+    jobs = request.app[CONTEXT].jobs
+    return await asyncio.to_thread(receipts_page, jobs, crews=principal(request).crews, **dict(query))
 
 
 @routes.get("/receipts/{receipt_id}", roles=OPERATORS, response=ReceiptView)

@@ -40,3 +40,10 @@ def test_jobs_are_listed_newest_first_in_pages(sidecar, tag):
 def test_equal_payments(sidecar, world, tag, calls, plan, payments, doubts):
     output = sidecar.run(tag, {"a": script(tag, pay=",".join([tag] * calls), **plan)}).raise_for_status().json()
     assert (world.count[f"effect:{tag}"], len(output["uncertain_effects"])) == (payments, doubts)
+
+
+@pytest.mark.parametrize("path", ["/jobs", "/runs", "/receipts", "/approvals", "/audit", "/pauses", "/jobs/x/events"])
+@pytest.mark.parametrize(("query", "named"), [("state=failed", "state"), ("cursor=1&cursor=2", "cursor")])
+def test_a_filter_that_is_unknown_or_given_twice_is_refused(sidecar, path, query, named):
+    answer = sidecar.http.get(f"{path}?{query}")
+    assert (answer.status_code, answer.json()["detail"][0]["loc"]) == (422, ["query", named])

@@ -101,3 +101,14 @@ def test_the_shell_completes_job_ids_that_need_no_quoting(operated, tag, monkeyp
     asking = {"_CREWLEDGER_COMPLETE": "bash_complete", "COMP_WORDS": f"crewledger resume {tag[:-1]}", "COMP_CWORD": "2"}
     monkeypatch.setattr(operated, "env", operated.env | asking)
     assert operated.cli() == f"plain,{tag}\n"
+
+
+def test_resume_and_fork_return_while_a_pause_holds_the_job(operated, remote, tag):
+    operated.run(tag, {"order": tag}, "transfer").raise_for_status()
+    remote("pause", "transfer")
+    try:
+        assert remote("fork", tag, "--action-id", f"{tag}-fork")["phase"] == "queued"
+        assert remote("resume", f"{tag}-fork")["phase"] == "queued"
+    finally:
+        remote("unpause")
+    assert operated.settled(f"{tag}-fork")["status"] == "completed"

@@ -232,6 +232,12 @@ def test_a_pair_with_one_database_of_a_newer_format_is_left_as_it_was(release, s
     assert stores.dump(place) == before
 
 
+def test_a_job_that_the_release_stored_with_a_number_as_its_reason_can_be_read(release, stores):
+    release.run(f"{OPEN}{FILL}jobs.request_stop('job', 'cancel', 404); jobs.close()", place := stores.new())
+    with stores.open(place) as jobs:
+        assert jobs.states.get("job").cancel_reason == "404"
+
+
 def test_a_backup_that_the_release_took_opens(release, tmp_path):
     back_up = "from crewledger.flows.upkeep.backup import back_up; back_up(jobs, Path(sys.argv[2]))"
     release.run(OPEN + FILL + back_up, tmp_path / "state", tmp_path / "backup")
