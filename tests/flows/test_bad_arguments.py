@@ -58,7 +58,7 @@ def jobs(connect):
 
 @pytest.fixture
 def runtime(jobs):
-    with Runtime({"desk": Desk}, jobs) as opened:
+    with Runtime({"desk": Desk}, jobs, max_held_jobs=0) as opened:
         yield opened
 
 
