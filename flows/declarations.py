@@ -14,8 +14,10 @@ from pydantic import BaseModel
 from crewledger.flows import seams
 from crewledger.flows.errors import NoRunInScope
 from crewledger.flows.replay.conduct import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL, MARK, Conduct
+from crewledger.flows.replay.contact.callers import resumable_code
 from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.scope import current_scope
+from crewledger.flows.replay.unwinding import skip_handlers
 from crewledger.receipts.procedure import Procedure, drive, drive_async
 
 Target = TypeVar("Target")
@@ -87,10 +89,13 @@ def read_only(target: Target, /) -> Target:
 
 
 def resumable(target: Target, /) -> Target:
-    """Declare that a step, a callback or a whole Flow touches the world only through tools and effects.
+    """Declare that what a step, a callback, a hook or a whole Flow does to the world may safely be done again.
 
-    After a crash it is then run again without review, and the calls inside it replay.
+    After a crash it is then run again without review even if it had made contact, and
+    the calls inside it replay.
     """
+    if inspect.isfunction(function := inspect.unwrap(cast("Any", target))):
+        resumable_code.add(function.__code__)
     return _mark(Conduct("resumable"), target)
 
 
@@ -154,11 +159,15 @@ def _declare(conduct: Conduct, target: Target) -> Target:
             return (yield functools.partial(function, *args, **kwargs))
         in_force = scope.run.limits.with_gate(conduct, name) if scope else conduct
         if scope is not None and not scope.unrecorded:
-            return (yield from tool_call(scope, name, in_force, function, args, kwargs))
+            try:
+                return (yield from tool_call(scope, name, in_force, function, args, kwargs))
+            except Exception:
+                skip_handlers(scope)
+                raise
         if in_force.kind == "effect":
             raise NoRunInScope(
                 f"the effect {name!r} was called with no job in scope, so it was not performed; call it from a job, "
-                "and start threads with contextvars.copy_context().run or asyncio.to_thread"
+                "or from a thread that the job has started; a child process belongs to no job"
             )
         return (yield functools.partial(function, *args, **kwargs))
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from crewledger.flows.job import JobError, UncertainEffect
+from crewledger.flows.replay.contact.facts import contact_of, remedy
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.store.records import SKIPPED, Record, enclosing
 from crewledger.receipts import Receipt
@@ -18,14 +20,18 @@ class Doubt:
     blocking: list[Receipt]
     #: User code that was interrupted and is not known to be safe to run again.
     code: list[Record]
+    #: The journal by key.
+    records: Mapping[str, Record]
 
     def error(self) -> JobError | None:
         """Why the job may not resume by itself, if it may not."""
         if self.blocking:
-            return unresolved(self.blocking)
+            return unresolved(self.blocking, self.records)
         if self.code:
             names = ", ".join(dict.fromkeys(_described(record) for record in self.code[:10]))
             message = f"interrupted in {names}; check what that did, then resume the job to run it again"
+            if seen := next(filter(contact_of, self.code), None):
+                message += f". To spare this stop, {remedy(seen)}"
             return JobError(type="Interrupted", message=message)
         return None
 
@@ -42,7 +48,12 @@ def assess(records: list[Record], receipts: list[Receipt]) -> Doubt:
         return replays(key) or (key in live and live[key].status == "raised")
 
     def runs_again(record: Record) -> bool:
-        return record.status == "started" or (record.kind != "step" and record.key in retries)
+        # Replay enters even a finished crew or Flow, and calls its hooks again.
+        return (
+            record.kind not in SKIPPED
+            or record.status == "started"
+            or (record.kind != "step" and record.key in retries)
+        )
 
     retries = Journal(records, receipts).retries
     effects = uncertain(receipts)
@@ -54,6 +65,7 @@ def assess(records: list[Record], receipts: list[Receipt]) -> Doubt:
             for record in live.values()
             if not record.repeatable and runs_again(record) and not replays(record.key)
         ],
+        live,
     )
 
 
@@ -66,13 +78,25 @@ def listed(receipts: list[Receipt]) -> list[UncertainEffect]:
     return [UncertainEffect(receipt_id=r.receipt_id, operation_id=r.operation_id, name=r.name) for r in unique]
 
 
-def unresolved(receipts: list[Receipt]) -> JobError:
+def unresolved(receipts: list[Receipt], records: Mapping[str, Record] | None = None) -> JobError:
     names = ", ".join(f"{receipt.name!r} (receipt {receipt.receipt_id})" for receipt in receipts[:10])
     message = f"the effect {names} may or may not have happened; check the outside system, resolve it, then resume"
+    for record in filter(None, ((records or {}).get(receipt.call_key or "") for receipt in receipts[:3])):
+        if record.body.get("undeclared"):
+            message += f". {record.name!r} had made {_contact(record)}; to spare this stop, {remedy(record)}"
     return JobError(type="OutcomeUncertain", message=message)
 
 
+def _contact(record: Record) -> str:
+    contact = contact_of(record)
+    return f"contact with the outside world ({contact})" if contact else "no contact with the outside world"
+
+
 def _described(record: Record) -> str:
+    place = f"{record.kind} {record.name!r}"
+    if contact_of(record):
+        who = "which" if record.kind in SKIPPED else "where a hook or a listener"
+        return f"{place}, {who} had made {_contact(record)}"
     if stray := record.body.get("stray"):
-        return f"{record.kind} {record.name!r} (while a thread outside the run called {stray!r}, which has no receipt)"
-    return f"{record.kind} {record.name!r}"
+        return f"{place} (while a thread outside the run called {stray!r}, which has no receipt)"
+    return place

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from crewledger.flows import wire
 from crewledger.flows.job import moment
 from crewledger.flows.replay import patches
+from crewledger.flows.replay.contact.facts import contact_of, needs_remedy, remedy
 from crewledger.flows.store.records import Record, enclosing
 from crewledger.receipts import Receipt, UnstorableValue, codec
 from crewledger.receipts.receipt import Status
@@ -43,6 +44,10 @@ class TimelineEntry(BaseModel):
     arguments: Any
     result: Any
     error: TimelineError | None
+    #: What its own code did to the outside world, such as "POST api.trello.com": the first thing that was not safe.
+    contact: str | None = None
+    #: For unfinished work that a crash would stop the job over, what would let it go on by itself.
+    remedy: str | None = None
 
 
 class ReceiptView(BaseModel):
@@ -99,6 +104,8 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
             arguments=_readable(record.body.get("arguments")),
             result=_readable(record.body.get("result")),
             error=wire.coerce(record.body.get("error")),
+            contact=str(contact) if (contact := contact_of(record)) else None,
+            remedy=remedy(record) if needs_remedy(record) else None,
         )
         for record in sorted(records, key=place)
         if record.key not in hidden

@@ -40,6 +40,8 @@ class Intent:
     gated: bool = False
     #: Gives what `perform` changed in its job's memory, which must not be lost while the result is kept.
     writes: Callable[[], codec.Tree] = lambda: None
+    #: Asked once `perform` has raised: whether it is known to have changed nothing.
+    changed_nothing: Callable[[BaseException], bool] = lambda _: False
     #: Takes secrets out of an error's text before it is stored.
     scrub: Callable[[str], str] = str
     #: Called between looks at another owner's receipt; it ends the wait by raising.
@@ -146,7 +148,9 @@ def perform_claimed(
         result = yield from intent.perform()
     except BaseException as error:
         # That a repeat did nothing says nothing about the first try.
-        nothing_happened = not in_doubt and (isinstance(error, NotApplied) or not began)
+        nothing_happened = not in_doubt and (
+            isinstance(error, NotApplied) or not began or intent.changed_nothing(error)
+        )
         return verdict("not_applied" if nothing_happened else "uncertain", error=described(error)), error
     return applied(result, recovered=False), None
 

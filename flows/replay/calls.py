@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from collections.abc import Callable
 from typing import Any
 
 from crewledger.flows.replay import outcomes
+from crewledger.flows.replay.contact.reach import look_ahead
 from crewledger.flows.replay.journal import Weight
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.replay.unwinding import Stopped
 from crewledger.flows.replay.writes import Holder, Watch
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts import codec
@@ -25,10 +28,12 @@ def slug(name: str) -> str:
 def inside(scope: Scope, body: Body) -> Procedure[Any]:
     """Run user code in its scope. If a stop was raised inside it, it is raised again whatever the code did."""
     try:
+        look_ahead(scope, body)
         with scope.current():
             result = yield body
-    except Exception:
-        if scope.aborted:
+    except BaseException as error:
+        # A task group wraps a stop in a group of its own.
+        if isinstance(error, Stopped) or (scope.aborted and not isinstance(error, asyncio.CancelledError)):
             scope.check()
         raise
     if scope.aborted:
@@ -82,7 +87,7 @@ def recorded(
     body: Body,
     *,
     stem: str = "",
-    repeatable: bool = True,
+    resumable: bool = False,
     holders: tuple[Holder, ...] = (),
 ) -> Procedure[Any]:
     """A callback, or a memo: something of CrewAI's own that would come out differently a second time."""
@@ -91,12 +96,9 @@ def recorded(
     key, record = yield from parent.locate(kind, slug(name) + stem, name, guard=guard)
     if record and run.journal.replays(record):
         return outcomes.replay(parent, record, holders)
-    record = run.begin(key, kind, name, repeatable=repeatable)
+    record = run.begin(key, kind, name, resumable=resumable)
     scope = Scope(run, parent, record)
     scope.unrecorded = kind == "memo"
-    if not repeatable:
-        run.control.exposed.add(scope)
-        run.save(scope)
     if kind != "memo":
         run.boundary(f"before-{kind}", record)
     return (yield from perform(scope, record, body, () if kind == "memo" else (*parent.holders, *holders)))
@@ -133,6 +135,9 @@ def enter_container(
     try:
         with scope.current():
             result = yield body
+    except Stopped:
+        scope.check()
+        raise
     except Exception as error:
         end(error, {"error": {"type": type(error).__name__}})
         raise

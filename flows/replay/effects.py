@@ -12,6 +12,7 @@ from typing import Any
 from crewledger.flows import doubt
 from crewledger.flows.replay import calls, gate, outcomes
 from crewledger.flows.replay.conduct import Arguments, Conduct
+from crewledger.flows.replay.contact.facts import UNDECLARED, Contact, contact_of, may_have_changed_world
 from crewledger.flows.replay.control import TAKEN, Halt, review
 from crewledger.flows.replay.journal import Weight
 from crewledger.flows.replay.reported_failures import ReportedFailure, raise_if_failed
@@ -100,6 +101,8 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
     with run.lock:
         operation_id = (earlier and earlier.ref) or business_key or _derived_id(parent, call, key)
         record = run.begin(key, "effect", call.name, ref=operation_id, arguments=call.payload, gated=gated)
+        if call.conduct is UNDECLARED and not (earlier and earlier.format == 1 and earlier.body.get("happened")):
+            record.body["undeclared"] = True
         _count_in_rounds(parent, call, key, operation_id)
     _announce(parent, record, new=earlier is None)
     scope = call.scope(parent, record)
@@ -109,6 +112,9 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
     try:
         return (yield from _Performance(scope, call, record, operation_id).through_ledger(earlier))
     finally:
+        with run.control.changed:
+            run.performing.discard(scope)
+            run.in_contact.discard(scope)
         run.control.leave(scope)
 
 
@@ -121,6 +127,8 @@ class _Performance:
         self.watch: Watch | None = None
         self.result: Any = None
         self.error: BaseException | None = None
+        #: Whether it raised, and was seen to have changed nothing.
+        self.harmless = False
 
     def through_ledger(self, earlier: Record | None) -> Procedure[Any]:
         run, call, scope = self.run, self.call, self.scope
@@ -134,6 +142,7 @@ class _Performance:
             origin=Origin(run.job.id, self.record.key, run.job.fence, run.job.action_id, run.job.crew_id),
             gated=self.record.body["gated"],
             writes=self.writes,
+            changed_nothing=self.changed_nothing,
             while_waiting=scope.check,
             scrub=run.scrub,
         )
@@ -155,6 +164,7 @@ class _Performance:
         writes = earlier.body.get("writes") if earlier and not self.watch else self.writes()
         try:
             if receipt.recovered:
+                self.recall_contact(earlier)
                 self.result = self.recover(receipt)
                 restore_writes(scope.holders, None if self.watch else writes)
             elif receipt.unstorable:
@@ -162,6 +172,8 @@ class _Performance:
         except UnstorableValue as refusal:
             scope.abort(review("UnstorableValue", f"effect {call.name!r} cannot be replayed: {refusal}"))
         outcome = outcomes.returned(run, self.record, self.result)
+        if not may_have_changed_world(run.journal, self.record):
+            _count_in_rounds(scope, call, self.record.key, None)
         self.finish(outcome, happened=True, writes=writes, receipt_id=receipt.receipt_id, recovered=receipt.recovered)
         return self.result
 
@@ -182,6 +194,8 @@ class _Performance:
         if self.record.body["gated"] and gate.payload_changed(self.call):
             raise NotApplied("the arguments were changed after they were approved")
         self.watch = self.watch or Watch(self.scope, self.scope.holders, self.call.body)
+        with self.run.control.changed:
+            self.run.performing.add(self.scope)
         try:
             self.result = yield from calls.inside(self.scope, self.call.body)
             raise_if_failed(self.scope, self.result)
@@ -193,6 +207,24 @@ class _Performance:
         self.writes()
         self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=self.result)
         return self.result
+
+    def changed_nothing(self, error: BaseException) -> bool:
+        """Only an undeclared tool is judged by its contact. One that was cancelled may still be at work."""
+        if self.record.body.get("undeclared") and error is self.error and isinstance(error, Exception):
+            # After a stop it is entered again under the same key, so the calls inside it replay.
+            stopped = self.scope.aborted
+            self.harmless = not (
+                contact_of(self.record) if stopped else may_have_changed_world(self.run.journal, self.record)
+            )
+        return self.harmless
+
+    def recall_contact(self, earlier: Record | None) -> None:
+        """The result is that of an earlier try. Only an undeclared tool's contact is sure to have been synced."""
+        known = earlier and contact_of(earlier)
+        if not (known or contact_of(self.record) or (earlier and earlier.body.get("undeclared"))):
+            known = Contact("unknown", "its result came from its receipt")
+        if known:
+            self.record.body["contact"] = known._asdict()
 
     def ask(self, reconcile: Callable[..., Any]) -> Procedure[Any]:
         # It may write to the state what the effect did not live to write.
@@ -221,9 +253,13 @@ class _Performance:
             scope.abort(TAKEN)
         if not own and isinstance(error, OutcomeUncertain) and self.operation_id not in run.raised_effects.values():
             left = earlier and earlier.body.get("left_for_approval")
-            why = gate.left_halfway(error.receipt) if left else doubt.unresolved([error.receipt])
+            why = (
+                gate.left_halfway(error.receipt)
+                if left
+                else doubt.unresolved([error.receipt], {self.record.key: earlier} if earlier else None)
+            )
             scope.abort(Halt("failed", "needs_review", why, (error.receipt,)))
-        happened = not isinstance(error, NotApplied) if own else isinstance(error, OutcomeUncertain)
+        happened = not (isinstance(error, NotApplied) or self.harmless) if own else isinstance(error, OutcomeUncertain)
         if happened:
             _hold_in_doubt(scope, call, self.operation_id, error)
         else:
@@ -254,7 +290,10 @@ def _journal_answers(parent: Scope, record: Record) -> bool:
 
 
 def _replay(parent: Scope, call: Call, record: Record) -> Any:
-    operation_id = record.ref if record.body.get("happened") else None
+    changed = record.body.get("happened") and (
+        record.status == "raised" or may_have_changed_world(parent.run.journal, record)
+    )
+    operation_id = record.ref if changed else None
     _count_in_rounds(parent, call, record.key, operation_id)
     parent.run.raised_effects.pop((call.name, call.payload_hash), None)
     try:

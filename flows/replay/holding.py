@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from crewledger.flows.replay.contact.facts import contact_of
 from crewledger.flows.replay.run import Run
 
 
 def reason_to_stay(run: Run) -> str | None:
     """Why the job could not be replayed faithfully from here, in words for its view. None if it could."""
+    return _contact_that_would_repeat(run)
+
+
+def _contact_that_would_repeat(run: Run) -> str | None:
+    """Unfinished work is entered again after a wait. Even where that is declared safe, plain CrewAI would not do it."""
     with run.control.changed:
-        unsafe = [scope for scope in run.control.exposed if scope.record and scope.kind in ("step", "callback")]
-    return f"{unsafe[0].place()} may have reached the outside world" if unsafe else None
+        scopes = [*run.in_contact, *run.performing]
+    for scope in sorted(scopes, key=lambda scope: scope.key):
+        if not (record := scope.record) or record.finished:
+            continue
+        if contact := contact_of(record):
+            return f"{record.kind} {record.name!r} has reached the outside world ({contact})"
+        if not record.body.get("undeclared"):
+            return f"{record.kind} {record.name!r} is halfway through"
+    return None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from crewledger.flows import wire
@@ -16,11 +17,14 @@ from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.replay.write_order import WriteOrder
 from crewledger.flows.replay.writes import Holder
-from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Kind, Record, enclosing
+from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
 from crewledger.receipts import Ledger, StoreError
 from crewledger.receipts.errors import Fenced
 
-_runs: set[Run] = set()
+#: The runs in progress in this process.
+live_runs: set[Run] = set()
+#: In a forked child, those of its parent.
+parents_runs: set[Run] = set()
 
 
 class Run:
@@ -35,6 +39,13 @@ class Run:
         self.control = control
         self.limits = Limits(self)
         self._observer = observer
+        #: The idents of the job's own thread, and of those that are doing work which its code has handed them.
+        self.threads: set[int] = set()
+        #: The calls of this attempt that have made contact, less those whose end is known to be on disk.
+        self.in_contact: set[Scope] = set()
+        self.noting_contact = threading.RLock()
+        #: The effects whose bodies are running.
+        self.performing: set[Scope] = set()
         #: Tool names that the registry entry declares read-only.
         self.read_only_tools: frozenset[str] = frozenset()
         #: Keys whose records this attempt has written or replayed, and the outcomes among them with no stored form.
@@ -57,12 +68,13 @@ class Run:
     @contextmanager
     def root(self) -> Iterator[Scope]:
         scope = Scope(self)
-        _runs.add(self)
+        live_runs.add(self)
+        self.threads.add(threading.get_ident())
         try:
             with scope.current():
                 yield scope
         finally:
-            _runs.discard(self)
+            live_runs.discard(self)
 
     def boundary(self, point: str, record: Record | None = None, **details: Any) -> None:
         if self._observer:
@@ -70,7 +82,7 @@ class Run:
             self._observer(Boundary(point, self.job.id, tuple(filter(None, [record, *around]))[::-1], **details))
 
     def begin(
-        self, key: str, kind: Kind, name: str, *, repeatable: bool = True, ref: str | None = None, **body: Any
+        self, key: str, kind: Kind, name: str, *, resumable: bool = False, ref: str | None = None, **body: Any
     ) -> Record:
         """Write that a call has begun. An earlier try at it stays in the journal for the timeline."""
         with self.lock:
@@ -78,7 +90,7 @@ class Run:
                 earlier.status = "superseded"
                 self.recorder.put(earlier)
             record = Record(self.journal.tick(), key, kind, label(name), self.job.attempt, time.time())
-            record.repeatable, record.ref, record.body = repeatable, ref, body
+            record.ref, record.body = ref, body | {"resumable": True} if resumable else body
             if earlier and not earlier.attempt:
                 record.began = earlier.began
             self.journal.add(record)
@@ -111,6 +123,14 @@ class Run:
         except (Fenced, StoreError):
             scope.abort(TAKEN)
 
+    def save_ended_contact(self, scope: Scope) -> None:
+        """Work that made contact is not run again unasked, so a crash must not find it unfinished once it has ended."""
+        with self.control.changed:
+            ended = {each for each in self.in_contact if each.record and each.record.finished}
+            self.in_contact -= ended
+        if ended and self.recorder.holds_records:
+            self.save(scope)
+
     def scrub(self, text: str) -> str:
         for secret in list(self.secrets):
             text = text.replace(secret, "[redacted]")
@@ -124,28 +144,12 @@ def label(name: str) -> str:
 
 def gated_in_some_run(*names: str) -> bool:
     """A call on a thread that no run knows may be any run's."""
-    return any(run.limits.policy.gates(*names) for run in list(_runs))
+    return any(run.limits.policy.gates(*names) for run in [*live_runs, *parents_runs])
 
 
 def note_held(run: Run, objects: list[Any]) -> None:
     run.held.update(held := {id(each): each for each in objects})
-    for other in list(_runs):
+    for other in list(live_runs):
         if other.job.id != run.job.id:
             other.shared.update(both := [identity for identity in held if identity in other.held])
             run.shared.update(both)
-
-
-def note_stray_call(name: str) -> None:
-    """A tool is about to run on a thread that no run knows. Whatever code may have started it is no longer safe."""
-    for run in list(_runs):
-        with run.control.changed:
-            scopes = [scope for scope in run.control.in_flight if scope.kind in (*PLAIN_CODE, "read", "effect")]
-        with run.lock:
-            records = [scope.record for scope in scopes if scope.record and "stray" not in scope.record.body]
-            for record in records:
-                record.repeatable, record.body["stray"] = False, label(name)
-                run.recorder.put(record)
-        run.control.exposed.update(scopes)
-        if scopes:
-            with suppress(Fenced, StoreError):
-                run.recorder.save()

@@ -68,7 +68,7 @@ class Steps:
         method: Callable[..., Any],
         deliver: Callable[[Callable[..., Awaitable[Any]]], Awaitable[Any]],
         *,
-        repeatable: bool,
+        resumable: bool,
         save_at_once: bool,
         may_fail: bool,
     ) -> Any:
@@ -81,7 +81,7 @@ class Steps:
             taken.extend(filter(None, [record]))
             if record and record.finished:
                 return await self._replay(record)
-            begun = self._begin(key, name, record, repeatable)
+            begun = self._begin(key, name, record, resumable)
             begun.may_fail = may_fail
             result = await self._perform(begun, partial(method, *args, **kwargs), method, record)
             if save_at_once:
@@ -140,22 +140,19 @@ class Steps:
         outer.holders = self._outer_holders
         return outcomes.replay(outer, record)
 
-    def _begin(self, key: str, name: str, earlier: Record | None, repeatable: bool) -> _Step:
+    def _begin(self, key: str, name: str, earlier: Record | None, resumable: bool) -> _Step:
         run = self._run
         self._restore_up_to(None)
         self._baseline()
         with run.lock:
-            record = run.begin(key, "step", name, repeatable=repeatable)
+            record = run.begin(key, "step", name, resumable=resumable)
             if earlier and earlier in self._turns:
                 record.ended = earlier.ended
                 run.recorder.put(record)
         if not earlier:
             run.recorder.emit("step_started", {"step": record.name})
         scope = Scope(run, self._scope, record)
-        if not repeatable:
-            run.control.exposed.add(scope)
-        # One sync covers the end of the step before and the start of this one.
-        run.save(scope)
+        run.save_ended_contact(scope)
         run.boundary("after-save", record)
         run.boundary("before-step", record)
         with self._holder.lock:

@@ -1,6 +1,6 @@
 """Everything that patches CrewAI or uses a private name of it: one seam to a file.
 
-Outside a run they change no result. A few still look on there: at listeners, at new subclasses and at stray calls.
+Outside a run they change no result. A few still look on there: at listeners, new subclasses, threads and queues.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from crewledger.flows.errors import UnsupportedCrewAI
 
 SEAMS = (
     "internal_flow",
+    "contact",
     "credentials",
     "model_calls",
     "model_usage",

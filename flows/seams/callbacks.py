@@ -91,7 +91,7 @@ def _record(scope: Scope, callback: Callable[..., Any], /, *args: Any, **kwargs:
         "callback",
         getattr(function, "__name__", type(function).__name__),
         functools.partial(callback, *args, **kwargs),
-        repeatable=bool(conduct_of(function) or conduct_of(owner)),
+        resumable=bool(conduct_of(function) or conduct_of(owner)),
         holders=(*holders, *held_objects.of_callback(scope, owner, function)),
     )
 

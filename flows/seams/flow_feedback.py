@@ -58,8 +58,8 @@ class _Reviewer:
         if not _reads_terminal(self._own):
             request = self._own.request_feedback
             body = partial(_unless_pending, partial(request, context, flow))
-            repeatable = bool(conduct_of(request))
-            answer = drive(calls.recorded(self._scope, "callback", "feedback", body, repeatable=repeatable))
+            resumable = bool(conduct_of(request))
+            answer = drive(calls.recorded(self._scope, "callback", "feedback", body, resumable=resumable))
             if answer is not None:
                 return str(answer)
         return self._wait(context)

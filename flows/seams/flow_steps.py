@@ -118,7 +118,7 @@ def _execute_method(
         name,
         method,
         lambda step: original(flow, name, step, *args, **kwargs),
-        repeatable=bool(conduct_of(flow._methods[name]) or conduct_of(type(flow))),
+        resumable=bool(conduct_of(flow._methods[name]) or conduct_of(type(flow))),
         # What follows the step at once shows the world that it has finished.
         save_at_once=bool(flow.persistence or definition.persist or definition.human_feedback),
         may_fail=_racing.get() is flow,

@@ -11,6 +11,8 @@ from crewai.tools.mcp_native_tool import MCPNativeTool
 from crewai.tools.mcp_tool_wrapper import MCPToolWrapper
 from crewai.tools.tool_failure import ToolFailure, ToolFailureReason
 
+from crewledger.flows.replay.contact.facts import Contact
+from crewledger.flows.replay.contact.noting import note
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import around, instead, when_imported
 from crewledger.receipts import NotApplied
@@ -58,6 +60,8 @@ async def _send_to_address(tool: Any, arguments: dict[str, Any]) -> Any:
 
 def _note_error(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     """Most MCP tools, among them those of `MCPServerAdapter`, drop the flag that marks a reply as an error."""
+    # The session's own task or thread sends the bytes.
+    note(Contact("request", "call a tool of an MCP server"), scope)
     reply = yield partial(original, *args, **kwargs)
     if scope.kind == "effect":
         texts = (part.text for part in reply.content if part.type == "text")

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from wrapt import register_post_import_hook
 
 from crewledger.flows.replay.scope import current_scope
+from crewledger.flows.replay.unwinding import skip_handlers
 from crewledger.receipts.codec import subclasses
 from crewledger.receipts.procedure import Procedure, drive, drive_async
 
@@ -34,13 +35,21 @@ def wrapped(original: Callable[..., Any], seam: Seam, *, always: bool = False) -
     def call(*args: Any, **kwargs: Any) -> Any:
         scope = current_scope.get()
         if always or (scope and not scope.unrecorded):
-            return drive(seam(scope, original, *args, **kwargs), finish_coroutines=bool(scope))
+            try:
+                return drive(seam(scope, original, *args, **kwargs), finish_coroutines=bool(scope))
+            except Exception:
+                skip_handlers(scope)
+                raise
         return original(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         scope = current_scope.get()
         if always or (scope and not scope.unrecorded):
-            return await drive_async(seam(scope, original, *args, **kwargs))
+            try:
+                return await drive_async(seam(scope, original, *args, **kwargs))
+            except Exception:
+                skip_handlers(scope)
+                raise
         return await original(*args, **kwargs)
 
     wrapper = functools.wraps(original)(call_async if inspect.iscoroutinefunction(original) else call)

@@ -60,7 +60,7 @@ def _feedback(scope: Scope, provider: Any, answer: Any, executor: Any, message: 
         source = partial(provider._prompt_input, executor.crew)
     else:
         return (yield from ask(scope, message, text)) or ""
-    given = yield from calls.recorded(scope, "callback", "feedback", source, repeatable=bool(conduct_of(source.func)))
+    given = yield from calls.recorded(scope, "callback", "feedback", source, resumable=bool(conduct_of(source.func)))
     return str(given or "")
 
 

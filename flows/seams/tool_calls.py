@@ -20,9 +20,10 @@ from crewai.utilities.string_utils import sanitize_tool_name
 from crewledger.flows.errors import NoRunInScope
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.conduct import MARK, Conduct, conduct_of
+from crewledger.flows.replay.contact.facts import UNDECLARED
 from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.prompts import fingerprint
-from crewledger.flows.replay.run import gated_in_some_run, note_stray_call
+from crewledger.flows.replay.run import gated_in_some_run
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams import held_objects
 from crewledger.flows.seams.mcp_calls import McpToolError, as_failure, shown_name
@@ -41,7 +42,7 @@ def install() -> None:
     require_private(CrewStructuredTool, "_original_tool")
     # Tool.run calls its function directly. BaseTool.run does the same by way of _run.
     instead(Tool, "run", lambda scope, original, /, *args, **kwargs: BaseTool.run(*args, **kwargs))
-    around(Tool, "run", _note_if_stray, always=True)
+    around(Tool, "run", _outside_job, always=True)
     around_overrides(BaseTool, ("_run", "_arun", "run", "arun"), _body, spare=(Tool.arun,))
     around(CrewStructuredTool, ("invoke", "ainvoke"), _structured)
     around(ToolUsage, ("use", "ause"), _serve_request)
@@ -57,7 +58,7 @@ def as_wrapped(method: Any) -> Callable[..., Any]:
     return current
 
 
-def _note_if_stray(
+def _outside_job(
     scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any
 ) -> Procedure[Any]:
     if scope is None:
@@ -81,8 +82,6 @@ def _off_the_record(scope: Scope | None, tool: Any, function: Callable[..., Any]
         raise NoRunInScope(f"the tool {shown_name(tool)!r} needs approval, and was called where no job can ask for one")
     if scope:
         _require_allowed(scope, tool)
-    elif conduct.kind != "read":
-        note_stray_call(shown_name(tool))
 
 
 def _require_allowed(scope: Scope, tool: Any) -> None:
@@ -111,7 +110,8 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
     except McpToolError as error:
         return as_failure(tool, error)
     except Exception as error:
-        errors[id(tool)] = error
+        if conduct is not UNDECLARED or id(error) in scope.run.effect_errors:
+            errors[id(tool)] = error
         raise
 
 
@@ -129,7 +129,7 @@ def _own_conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -
     if isinstance(tool, _ALWAYS_ENTERED) and function.__module__.startswith("crewai."):
         return Conduct("resumable")
     named = scope and not scope.run.read_only_tools.isdisjoint(_names(tool))
-    return Conduct("read" if named or only_reads(type(tool), tool) else "effect")
+    return Conduct("read") if named or only_reads(type(tool), tool) else UNDECLARED
 
 
 def _names(tool: Any) -> tuple[str, ...]:
@@ -156,7 +156,7 @@ def _structured(scope: Scope, original: Callable[..., Any], tool: Any, /, *args:
 
 
 def _serve_request(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
-    """In text mode CrewAI runs a raising tool six times over. The body runs once, and the rest get its error."""
+    """In text mode CrewAI runs a raising tool six times over. If that is not safe, the repeats get its error."""
     request = _request.get()
     token = _request.set(request if request and request[0] is scope else (scope, {}))
     try:

@@ -34,6 +34,8 @@ Kind = Literal[
 ]
 #: The user's own code, which may do things that nothing records.
 PLAIN_CODE = ("step", "callback")
+#: All the calls whose body is the user's.
+USER_CODE = (*PLAIN_CODE, "effect", "read")
 #: Once one of these has finished, replay does not enter it.
 SKIPPED = (*PLAIN_CODE, "model", "effect", "read")
 

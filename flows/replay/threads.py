@@ -1,0 +1,114 @@
+"""A thread belongs to the job that starts it or hands it work. A forked child belongs to none.
+
+Only the job's scope is passed on. The user's own context variables stay behind, as they do in plain Python.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from crewledger.flows.replay.contact import callers
+from crewledger.flows.replay.control import TAKEN
+from crewledger.flows.replay.run import live_runs, parents_runs
+from crewledger.flows.replay.scope import Scope, current_scope
+from crewledger.flows.store.records import USER_CODE
+from crewledger.receipts.errors import Fenced
+
+_POOLS = ("concurrent.futures.", "multiprocessing.")
+
+
+def install() -> None:
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_in_job(thread: threading.Thread) -> None:
+        _adopt(thread, str(sys._getframe(1).f_globals.get("__name__")))
+        start(thread)
+
+    threading.Thread.start = start_in_job  # type: ignore[method-assign, assignment]
+    _pass_scope(ThreadPoolExecutor, "submit")
+    _pass_scope(Future, "add_done_callback")
+    for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
+        _pass_scope(ThreadPool, name)
+    os.register_at_fork(after_in_child=_leave_jobs)
+
+
+def _adopt(thread: Any, starter: str) -> None:
+    if starter.startswith(_POOLS):
+        # A pool's worker may serve many jobs, and gets a scope with each piece of work.
+        thread.crewledger_plain = starter.startswith("multiprocessing.")
+        return
+    thread.crewledger_plain = current_scope.get() is not None
+    if scope := _users_scope():
+        run = _in_scope(scope, thread.run)
+
+        def run_once() -> None:
+            try:
+                run()
+            finally:
+                del thread.run
+
+        thread.run = run_once
+    else:
+        thread.crewledger_housekeeping = callers.caller() == "housekeeping"
+
+
+def _pass_scope(owner: type, name: str) -> None:
+    original = getattr(owner, name)
+    parameters = list(inspect.signature(original).parameters)[1:]
+    positional_only = owner is ThreadPoolExecutor
+    places = [(at, each) for at, each in enumerate(parameters) if each in ("fn", "func", "callback", "error_callback")]
+
+    @functools.wraps(original)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (scope := _users_scope()):
+            return original(self, *args, **kwargs)
+        given = list(args)
+        for at, parameter in places:
+            if at < len(given) and given[at]:
+                given[at] = _in_scope(scope, given[at])
+            elif kwargs.get(parameter) and not positional_only:
+                kwargs[parameter] = _in_scope(scope, kwargs[parameter])
+        return original(self, *given, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _users_scope() -> Scope | None:
+    """CrewAI and crewledger pass on the context themselves, to those of their threads that work for the job."""
+    if (scope := current_scope.get()) is None or scope.run not in live_runs:
+        return None
+    who = callers.caller()
+    return scope if who == "user" or (who == "library" and scope.kind in (*USER_CODE, "model", "memo")) else None
+
+
+def _in_scope(scope: Scope, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        threads, ident = scope.run.threads, threading.get_ident()
+        joins = ident not in threads
+        threads.add(ident)
+        try:
+            with scope.current():
+                return function(*args, **kwargs)
+        finally:
+            if joins:
+                threads.discard(ident)
+
+    return call
+
+
+def _leave_jobs() -> None:
+    """Takes no lock, since a thread that held one has not come along."""
+    current_scope.set(None)
+    for run in live_runs:
+        run.control.halt, run.recorder.lost = TAKEN, Fenced("this process is a forked child of the job's own")
+    parents_runs.update(live_runs)
+    live_runs.clear()
