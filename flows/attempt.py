@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextvars
 import logging
+import os
+import sys
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from crewledger.flows import doubt, output, seams, spans, waits
 from crewledger.flows.errors import Refusal, UnknownId
@@ -147,7 +149,7 @@ class Attempt:
                 spans.mark_failed(span, type(self._outcome).__name__)
 
     def _perform(self, operation: Operation) -> None:
-        run, job = self._run, self._run.job
+        run, job, pid = self._run, self._run.job, os.getpid()
         try:
             with run.root() as scope:
                 scope.check()
@@ -165,6 +167,8 @@ class Attempt:
                     self.control.stop(TAKEN)
         except BaseException as error:
             self._outcome = error
+        if os.getpid() != pid:
+            _exit_child(self._outcome)
         self.control.wait_for_calls()
         run.recorder.close()
 
@@ -222,3 +226,12 @@ class Attempt:
         if job.owner == self.owner and self.jobs.request_stop(self.action_id, "timeout").phase == "cancelling":
             self.jobs.finish_stop(self.action_id, cut_off=False, owner=self.owner)
             self._on_events()
+
+
+def _exit_child(outcome: object) -> NoReturn:
+    """End a process that the job forked and that has left the user's code. What follows is the parent's to do."""
+    code = outcome.code if isinstance(outcome, SystemExit) else isinstance(outcome, BaseException)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(int(code or 0) if isinstance(code, int | None) else 1)

@@ -13,7 +13,7 @@ from crewledger.flows.replay.control import TAKEN
 from crewledger.flows.twins import in_thread
 
 #: How long the work of a job that waits in place gets to reach its records when the `Runtime` closes.
-_DRAIN_SECONDS = 30.0
+_DRAIN_SECONDS = 8.0
 
 _open: WeakSet[Attempts] = WeakSet()
 

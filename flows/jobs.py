@@ -169,6 +169,8 @@ class Jobs:
         if job.phase in WAITING:
             self.decisions.catch_up()
             job = self.states.get(action_id)
+        if job.held and self.database.owners.dead(job.owner):
+            job = self.states.change(action_id, "release", partial(_no_longer_held, job.owner))
         if job.phase not in OWNED or self.database.owners.alive(job.owner):
             return job
         if job.phase == "cancelling":
@@ -380,6 +382,13 @@ def _cancel_instead(
     job.stopping, job.cancel_reason = "cancel", reason
     audited(transaction)
     return [Event("cancelling", {"status": job.status, "cause": "cancel"})]
+
+
+def _no_longer_held(dead_owner: str | None, job: JobState, _: Transaction) -> Sequence[Event] | None:
+    if job.owner != dead_owner:
+        return None
+    job.held = None
+    return []
 
 
 def _queued(job: JobState) -> Event:

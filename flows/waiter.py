@@ -14,10 +14,9 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from crewledger.flows import waits
 from crewledger.flows.errors import UnknownId
@@ -27,6 +26,7 @@ from crewledger.flows.replay import holding
 from crewledger.flows.replay.control import TAKEN, Control, Halt
 from crewledger.flows.shared_job import SharedJob
 from crewledger.flows.store.records import PLAIN_CODE, Record
+from crewledger.flows.store.state_json import DamagedState
 from crewledger.receipts import StoreError
 from crewledger.receipts.errors import Fenced
 from crewledger.receipts.procedure import Procedure, blocking
@@ -49,6 +49,10 @@ _LOOK_SECONDS = (0.03, 0.5)
 in_race: contextvars.ContextVar[bool] = contextvars.ContextVar("crewledger_in_race", default=False)
 
 
+#: "lost": the Flow no longer wants the answer.
+_Outcome = Literal["settled", "stopped", "lost"]
+
+
 @dataclass(eq=False)
 class _Wait:
     scope: Scope
@@ -57,8 +61,7 @@ class _Wait:
     decided: Callable[[], bool] | None
     in_race: bool
     blocks_loop: bool
-    #: True for an answer or a stop; False if the Flow no longer wants the answer.
-    over: Future[bool] = field(default_factory=Future)
+    over: Future[_Outcome] = field(default_factory=Future)
 
 
 class Waiter:
@@ -70,6 +73,7 @@ class Waiter:
         #: When the job was held, on the monotonic clock. None while it is not.
         self.held_since: float | None = None
         self.was_held = False
+        #: False where the process is about to end, or is to keep no job in memory.
         self.may_hold = True
         self._jobs, self._control = jobs, control
         self._on_held, self._ask_for_slot = on_held, ask_for_slot or self.grant_slot
@@ -77,7 +81,7 @@ class Waiter:
         self._shared: SharedJob | None = None
         self._nudged = threading.Event()
         self._thread: threading.Thread | None = None
-        self._waits: dict[str, _Wait] = {}
+        self._waits: list[_Wait] = []
         self._lost_steps: set[Scope] = set()
         self._activity: object = None
         self._last_moved = 0.0
@@ -85,26 +89,25 @@ class Waiter:
 
     def wait(self, scope: Scope, entry: dict[str, Any], decided: Callable[[], bool] | None = None) -> Procedure[None]:
         """Return once the wait is settled. If the job leaves memory instead, its stop is raised."""
-        control, request_id = self._control, entry["request_id"]
+        control = self._control
         is_async = (yield from blocking(threading.get_ident)) != threading.get_ident()
         wait = _Wait(scope, entry, decided, in_race.get(), blocks_loop=not is_async and _on_event_loop())
         wait.over.set_running_or_notify_cancel()
         with control.changed:
             if control.halt is None:
-                # Calls that share a business key share one approval.
-                self._waits[request_id if request_id not in self._waits else f"{request_id}.{id(wait)}"] = wait
+                self._waits.append(wait)
                 self._start(scope.run)
             else:
-                wait.over.set_result(True)
+                wait.over.set_result("stopped")
         try:
-            wanted = yield (lambda: _result_of(wait.over)) if is_async else wait.over.result
+            outcome = yield (lambda: _result_of(wait.over)) if is_async else wait.over.result
         finally:
             with control.changed:
-                self._waits = {key: other for key, other in self._waits.items() if other is not wait}
+                self._waits = [other for other in self._waits if other is not wait]
             self.nudge()
-        if not wanted:
+        if outcome == "lost":
             raise asyncio.CancelledError
-        if control.halt:
+        if outcome == "stopped":
             scope.abort(_parked([entry]))
 
     def stored_record(self, run: Run, record: Record) -> Record:
@@ -146,9 +149,12 @@ class Waiter:
         try:
             while control.halt is None:
                 self._nudged.clear()
-                # A held job outlasts a restart of the database. A failed write of its journal stops it by itself.
-                with suppress(StoreError):
+                try:
                     self._look(run)
+                except StoreError as error:
+                    # A held job outlasts a restart of the database, unless its process is ending.
+                    if control.draining or isinstance(error, DamagedState):
+                        control.stop(TAKEN)
                 with control.changed:
                     if not (self._waits or self.held_since or (self._shared and self._shared.listed)):
                         self._thread = None
@@ -161,39 +167,46 @@ class Waiter:
             log.exception("job %r met a fault in crewledger", run.job.action_id)
             control.stop(TAKEN)
         with control.changed:
-            for wait in self._waits.values():
+            for wait in self._waits:
                 if not wait.over.done():
-                    wait.over.set_result(True)
+                    wait.over.set_result("stopped")
 
     def _look(self, run: Run) -> None:
         control = self._control
         with control.changed:
-            for wait in self._waits.values():
+            for wait in self._waits:
                 if not (wait.decided or wait.over.done() or self._lost_steps.isdisjoint(wait.scope.lineage())):
-                    wait.over.set_result(False)
-            blocked = [wait for wait in self._waits.values() if not wait.over.done()]
+                    wait.over.set_result("lost")
+            blocked = [wait for wait in self._waits if not wait.over.done()]
             others = control.in_flight - {outer for wait in blocked for outer in wait.scope.lineage()}
             activity = (run.recorder.progress, frozenset(control.in_flight), blocked)
-        if moved := activity != self._activity:
+            moved = activity != self._activity or blocked != self._waits
+        if moved:
             self._activity, self._last_moved = activity, time.monotonic()
         stored = self._read(run)
-        if run.job.overdue():
-            control.stop(TAKEN)
-            return
         struck = self._shared.listed - set(waits.request_ids(stored)) if self._shared and stored else set()
         settled = [wait for wait in blocked if (wait.decided() if wait.decided else wait.entry["request_id"] in struck)]
-        entries = list({wait.entry["request_id"]: wait.entry for wait in blocked if wait not in settled}.values())
-        if self.held_since and stored and stored.phase in waits.WAITING and not (moved or settled):
-            if self._must_leave or control.draining:
-                control.stop(_parked(entries))
-        elif self.held_since and control.draining and not settled and entries:
-            control.stop(_parked(entries))
+        entries = _entries([wait for wait in blocked if wait not in settled])
+        held = self.held_since and stored and stored.phase != "executing"
+        if run.job.overdue():
+            control.stop(TAKEN)
+        elif held and blocked and (self._must_leave or control.draining):
+            control.stop(_parked(_entries(blocked)))
+        elif held and stored and stored.phase in waits.WAITING and not (moved or settled):
+            return
         elif self.held_since or settled:
             self._go_on(run, entries, settled)
-        elif entries and time.monotonic() - self._last_moved >= _patience(blocked, others):
+        elif entries and time.monotonic() - self._last_moved >= self._patience(blocked, others):
             self._come_to_rest(run, entries, blocked, others)
         elif self._shared or (entries and others):
             self._share(run).list_waits(entries)
+
+    def _patience(self, blocked: list[_Wait], others: set[Scope]) -> float:
+        """How long nothing must have moved for the job to count as waiting."""
+        # With its event loop blocked, the other work may be unable to end.
+        if not others or any(wait.blocks_loop for wait in blocked):
+            return GATHER_SECONDS
+        return IDLE_SECONDS if self.may_hold and all(scope.kind in PLAIN_CODE for scope in others) else inf
 
     def _read(self, run: Run) -> JobState | None:
         """The stored job, once people can change it. Questions whose time is up get their None first."""
@@ -214,7 +227,7 @@ class Waiter:
             self._ask_for_slot()
         if self._has_slot or self._control.draining:
             for wait in settled:
-                wait.over.set_result(True)
+                wait.over.set_result("settled")
 
     def _come_to_rest(self, run: Run, entries: list[dict[str, Any]], blocked: list[_Wait], others: set[Scope]) -> None:
         reason = holding.reason_to_stay(run) or _reason_beside(blocked, others)
@@ -231,12 +244,9 @@ class Waiter:
         return self._shared
 
 
-def _patience(blocked: list[_Wait], others: set[Scope]) -> float:
-    """How long nothing must have moved for the job to count as waiting."""
-    # With its event loop blocked, the other work may be unable to end.
-    if not others or any(wait.blocks_loop for wait in blocked):
-        return GATHER_SECONDS
-    return IDLE_SECONDS if all(scope.kind in PLAIN_CODE for scope in others) else inf
+def _entries(blocked: list[_Wait]) -> list[dict[str, Any]]:
+    """Calls that share a business key share one approval, which is listed once."""
+    return list({wait.entry["request_id"]: wait.entry for wait in blocked}.values())
 
 
 def _reason_beside(blocked: list[_Wait], others: set[Scope]) -> str | None:
@@ -260,5 +270,5 @@ def _on_event_loop() -> bool:
     return True
 
 
-async def _result_of(future: Future[bool]) -> bool:
+async def _result_of(future: Future[_Outcome]) -> _Outcome:
     return await asyncio.wrap_future(future)

@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TextIO
 
 from pythonjsonlogger.json import JsonFormatter
 
@@ -18,19 +18,28 @@ current_action: ContextVar[str | None] = ContextVar("crewledger_action_id", defa
 _REPORTERS = ("crewledger", "asyncio", "aiohttp.server", "concurrent.futures", "mcp")
 
 
-def configure_logging(log_format: str) -> None:
-    handler = logging.StreamHandler()
+def configure_logging(log_format: str, own_stream: TextIO | None = None) -> None:
+    """With `own_stream`, crewledger's records go there, where nothing that a job does to stderr can reach them."""
+    as_text = log_format == "text" or (log_format == "auto" and (own_stream or sys.stderr).isatty())
+    logging.basicConfig(handlers=[_handler(sys.stderr, as_text=as_text)], force=True)
+    own = logging.getLogger("crewledger")
+    own.setLevel(logging.INFO)
+    if own_stream:
+        own.handlers, own.propagate = [_handler(own_stream, as_text=as_text)], False
+    # Python's own hooks print an exception's text.
+    threading.excepthook = sys.unraisablehook = _log_uncaught
+
+
+def _handler(stream: TextIO, *, as_text: bool) -> logging.Handler:
+    handler = logging.StreamHandler(stream)
     handler.setLevel(logging.INFO)
     handler.addFilter(_prepare)
-    if log_format == "text" or (log_format == "auto" and sys.stderr.isatty()):
+    if as_text:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     else:
         names = {"levelname": "level", "name": "logger"}
         handler.setFormatter(JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time"))
-    logging.basicConfig(handlers=[handler], force=True)
-    logging.getLogger("crewledger").setLevel(logging.INFO)
-    # Python's own hooks print an exception's text.
-    threading.excepthook = sys.unraisablehook = _log_uncaught
+    return handler
 
 
 def _log_uncaught(report: Any) -> None:

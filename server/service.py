@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
+from typing import cast
 
 import portalocker
 from aiohttp import web
@@ -19,6 +20,7 @@ from crewledger.flows.upkeep.takeover import import_journal
 from crewledger.receipts.db.files import open_private
 from crewledger.server.api.app import build_app
 from crewledger.server.api.changes import Changes
+from crewledger.server.api.connections import listening
 from crewledger.server.api.context import Context
 from crewledger.server.api.tls import tls_context
 from crewledger.server.logs import configure_logging
@@ -94,7 +96,8 @@ async def _serving(context: Context) -> AsyncIterator[str]:
     )
     await runner.setup()
     try:
-        yield await _listen(runner, context.settings)
+        async with AsyncExitStack() as stack:
+            yield await _listen(stack, runner, context.settings)
     finally:
         context.changes.close()
         await runner.cleanup()
@@ -105,16 +108,16 @@ def _on_signal(act: Callable[[], object]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, act)
 
 
-async def _listen(runner: web.AppRunner, settings: Settings) -> str:
-    tls = tls_context(settings)
+async def _listen(stack: AsyncExitStack, runner: web.AppRunner, settings: Settings) -> str:
+    tls, server = tls_context(settings), cast(web.Server, runner.server)
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=2048, ssl_context=tls).start()
+        port = await stack.enter_async_context(listening(server, settings.host, settings.port, tls))
     except (OSError, UnicodeError) as error:
         raise BadSetting(
             "PORT", f"or HOST is unusable: cannot listen on {settings.host}:{settings.port}: {error}"
         ) from None
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    return f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
+    return f"{'https' if tls else 'http'}://{host}:{port}"
 
 
 @contextmanager

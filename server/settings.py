@@ -22,7 +22,6 @@ PREFIX = "AIP_CREWAI_"
 DEFAULT_STATE_DIR = Path(".crewledger")
 MAX_RETENTION_DAYS = 36_500
 MAX_TOKEN_BYTES = 16_384
-MAX_HELD_JOBS = 100
 
 
 class BadSetting(click.ClickException):
@@ -58,7 +57,10 @@ class Settings:
     ephemeral: bool = False
     database_url: str | None = field(default=None, repr=False)
     temporal_address: str | None = None
-    max_held_jobs: int = MAX_HELD_JOBS
+    max_queued_jobs: int = 10_000
+    max_held_jobs: int = 100
+    max_worker_growth_mb: int = 512
+    max_printed_mb: int = 10
 
 
 class _Setting(click.Option):
@@ -93,8 +95,11 @@ def setting(name: str, description: str, **options: Any) -> Callable[[Command], 
     )
 
 
+def _limit(name: str, description: str, *, least: int = 1) -> Callable[[Command], Command]:
+    return setting(name, description, default=getattr(Settings, name.lower()), type=click.IntRange(least, 2**31 - 1))
+
+
 _PATH = _Path(path_type=Path)
-_COUNT = click.IntRange(min=0)
 _LOG_FORMATS = click.Choice(["auto", "json", "text"], case_sensitive=False)
 retention_option = setting(
     "RETENTION_DAYS",
@@ -134,7 +139,10 @@ def server_options(*, host: str) -> Callable[[Command], Command]:
             "MAX_CONCURRENCY", "Jobs that execute at once; the rest queue.", default=4, type=click.IntRange(1, 1024)
         ),
         setting("WORKERS", "Worker processes; further jobs share them.", default=8, type=click.IntRange(1, 1024)),
-        setting("MAX_HELD_JOBS", "Jobs that may wait for a person in memory.", default=MAX_HELD_JOBS, type=_COUNT),
+        _limit("MAX_QUEUED_JOBS", "Jobs that one crew may have queued; further starts get 429."),
+        _limit("MAX_HELD_JOBS", "Jobs that may wait for a person in memory; the oldest leave first.", least=0),
+        _limit("MAX_WORKER_GROWTH_MB", "A worker whose memory has grown by more is replaced."),
+        _limit("MAX_PRINTED_MB", "What one attempt at a job may print or log; the rest is dropped."),
         setting("AUTO_RESUME", "Resume a crashed job when that is provably safe.", default=True),
         retention_option,
         setting("LOG_FORMAT", "With auto, text on a terminal and JSON elsewhere.", default="auto", type=_LOG_FORMATS),
@@ -190,8 +198,8 @@ def read_settings(options: dict[str, Any], *, fallback_dir: Path | None, scratch
     if training_dir and training_dir.resolve() in (state_dir.resolve(), Path.cwd()):
         raise BadSetting("TRAINING_DIR", "must be a folder of its own, since callers name the files written there")
     return Settings(
-        **{name: options[name] for name in ("registry", "host", "port", "max_concurrency", "workers")},
-        **{name: options[name] for name in ("max_held_jobs",)},
+        **{name: options[name] for name in ("registry", "host", "port", "workers")},
+        **{name: value for name, value in options.items() if name.startswith("max_")},
         **{
             name: options[name]
             for name in ("auto_resume", "drain_seconds", "retention_days", "log_format", "state_file")

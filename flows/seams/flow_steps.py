@@ -21,6 +21,8 @@ from crewledger.flows.seams.patching import around, instead, require_private
 from crewledger.receipts.procedure import Procedure
 
 _CREWAI_ATTRIBUTES = {*PublicFlow.model_fields, *PublicFlow.__private_attributes__, "_flow_post_init_done"}
+# `Flow.ask` adds to this inside a step, so it is put back like the user's own attributes.
+_CREWAI_ATTRIBUTES.remove("_input_history")
 
 #: The Flow in whose race this code runs. CrewAI ignores the errors of all that a race sets off.
 _racing: ContextVar[Any] = ContextVar("crewledger_racing", default=None)

@@ -117,6 +117,17 @@ class States:
         )
         return [row["action_id"] for row in rows]
 
+    def held(self) -> list[str]:
+        return [row["action_id"] for row in self.database.read("SELECT action_id FROM jobs WHERE held IS NOT NULL")]
+
+    def has_queued(self, crew_id: str, count: int) -> bool:
+        """Whether the crew has so many queued jobs. The first look needs only the index, and is mostly enough."""
+        sql = "SELECT 1 FROM jobs WHERE phase = 'queued' {} LIMIT 1 OFFSET ?"
+        return bool(
+            self.database.read(sql.format(""), [count - 1])
+            and self.database.read(sql.format("AND crew_id || '' = ?"), [crew_id, count - 1])
+        )
+
     def in_doubt_of(self, receipt_id: str) -> list[str]:
         """The action ids of the jobs that list this effect as uncertain, or once did."""
         sql = "SELECT action_id FROM doubts JOIN jobs USING (state_id) WHERE receipt_id = ?"
@@ -251,8 +262,8 @@ def _save(
     reindex: bool = True,
 ) -> bool:
     """An attempt's progress changes no indexed column, and naming one would write that index's page again."""
-    columns = "status = ?, phase = ?, deadline = ?, answer_due = ?, prunable_since = ?, fence = ?, " if reindex else ""
-    values = (job.status, job.phase, job.deadline, answer_due(job), job.finished_at, job.fence) if reindex else ()
+    columns = "status = ?, phase = ?, deadline = ?, answer_due = ?, prunable_since = ?, fence = ?, held = ?, " * reindex
+    values = (job.status, job.phase, job.deadline, answer_due(job), job.finished_at, job.fence, job.held) * reindex
     if not transaction.execute(
         f"UPDATE jobs SET {columns}revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
         (*values, job.action_id, expected),

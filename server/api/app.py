@@ -23,6 +23,7 @@ from crewledger.receipts import (
 from crewledger.receipts.errors import StoreFull
 from crewledger.server.api.access import authenticate
 from crewledger.server.api.changes import Closing
+from crewledger.server.api.connections import mark_busy
 from crewledger.server.api.context import CONTEXT, Context
 from crewledger.server.api.messages import MAX_BODY_BYTES, Refused, reply
 from crewledger.server.api.routing import ROUTES
@@ -76,7 +77,9 @@ _STATUS: dict[type[Exception], int] = {
 
 
 def build_app(context: Context) -> web.Application:
-    app = web.Application(middlewares=[_explain_refusals, _hide_unknown_paths], client_max_size=MAX_BODY_BYTES + 1)
+    app = web.Application(
+        middlewares=[mark_busy, _explain_refusals, _hide_unknown_paths], client_max_size=MAX_BODY_BYTES + 1
+    )
     app[CONTEXT] = context
     app[ROUTES] = [route for group in _GROUPS for route in group.routes]
     # aiohttp would invite the body of an `Expect: 100-continue` request before the token has been checked.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ from crewledger.flows import wire
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_BODY_BYTES = 1_114_112
+#: How long a client has to send a body, once its head has been accepted.
+BODY_SECONDS = 30.0
 
 
 class Body(BaseModel):
@@ -45,10 +48,14 @@ async def read_body(request: web.Request, model: type[Model]) -> Model:
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     try:
-        raw = await request.read()
+        raw = await (request.read() if request.content.is_eof() else asyncio.wait_for(request.read(), BODY_SECONDS))
         value = json.loads(raw) if raw.strip() else {}
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
+    except asyncio.TimeoutError:  # noqa: UP041  (Python 3.10 has two classes of this name.)
+        raise Refused(
+            408, f"the body did not arrive within {BODY_SECONDS:g} seconds", {"Connection": "close"}
+        ) from None
     except RecursionError:
         raise Refused(422, f"the body is nested more than {wire.MAX_DEPTH} deep") from None
     except ValueError as error:

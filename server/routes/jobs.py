@@ -140,6 +140,7 @@ async def fork_job(request: web.Request, body: ForkBody) -> Job:
     """Start a new lineage that keeps a job's work before a step, or all of it."""
     context = request.app[CONTEXT]
     source = await _runnable(request)
+    await asyncio.to_thread(context.require_room, source.crew_id, body.action_id)
     return _queued(
         context, await asyncio.to_thread(context.jobs.fork, source.action_id, body.action_id, body.from_step)
     )

@@ -131,7 +131,12 @@ async def _admit(request: web.Request, wanted: Request) -> JobState:
     if who.crews is not None:
         require_own_operation(who, wanted.operation)
         await asyncio.to_thread(require_own_states, context.jobs, who, wanted)
-    job = await asyncio.to_thread(context.jobs.admit, wanted)
+
+    def admit() -> JobState:
+        context.require_room(wanted.crew_id, wanted.action_id)
+        return context.jobs.admit(wanted)
+
+    job = await asyncio.to_thread(admit)
     if job.phase == "queued":
         context.dispatcher.submit(job.action_id)
     return job

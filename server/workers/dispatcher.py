@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Self
@@ -21,6 +22,8 @@ from crewledger.server.workers.supervisor import Supervisor
 log = logging.getLogger("crewledger")
 
 _BACK_OFF_SECONDS = 1.0
+#: How often jobs that are held elsewhere are checked for a dead owner. Only their `held` field depends on it.
+_CHECK_HELD_SECONDS = 30.0
 
 
 class LocalDispatcher:
@@ -34,6 +37,7 @@ class LocalDispatcher:
         #: While the disk is full no attempt begins, since each would die and count against its job.
         self._stalled = False
         self._troubles: set[str] = set()
+        self._last_checked_held = float("-inf")
         supervisor.on_queued = self.submit
 
     async def __aenter__(self) -> Self:
@@ -145,6 +149,10 @@ class LocalDispatcher:
         changed += [job.action_id for job in jobs.decisions.catch_up()]
         changed += expire_questions(jobs)
         owned = {phase: jobs.states.in_phase(phase, crews) for phase in OWNED}
+        if time.monotonic() - self._last_checked_held > _CHECK_HELD_SECONDS:
+            self._last_checked_held = time.monotonic()
+            for action_id in set(jobs.states.held()) - ours:
+                self._try(partial(jobs.recover, action_id, auto_resume=self._settings.auto_resume))
         requeued = []
         for action_id in self._suspects([key for ids in owned.values() for key in ids if key not in ours]):
             job = self._try(partial(jobs.recover, action_id, auto_resume=self._settings.auto_resume))

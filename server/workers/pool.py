@@ -15,6 +15,7 @@ from typing import Any, Literal
 from crewledger.flows.errors import RegistryError
 from crewledger.server.settings import Settings
 from crewledger.server.workers.fork_server import processes
+from crewledger.server.workers.printing import Printing
 from crewledger.server.workers.reaper import Reaper
 from crewledger.server.workers.worker import kill_tree, work
 
@@ -59,6 +60,7 @@ class Worker:
         self.refusal = "a worker died while loading the registry"
         self.answered = asyncio.Event()
         self.pid: int | None = None
+        self.printing = Printing(settings.max_printed_mb)
         self._on_pid = on_pid
         self._doomed = False
         self._writer: asyncio.StreamWriter | None = None
@@ -86,8 +88,9 @@ class Worker:
         try:
             ours, theirs = socket.socketpair()
             with ours:
-                with theirs:
-                    process = processes.Process(target=work, args=(theirs, settings), name="crewledger-worker")
+                with theirs, self.printing.pipe_to(1) as stdout, self.printing.pipe_to(2) as stderr:
+                    arguments = (theirs, [stdout, stderr], settings)
+                    process = processes.Process(target=work, args=arguments, name="crewledger-worker")
                     await asyncio.to_thread(process.start)
                 self.pid = process.pid
                 self._on_pid()
@@ -106,6 +109,7 @@ class Worker:
                 self._writer.close()
                 process.join()
                 process.close()
+                await asyncio.to_thread(self.printing.finish)
         except (OSError, EOFError) as error:
             self.refusal = f"cannot start a worker: {error}"
         finally:
@@ -127,6 +131,10 @@ class Worker:
                 elif report == "refused":
                     self.refusal = subject
                     self.kill()
+                elif report == "spent":
+                    if not self.retired:
+                        log.info("a worker is replaced, as %s", subject)
+                    self.retire()
                 elif report in ("borrow", "give_back", "held", "woken"):
                     if assignment := self.assignments.get(subject):
                         assignment.on_slots(report)
@@ -153,6 +161,10 @@ class Worker:
             self._unsent.clear()
 
 
+def _load(worker: Worker) -> tuple[int, int]:
+    return sum(not assignment.held for assignment in worker.assignments.values()), len(worker.assignments)
+
+
 class Pool:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -174,11 +186,12 @@ class Pool:
     def assign(self, action_id: str, on_events: Callable[[], None]) -> Assignment:
         """A job has a worker to itself up to the limit on workers, and beyond that shares the least busy one."""
         usable = [worker for worker in self._workers if not worker.retired]
-        worker = min(usable, key=lambda worker: len(worker.assignments), default=None)
+        worker = min(usable, key=_load, default=None)
         if worker is None or (worker.assignments and len(usable) < self._settings.workers):
             worker = self._spawn()
         assignment = Assignment(worker, action_id, on_events)
         worker.assignments[assignment.ticket] = assignment
+        worker.printing.renew(action_id)
         assignment.order("run")
         return assignment
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
@@ -29,6 +30,7 @@ from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Control
 from crewledger.receipts import StoreError
 from crewledger.server.logs import configure_logging, current_action
 from crewledger.server.settings import PREFIX, Settings
+from crewledger.server.workers.leftovers import Baseline
 
 log = logging.getLogger("crewledger")
 
@@ -62,26 +64,41 @@ def open_jobs(settings: Settings) -> Jobs:
     return Jobs.open(settings.state_dir)
 
 
-def work(channel: socket.socket, settings: Settings) -> None:
+def work(channel: socket.socket, output: list[Connection], settings: Settings) -> None:
     os.setsid()
     channel.setblocking(True)
     channel.set_inheritable(False)
     # A handler, unlike an ignored signal, is not passed on to the programs that tools start.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=partial(_detach_child, channel))
+    own_log = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+    for descriptor, pipe in enumerate(output, 1):
+        with pipe:
+            os.dup2(pipe.fileno(), descriptor)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for secret in ("BEARER_TOKEN", "DATABASE_URL"):
         os.environ.pop(PREFIX + secret, None)
     os.environ[f"{PREFIX}STATE_DIR"] = str(settings.state_dir)
     os.environ[f"{PREFIX}TRAINING_DIR"] = str(settings.training_dir or "")
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    configure_logging(settings.log_format)
+    configure_logging(settings.log_format, own_log)
     _Worker(channel).serve(settings)
+
+
+def _detach_child(channel: socket.socket) -> None:
+    """A process that a job forks is no worker: it cannot speak to the server, and SIGTERM ends it."""
+    if (descriptor := channel.detach()) >= 0:
+        os.close(descriptor)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class _Worker:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
+        self._pid = os.getpid()
+        self._baseline: Baseline | None = None
         self._sending = threading.Lock()
         self._attempts: dict[int, Attempt] = {}
         self._orders: SimpleQueue[list[Any]] = SimpleQueue()
@@ -104,7 +121,10 @@ class _Worker:
             return
         self._send("ready", list(registry.entries))
         for order, ticket, action_id in iter(self._orders.get, None):
-            if order == "run":
+            if order == "run" and self._report_if_spent():
+                self._send("ended", ticket)
+            elif order == "run":
+                self._baseline = self._baseline or Baseline(settings.max_worker_growth_mb)
                 notify = partial(self._send, "events", ticket)
                 slots = Slots(1, partial(self._send, "borrow", ticket), partial(self._send, "give_back", ticket))
                 control = Control(disposable=True)
@@ -152,13 +172,23 @@ class _Worker:
             log.exception("job %r met a fault in crewledger", attempt.action_id)
         finally:
             del self._attempts[ticket]
+            self._report_if_spent()
             self._send(verdict, ticket)
+
+    def _report_if_spent(self) -> bool:
+        """A worker that its jobs have changed finishes those, and takes no more."""
+        if reason := self._baseline and self._baseline.difference():
+            self._send("spent", reason)
+        return bool(reason)
 
     def _report_stop(self, ticket: int, attempt: Attempt) -> None:
         if attempt.control.wait_until_stopped(GRACE_SECONDS) == "abandoned":
             self._send("abandoned", [ticket, attempt.owner])
 
     def _send(self, *message: Any) -> None:
+        # In a forked child the lock may be held by a thread that is not there.
+        if os.getpid() != self._pid:
+            return
         with self._sending, suppress(OSError):
             self._channel.sendall(json.dumps(message).encode() + b"\n")
 

@@ -1,0 +1,56 @@
+"""What jobs leave behind in a worker.
+
+A worker that has been changed is replaced, not repaired: a module that set a variable as it was imported would not set
+it again.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+
+import psutil
+
+_MEGABYTE = 1024 * 1024
+
+
+def _file(descriptor: int) -> object:
+    found = os.fstat(descriptor)
+    return found.st_dev, found.st_ino
+
+
+_SHARED: dict[str, Callable[[], object]] = {
+    "environment": os.environ.copy,
+    "working directory": os.getcwd,
+    "standard output": lambda: (sys.stdout, sys.stdout.closed, _file(1)),
+    "standard error": lambda: (sys.stderr, sys.stderr.closed, _file(2)),
+    "logging": lambda: (list(logging.root.handlers), logging.root.manager.disable),
+}
+
+
+class Baseline:
+    """This process as it is before its first job."""
+
+    def __init__(self, max_growth_mb: int) -> None:
+        self._process = psutil.Process()
+        self._max_growth_mb = max_growth_mb
+        self._memory = self._process.memory_info().rss
+        self._shared = {name: _look(read) for name, read in _SHARED.items()}
+
+    def difference(self) -> str | None:
+        """Why the process should take no further job, if it should not."""
+        for name, read in _SHARED.items():
+            if _look(read) != self._shared[name]:
+                return f"a job changed its {name}"
+        grown = (self._process.memory_info().rss - self._memory) // _MEGABYTE
+        return f"its memory has grown by {grown} MB" if grown > self._max_growth_mb else None
+
+
+def _look(read: Callable[[], object]) -> object:
+    try:
+        return read()
+    except (OSError, ValueError, AttributeError, KeyError, RuntimeError):
+        # It has been closed or deleted, or another thread is changing it.
+        return None
