@@ -13,6 +13,7 @@ from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownI
 from crewledger.flows.job import Event, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import checked_id
+from crewledger.flows.store import index
 from crewledger.flows.store.records import Record, write_records
 from crewledger.receipts import StoreError, audit
 from crewledger.receipts.db.database import Transaction
@@ -48,7 +49,7 @@ def give_feedback(jobs: Jobs, action_id: str, request_id: str | None, feedback: 
 def expire_questions(jobs: Jobs) -> list[str]:
     """Give None to each `Flow.ask` whose timeout has passed. Returns the action ids of those jobs."""
     now = time.time()
-    due = [row["action_id"] for row in jobs.database.read("SELECT action_id FROM jobs WHERE answer_due <= ?", [now])]
+    due = index.with_answer_due(jobs.database, now)
     for action_id in due:
         # One job that cannot be read must not hold up the others.
         with suppress(StoreError, UnknownId):

@@ -11,16 +11,17 @@ from typing import Any, Literal, Self
 
 from crewledger.flows import doubt, forks, origins
 from crewledger.flows.authority.decisions import Decisions
-from crewledger.flows.authority.pauses import Pauses, is_paused
 from crewledger.flows.authority.principal import current_actor
-from crewledger.flows.authority.tokens import Tokens
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.job import OWNED, Event, JobError, JobState, Stop
 from crewledger.flows.request import Request, checked_action_id, checked_note, require_one_of
 from crewledger.flows.store.directory import open_directory
 from crewledger.flows.store.events import StoredEvent, read_events, reopen_log
+from crewledger.flows.store.pauses import Pauses, is_paused
 from crewledger.flows.store.records import Record, read_records, write_records
 from crewledger.flows.store.states import States, note_copy
+from crewledger.flows.store.tasks import job_of_task
+from crewledger.flows.store.tokens import Tokens
 from crewledger.flows.upkeep.restore import hold_if_restored
 from crewledger.flows.waits import WAITING
 from crewledger.receipts import Ledger, Receipt, audit
@@ -43,12 +44,12 @@ class Jobs:
         return cls(*open_directory(directory))
 
     @classmethod
-    def connect(cls, database_url: str, directory: Path | None = None, *, vouch: bool = True) -> Self:
+    def connect(cls, database_url: str, directory: Path | None = None, *, renew_leases: bool = True) -> Self:
         """Both stores in PostgreSQL. A `directory` holds this node's locks."""
         require_cluster_extra("psycopg")
         from crewledger.flows.store.postgres import open_postgres
 
-        database, ledger = open_postgres(database_url, directory, vouch=vouch)
+        database, ledger = open_postgres(database_url, directory, renew_leases=renew_leases)
         hold_if_restored(jobs := cls(database, ledger), database)
         return jobs
 
@@ -283,7 +284,7 @@ class Jobs:
             self.states.get(job.action_id, to_continue=True)
             return None
         task_id = request.input["task_id"].strip()
-        source = self.states.get(origins.job_of_task(self.database, job.crew_id, task_id))
+        source = self.states.get(job_of_task(self.database, job.crew_id, task_id))
         self._settled_receipts(source)
         job.started_by = list(source.started_by)
         row = origins.origin_in(source, self.states.input(source), self.records(source), task_id).record().row(job.id)

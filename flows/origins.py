@@ -5,11 +5,10 @@ from __future__ import annotations
 import time
 from typing import Any, NamedTuple
 
-from crewledger.flows.errors import InvalidRequest, UnknownId
+from crewledger.flows.errors import InvalidRequest
 from crewledger.flows.job import JobState
 from crewledger.flows.store.records import Record, enclosing
 from crewledger.receipts import codec
-from crewledger.receipts.db.database import Database
 
 _KEY = "memo:origin#0"
 
@@ -27,26 +26,6 @@ class Origin(NamedTuple):
         now = time.time()
         body = {"result": codec.encode(self._asdict())}
         return Record(0, _KEY, "memo", "replay origin", 1, now, "returned", 0, now, body=body)
-
-
-def job_of_task(database: Database, crew_id: str, task_id: str) -> str:
-    """The action id of the job that ran this task. Forks share a task's id with the job that they kept it from."""
-    rows = database.read(
-        "SELECT action_id FROM journal JOIN jobs ON jobs.state_id = journal.state_id "
-        "WHERE kind = 'task' AND ref = ? AND crew_id = ? "
-        "AND started_at > COALESCE((SELECT time FROM output_resets WHERE crew_id = ?), 0) "
-        "ORDER BY jobs.state_id LIMIT 1",
-        (task_id, crew_id, crew_id),
-    )
-    if not rows:
-        raise UnknownId(f"crew {crew_id!r} has no stored task with the id {task_id!r}; task events carry the ids")
-    return str(rows[0]["action_id"])
-
-
-def forget_tasks(database: Database, crew_id: str) -> None:
-    """No task that this crew has begun so far can be replayed any more. Its jobs keep their journals."""
-    sql = "INSERT INTO output_resets VALUES (?, ?) ON CONFLICT (crew_id) DO UPDATE SET time = excluded.time"
-    database.write(lambda transaction: transaction.execute(sql, (crew_id, time.time())).rowcount)
 
 
 def origin_in(source: JobState, source_input: dict[str, Any], records: list[Record], task_id: str) -> Origin:

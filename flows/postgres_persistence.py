@@ -72,7 +72,7 @@ class PostgresFlowPersistence(FlowPersistence):
     def _write(self, flow_uuid: str, *statements: tuple[str, ...]) -> None:
         self._database().write(
             lambda transaction: [transaction.execute(sql, [flow_uuid, *rest]).rowcount for sql, *rest in statements],
-            turn=flow_uuid,
+            lock_key=flow_uuid,
         )
 
     def _database(self) -> PostgresDatabase:

@@ -26,6 +26,7 @@ from crewledger.flows.registry import Registry
 from crewledger.flows.replay.boundary import Observer
 from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN
 from crewledger.flows.request import Request, checked_id, checked_input
+from crewledger.flows.store import index
 from crewledger.flows.store.directory import DEFAULT_NAME
 from crewledger.flows.twins import raise_if_cancelled, twin
 from crewledger.flows.waits import MAX_HELD_JOBS
@@ -128,7 +129,7 @@ class Runtime:
         cursor = (
             None
             if before is None or before == ""
-            else self._jobs.states.index_entry(_trimmed(before, "before"))["state_id"]
+            else index.entry(self._jobs.database, _trimmed(before, "before"))["state_id"]
         )
         return jobs_page(self._jobs, status=status, phase=phase, crew_id=crew_id, cursor=cursor, limit=limit).jobs
 

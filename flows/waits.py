@@ -10,9 +10,10 @@ from datetime import datetime
 from typing import Any
 
 from crewledger.flows import wire
-from crewledger.flows.authority.pauses import is_paused
 from crewledger.flows.job import Event, JobState, Phase
 from crewledger.flows.output import MAX_EVENT_BYTES
+from crewledger.flows.store.pauses import is_paused
+from crewledger.flows.store.records import allow_repeat_of_format_1
 from crewledger.receipts.db.database import Transaction
 
 WAITING = ("awaiting_approval", "awaiting_feedback")
@@ -90,6 +91,5 @@ def take_up(job: JobState, transaction: Transaction) -> list[Event]:
         return []
     job.phase = "queued"
     # Format 1 has no record of contact, and its rule was that code which was left in order to wait is entered again.
-    sql = "UPDATE journal SET repeatable = 1 WHERE state_id = ? AND status = 'started' AND format = 1"
-    transaction.execute(sql, [job.id])
+    allow_repeat_of_format_1(transaction, job.id)
     return [Event("queued", {"status": job.status, "operation": job.operation})]

@@ -1,4 +1,4 @@
-"""Why a gated effect cannot happen without a person's word, or twice on one word.
+"""Why a gated effect cannot happen without an approval, or twice on one approval.
 
 An approval is asked for one payload of one operation of one job. Approving gives it a nonce, and the transaction that
 records the effect's intent takes that nonce away. Each of those moves is one guarded statement.
@@ -128,7 +128,7 @@ class Approvals:
 
         self.database.write(write)
 
-    def mark_heard(self, approval: Approval) -> None:
+    def mark_delivered(self, approval: Approval) -> None:
         """Its job has been told of the outcome."""
         sql = "UPDATE approvals SET unheard = 0 WHERE approval_id = ?"
         self.database.write(lambda transaction: transaction.execute(sql, [approval.approval_id]).rowcount)
@@ -162,7 +162,8 @@ class Approvals:
         """Those that are stored as pending, or as approved and not yet spent."""
         return self._select(f"WHERE {_OPEN} AND expires_at <= ?", [expired_by])
 
-    def unheard(self) -> list[Approval]:
+    def undelivered(self) -> list[Approval]:
+        """Those whose outcome has yet to be passed on to their job."""
         return self._select("WHERE unheard = 1", [])
 
     def _select(self, clause: str, values: list[Any]) -> list[Approval]:

@@ -147,7 +147,7 @@ def perform_claimed(
         began = True
         result = yield from intent.perform()
     except BaseException as error:
-        # That a repeat did nothing says nothing about the first try.
+        # A repeat that was not applied does not prove that the first try was not.
         nothing_happened = not in_doubt and (
             isinstance(error, NotApplied) or not began or intent.changed_nothing(error)
         )

@@ -50,7 +50,7 @@ LEDGER_FILE = "effect-receipts.sqlite3"
 MEMBER_FILE = "postgresql-store-id"
 _LONGEST_PAUSE = 0.05
 _AFTER_ALL_RECEIPTS = "z"
-# Each is spelled as its index is.
+# The condition for each status, spelled as in its partial index so that the database uses that index.
 _STORED_AS: dict[str | None, str] = {
     None: "1 = 1",
     "applied": "status = 'applied'",
@@ -181,8 +181,12 @@ class Ledger:
             "INSERT INTO fences (state_id, fence) VALUES (?, ?) "
             "ON CONFLICT (state_id) DO UPDATE SET fence = excluded.fence WHERE fences.fence < excluded.fence",
             (state_id, fence),
-            turn=state_id,
+            lock_key=state_id,
         )
+
+    def clear_fences(self) -> None:
+        """Only for a copy of the ledger, in which no attempt can be alive."""
+        self._change("DELETE FROM fences", ())
 
     def close(self) -> None:
         self.database.close()
@@ -241,7 +245,7 @@ class Ledger:
         return receipt
 
     def _look_without_claiming(self, intent: Intent, seen: Receipt, owner: str) -> Procedure[Receipt]:
-        """The owner is only presumed gone, and may yet perform the effect. So a "yes" counts, and a "no" does not."""
+        """A silent owner may still perform the effect. So accept "applied" from `reconcile`, but not "not applied"."""
         if not intent.reconcile:
             raise OutcomeUncertain(seen)
         try:
@@ -262,9 +266,9 @@ class Ledger:
         reusable = False
         try:
             record = partial(record_intent, intent=intent, payload_hash=payload_hash, seen=seen, owner=owner.token)
-            # The job's turn, which raising its fence takes too.
-            turn = intent.origin.state_id if intent.origin else intent.operation_id
-            claim = yield from blocking(partial(self.database.write, record, turn=turn))
+            # Take the same lock as `raise_fence`, so that the two cannot race.
+            lock_key = intent.origin.state_id if intent.origin else intent.operation_id
+            claim = yield from blocking(partial(self.database.write, record, lock_key=lock_key))
             if claim is None:
                 reusable = True
                 return None
@@ -292,12 +296,14 @@ class Ledger:
                 *(verdict.status, verdict.result_json, storable(verdict.unstorable), storable(verdict.error)),
                 *(verdict.writes_json, verdict.updated_at, verdict.receipt_id, owner),
             ),
-            turn=verdict.receipt_id,
+            lock_key=verdict.receipt_id,
         ):
             raise OutcomeUncertain(verdict)
 
-    def _change(self, sql: str, values: tuple[Any, ...], *, turn: str | None = None) -> bool:
-        return self.database.write(lambda transaction: transaction.execute(sql, values).rowcount == 1, turn=turn)
+    def _change(self, sql: str, values: tuple[Any, ...], *, lock_key: str | None = None) -> bool:
+        return self.database.write(
+            lambda transaction: transaction.execute(sql, values).rowcount == 1, lock_key=lock_key
+        )
 
     def _select(self, clause: str, values: list[Any]) -> list[Receipt]:
         return [self._as_it_stands(row) for row in self.database.read(f"SELECT * FROM receipts {clause}", values)]

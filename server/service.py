@@ -16,7 +16,7 @@ from aiohttp import web
 
 from crewledger.flows.errors import Conflict, RegistryError
 from crewledger.flows.jobs import Jobs
-from crewledger.flows.upkeep.takeover import import_journal
+from crewledger.flows.upkeep.legacy_import import import_journal
 from crewledger.receipts.db.files import open_private
 from crewledger.server.api.app import build_app
 from crewledger.server.api.changes import Changes

@@ -1,6 +1,6 @@
 """Approvals as people meet them, and the carrying of each outcome to its job.
 
-An outcome is written in the ledger first, marked unheard, and the job is changed after. `catch_up` finishes that
+An outcome is written in the ledger first, marked undelivered, and the job is changed after. `catch_up` finishes that
 after a crash between the two, or when the job was still executing, and it notices expiry.
 """
 
@@ -131,7 +131,7 @@ class Decisions:
         for approval in self._approvals.unspent(expired_by=time.time()):
             with suppress(StoreError):
                 self._approvals.lapse(approval, "withdrawn" if self._is_moot(approval) else "expired", SYSTEM)
-        for approval in self._approvals.unheard():
+        for approval in self._approvals.undelivered():
             # One job that cannot be read must not hold up the others.
             with suppress(StoreError):
                 changed.append(self._deliver(approval))
@@ -161,7 +161,7 @@ class Decisions:
             return None
         if job and job.phase == "rejected":
             self.withdraw_all(job)
-        self._approvals.mark_heard(approval)
+        self._approvals.mark_delivered(approval)
         return job if changed else None
 
     def _end_held(self, seen: JobState, approval: Approval) -> JobState:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from crewledger.flows.errors import Refusal
 from crewledger.flows.replay.control import review
-from crewledger.receipts.db.database import Database
+from crewledger.receipts.db.database import Database, set_meta_once
 from crewledger.receipts.db.files import sync_to_disk
 from crewledger.receipts.db.sqlite import SQLiteDatabase
 
@@ -38,9 +38,7 @@ def require_shared(database: Database, purpose: str, folder: Path, *, claim: boo
         return
     name = f"folder: {purpose}"
     if claim and name not in database.meta():
-        sql = "INSERT INTO meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO NOTHING"
-        row = (name, _id_of(folder))
-        database.write(lambda transaction: transaction.execute(sql, row).rowcount, turn=name)
+        set_meta_once(database, name, _id_of(folder))
     if (wanted := database.meta().get(name)) and wanted != _id_of(folder):
         raise UnsharedFolder(
             f"this node's {purpose} is not the one that the cluster has used; put that on storage which every node "

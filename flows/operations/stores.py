@@ -13,10 +13,10 @@ from crewledger.flows.errors import Conflict
 from crewledger.flows.folders.crew_storage import folder_of
 from crewledger.flows.folders.shared_folders import STORAGE, stop_unless_shared
 from crewledger.flows.operations.work import Work
-from crewledger.flows.origins import forget_tasks
 from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.seams.knowledge import erase_knowledge
 from crewledger.flows.seams.lazy_memory import memories_of
+from crewledger.flows.store.tasks import forget_tasks
 
 
 def knowledge_query(work: Work) -> dict[str, Any]:

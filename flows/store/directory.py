@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from crewledger.receipts import IncompatibleStore, Ledger, StoreError
-from crewledger.receipts.db.database import Database
+from crewledger.receipts.db.database import Database, set_meta_once
 from crewledger.receipts.db.files import open_private, sync_to_disk
 from crewledger.receipts.db.migrator import load_schema
 from crewledger.receipts.db.sqlite import SQLiteDatabase
@@ -81,6 +81,5 @@ def open_pair(state: Database, receipts: Database) -> tuple[Database, Ledger]:
     ledger = Ledger(receipts)
     SCHEMA.open(state, ledger.store_id)
     if not paired:
-        mark = "INSERT INTO meta (name, value) VALUES ('paired', 'yes') ON CONFLICT (name) DO NOTHING"
-        receipts.write(lambda transaction: transaction.execute(mark).rowcount)
+        set_meta_once(receipts, "paired", "yes")
     return state, ledger

@@ -19,13 +19,15 @@ from crewledger.receipts.db.postgres.database import PostgresDatabase, ledger_da
 STATE_SCHEMA = "crewledger_state"
 #: In the ledger's `meta` once a state directory has been copied in whole.
 MIGRATED = "migrated"
-#: The URLs that this process has opened. A worker's is kept out of its environment, which tools inherit.
+#: The URLs that this process has opened. A worker's environment holds none, because tools inherit it.
 opened_urls: list[str] = []
 
 
-def open_postgres(url: str, directory: Path | None, *, vouch: bool = True) -> tuple[PostgresDatabase, Ledger]:
+def open_postgres(url: str, directory: Path | None, *, renew_leases: bool = True) -> tuple[PostgresDatabase, Ledger]:
     """With a `directory`, that folder holds this node's locks and is tied to this store for good."""
-    receipts = ledger_database(url, directory and private_directory(directory, "state directory") / "node", vouch=vouch)
+    receipts = ledger_database(
+        url, directory and private_directory(directory, "state directory") / "node", renew_leases=renew_leases
+    )
     state = receipts.beside(STATE_SCHEMA)
     try:
         if directory:

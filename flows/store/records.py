@@ -109,6 +109,12 @@ def count_replays(transaction: Transaction, state_id: str, began: Iterable[int])
         transaction.executemany(sql, rows)
 
 
+def allow_repeat_of_format_1(transaction: Transaction, state_id: str) -> None:
+    """Mark a job's unfinished records of format 1 as safe to run again."""
+    sql = "UPDATE journal SET repeatable = 1 WHERE state_id = ? AND status = 'started' AND format = 1"
+    transaction.execute(sql, [state_id])
+
+
 def read_records(database: Database, state_id: str) -> list[Record]:
     return [
         _record(row) for row in database.read("SELECT * FROM journal WHERE state_id = ? ORDER BY began", [state_id])

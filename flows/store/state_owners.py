@@ -14,6 +14,6 @@ def claim_state(database: Database, store: str, state_id: str, crew_id: str) -> 
     """Whether the state is this crew's, as it becomes if it was nobody's. The id may name a person, so it is hashed."""
     key = hashlib.sha256(ascii((store, state_id)).encode()).hexdigest()
     if not (rows := database.read(_OWNER, [key])):
-        database.write(lambda transaction: transaction.execute(_CLAIM, (key, crew_id)).rowcount, turn=key)
+        database.write(lambda transaction: transaction.execute(_CLAIM, (key, crew_id)).rowcount, lock_key=key)
         rows = database.read(_OWNER, [key])
     return bool(rows[0]["crew_id"] == crew_id)

@@ -17,7 +17,7 @@ from crewledger.flows.store.events import append_events
 from crewledger.flows.store.state_json import brief_json, checked_json, parse, parse_for_listing
 from crewledger.flows.waits import answer_due
 from crewledger.receipts import audit
-from crewledger.receipts.db.database import Database, Row, Transaction, storable, where
+from crewledger.receipts.db.database import Database, Transaction, storable, where
 from crewledger.receipts.errors import Fenced
 
 #: Changes a job in place and returns the events that say so, or None to leave it as it is.
@@ -62,13 +62,6 @@ class States:
         """The crew of a job, archived or not. None if there is no such job."""
         rows = self.database.read(f"SELECT crew_id FROM jobs WHERE {column} = ?", [value]) if _storable(value) else []
         return str(rows[0]["crew_id"]) if rows else None
-
-    def index_entry(self, any_id: str) -> Row:
-        """A job's row in `jobs`, by action id or state id. An archived or damaged job has one too."""
-        for column in ("action_id", "state_id"):
-            if rows := self.database.read(f"SELECT * FROM jobs WHERE {column} = ?", [storable(any_id)]):
-                return rows[0]
-        raise UnknownId(f"no job has the action id or state id {any_id[:300]!r}")
 
     def is_running(self, state_id: str) -> bool:
         return bool(self.database.read("SELECT 1 FROM jobs WHERE state_id = ? AND status = 'running'", [state_id]))
@@ -173,7 +166,7 @@ class States:
                 also(transaction)
             return job
 
-        return self.database.write(write, turn=job.action_id)
+        return self.database.write(write, lock_key=job.action_id)
 
     def change(self, action_id: str, step: str, transition: Transition) -> JobState:
         """Apply a transition to the job as it stands, and return the job as it then is."""
@@ -192,7 +185,7 @@ class States:
 
         while True:
             try:
-                return self.database.write(write, turn=action_id)
+                return self.database.write(write, lock_key=action_id)
             except _Overtaken:
                 continue
 
@@ -214,7 +207,7 @@ class States:
             count_change(transaction, job, step, events, counts)
             also(transaction)
 
-        self.database.write(write, turn=job.action_id)
+        self.database.write(write, lock_key=job.action_id)
 
     def archive(self, action_id: str) -> None:
         """Delete all of a finished job but the tombstone that keeps its id from running again."""

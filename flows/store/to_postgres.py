@@ -21,7 +21,7 @@ from crewledger.flows.store.postgres import MIGRATED, open_postgres, require_mem
 from crewledger.receipts import IncompatibleStore, StoreError
 from crewledger.receipts.db.postgres import dialect
 from crewledger.receipts.db.postgres.connections import Connection
-from crewledger.receipts.db.postgres.database import LEDGER_SCHEMA, PostgresDatabase, take_turn
+from crewledger.receipts.db.postgres.database import LEDGER_SCHEMA, PostgresDatabase, lock_statements
 from crewledger.receipts.db.sqlite import SQLiteDatabase
 
 
@@ -38,7 +38,7 @@ def migrate(directory: Path, url: str) -> dict[str, int] | None:
         def copy(connection: Connection) -> dict[str, int] | None:
             with connection.transaction():
                 connection.execute("SET LOCAL idle_in_transaction_session_timeout = '10min'")
-                connection.execute(take_turn(target.schema, None).encode(), prepare=False)
+                connection.execute(lock_statements(target.schema, None).encode(), prepare=False)
                 if (directory / MEMBER_FILE).exists() and MIGRATED in ledger.database.meta():
                     return None
                 counts = {
@@ -87,7 +87,7 @@ def _hold_still(directory: Path, cleanup: ExitStack) -> list[sqlite3.Connection]
 def _copy_schema(
     source: sqlite3.Connection, connection: Connection, schema: str, target: PostgresDatabase
 ) -> dict[str, int]:
-    connection.execute(f"{take_turn(schema, None)}; SET LOCAL search_path = {schema}".encode(), prepare=False)
+    connection.execute(f"{lock_statements(schema, None)}; SET LOCAL search_path = {schema}".encode(), prepare=False)
     for row in source.execute("SELECT name, value FROM meta"):
         connection.execute("INSERT INTO meta VALUES (%s, %s) ON CONFLICT DO NOTHING", row)
     tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%' AND name <> 'meta'"

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from crewledger.flows.errors import Conflict
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.store import index
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.flows.upkeep.restore import Unfinished
 from crewledger.receipts import StoreError
@@ -83,12 +84,13 @@ def _copy(jobs: Jobs, folder: Path) -> Backup:
     jobs.database.copy_to(folder / STATE_FILE)
     jobs.ledger.database.copy_to(folder / LEDGER_FILE)
     with closing(Jobs.open(folder)) as copy:
-        [count] = copy.database.read("SELECT COUNT(*) AS jobs FROM jobs")
         unfinished = Unfinished.of(copy)
         unfinished.hold_for_review(copy, f"a backup of {taken_at:%Y-%m-%d %H:%M:%S} UTC")
         # The ledger is the newer copy, and its fences could refuse every later attempt. No attempt is alive in a copy.
-        copy.ledger.database.write(lambda transaction: transaction.execute("DELETE FROM fences").rowcount)
-        return Backup(taken_at=taken_at, jobs=count["jobs"], unfinished=[job.action_id for job in unfinished.jobs])
+        copy.ledger.clear_fences()
+        return Backup(
+            taken_at=taken_at, jobs=index.count(copy.database), unfinished=[job.action_id for job in unfinished.jobs]
+        )
 
 
 @contextmanager

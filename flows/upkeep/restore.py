@@ -1,4 +1,4 @@
-"""A store that was restored. Its original went on working, so no unfinished job is known to be where it stands."""
+"""Holding the unfinished jobs of a restored store for review, since the original may have gone on with them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 from crewledger.flows import doubt
 from crewledger.flows.authority.principal import SYSTEM
 from crewledger.flows.job import Event, JobError, JobState
+from crewledger.flows.store import index
 from crewledger.flows.store.state_json import DamagedState
 from crewledger.receipts.approvals import Approval
 from crewledger.receipts.db.database import Transaction
@@ -29,12 +30,11 @@ class Unfinished:
 
     @classmethod
     def of(cls, copy: Jobs) -> Self:
-        rows = copy.database.read("SELECT action_id FROM jobs WHERE status = 'running' ORDER BY state_id")
         jobs = []
-        for row in rows:
+        for action_id in index.running(copy.database):
             # A job that cannot be read cannot run either.
             with suppress(DamagedState):
-                jobs.append(copy.states.get(row["action_id"]))
+                jobs.append(copy.states.get(action_id))
         return cls(jobs, copy.ledger.approvals.unspent())
 
     def hold_for_review(self, copy: Jobs, source: str) -> None:
@@ -62,7 +62,7 @@ class Unfinished:
 
 
 def hold_if_restored(jobs: Jobs, database: PostgresDatabase) -> None:
-    """Nobody prepares a dump as `back_up` does its copy, so whoever opens a restored one first does that."""
+    """`back_up` holds the jobs in its own copy. For a PostgreSQL dump, the first process that opens it does so."""
     if not database.has_moved():
         return
     unfinished = Unfinished.of(jobs)

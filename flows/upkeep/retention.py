@@ -1,4 +1,4 @@
-"""Taking the content out of finished jobs: by age, or on request and for good. What prevents a repeat always stays."""
+"""Pruning and erasing finished jobs. Their ids, hashes and outcomes always stay, since those prevent a repeat."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from crewledger.flows.authority.principal import current_actor
 from crewledger.flows.errors import Conflict, UnknownId
 from crewledger.flows.job import Event, JobState, Removal
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.store import index
 from crewledger.flows.store.states import delete_content
 from crewledger.receipts import Receipt, StoreError, audit
 from crewledger.receipts.db.database import Row, Transaction
@@ -51,20 +52,20 @@ def prune(jobs: Jobs, days: float, stopped: Callable[[], bool] = lambda: False) 
     """Take the content out of the jobs that ended more than `days` ago. Returns how many there were."""
     cutoff = time.time() - days * 86_400
     pruned, place = 0, (0.0, "")
-    while not stopped() and (rows := _ended_before(jobs, cutoff, place)):
+    while not stopped() and (rows := index.prunable(jobs.database, cutoff, place, _JOBS_AT_A_TIME)):
         place = rows[-1]["prunable_since"], rows[-1]["state_id"]
         state_ids = [row["state_id"] for row in rows if not stopped() and _prune_job(jobs, row, cutoff)]
         jobs.ledger.forget(state_ids, "pruned", business_receipts=False)
         jobs.ledger.approvals.forget(state_ids)
         # Last, so that a crash before this leaves the rest to the next pass.
-        _mark_pruned(jobs, state_ids)
+        index.mark_pruned(jobs.database, state_ids)
         pruned += len(state_ids)
     return pruned
 
 
 def erase(jobs: Jobs, job_id: str) -> Erased:
     """Remove the content of a job and of its forks from both databases, and from the space that they have freed."""
-    job = jobs.states.index_entry(job_id.strip())
+    job = index.entry(jobs.database, job_id.strip())
     for member in _with_forks(jobs, job):
         _require_settled(jobs, member)
     family = []
@@ -85,19 +86,6 @@ def erase(jobs: Jobs, job_id: str) -> Erased:
         database.scrub()
     forks = [member["action_id"] for member in family[1:]]
     return Erased(action_id=job["action_id"], forks=forks, forked_from=job["forked_from"])
-
-
-def _ended_before(jobs: Jobs, cutoff: float, after: tuple[float, str]) -> list[Row]:
-    return jobs.database.read(
-        "SELECT * FROM jobs WHERE prunable_since < ? AND (prunable_since, state_id) > (?, ?) "
-        "AND phase <> 'needs_review' ORDER BY prunable_since, state_id LIMIT ?",
-        [cutoff, *after, _JOBS_AT_A_TIME],
-    )
-
-
-def _mark_pruned(jobs: Jobs, state_ids: list[str]) -> None:
-    sql = "UPDATE jobs SET prunable_since = NULL WHERE state_id = ?"
-    jobs.database.write(lambda transaction: transaction.executemany(sql, [(state_id,) for state_id in state_ids]))
 
 
 def _prune_job(jobs: Jobs, row: Row, cutoff: float) -> bool:
@@ -134,12 +122,11 @@ def _empty(job: JobState, transaction: Transaction, how: Removal) -> Sequence[Ev
 
 
 def _with_forks(jobs: Jobs, job: Row) -> Iterator[Row]:
-    """A job's forks are looked up after it is yielded. One that was emptied by then can have gained no more."""
+    """Look up a job's forks only after yielding it. Once the caller has emptied a job, it can gain no new fork."""
     family = [job]
     for member in family:
         yield member
-        sql = "SELECT * FROM jobs WHERE forked_from = ? ORDER BY state_id"
-        family += jobs.database.read(sql, [member["action_id"]])
+        family += index.forks_of(jobs.database, member["action_id"])
 
 
 def _unresolved(jobs: Jobs, row: Row) -> list[Receipt]:

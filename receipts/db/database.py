@@ -45,10 +45,10 @@ class Database(Protocol):
 
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
 
-    def write(self, work: Callable[[Transaction], T], *, turn: str | None = None) -> T:
+    def write(self, work: Callable[[Transaction], T], *, lock_key: str | None = None) -> T:
         """Run `work` atomically, perhaps on another thread or more than once, and return once it is synced to disk.
 
-        No other write overlaps it, except that two which name different turns may run side by side.
+        No other write overlaps it, except that two with different lock keys may run side by side.
         """
 
     def meta(self) -> dict[str, str]:
@@ -70,6 +70,12 @@ class Database(Protocol):
         """Write a new file that holds the database as it stood at one instant. Writers are not held up."""
 
     def close(self) -> None: ...
+
+
+def set_meta_once(database: Database, name: str, value: str) -> None:
+    """Add a row to the `meta` table, unless it has one of that name."""
+    sql = "INSERT INTO meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO NOTHING"
+    database.write(lambda transaction: transaction.execute(sql, (name, value)).rowcount, lock_key=name)
 
 
 def is_url(place: object) -> bool:

@@ -108,7 +108,7 @@ class SQLiteDatabase:
         with self._connection() as connection:
             return connection.execute(sql, parameters).fetchall()
 
-    def write(self, work: Callable[[Transaction], T], *, turn: str | None = None) -> T:
+    def write(self, work: Callable[[Transaction], T], *, lock_key: str | None = None) -> T:
         """Writes that arrive while another is being synced go into one transaction, and share the next sync."""
         write = _Write(work)
         with self._committed:

@@ -11,10 +11,10 @@ from contextlib import suppress
 from aiohttp import web
 
 from crewledger.flows.authority.principal import ANONYMOUS, BEARER, Principal, Role
-from crewledger.flows.authority.tokens import PREFIX
 from crewledger.flows.errors import UnknownId
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
+from crewledger.flows.store.tokens import PREFIX
 from crewledger.server.api.context import CONTEXT
 from crewledger.server.api.messages import Refused
 

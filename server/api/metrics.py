@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.store import index
 from crewledger.flows.store.counters import BUCKETS, read_counters
 
 _OPEN_PHASES = ("queued", "executing", "awaiting_approval", "awaiting_feedback", "cancelling", "needs_review")
@@ -37,12 +38,7 @@ class StoreCollector(Collector):
         yield from self._totals()
 
     def _open_work(self) -> Iterator[Metric]:
-        rows = self._jobs.database.read(
-            "SELECT crew_id, phase, COUNT(*) AS jobs, MIN(timestamp) AS since FROM jobs "
-            f"JOIN flow_states ON flow_uuid = state_id WHERE phase IN ({', '.join('?' * len(_OPEN_PHASES))}) "
-            "GROUP BY crew_id, phase",
-            _OPEN_PHASES,
-        )
+        rows = index.count_by_phase(self._jobs.database, _OPEN_PHASES)
         counts = {(row["crew_id"], row["phase"]): row["jobs"] for row in rows}
         since = {row["crew_id"]: datetime.fromisoformat(row["since"]) for row in rows if row["phase"] == "queued"}
         depth = GaugeMetricFamily("crewledger_queue_depth", "Jobs that wait for a slot.", labels=["crew"])

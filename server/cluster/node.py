@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, cast
 
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.store import index
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import require_cluster_extra
 from crewledger.receipts.db.postgres.database import PostgresDatabase
@@ -44,7 +45,7 @@ class Node:
         self._databases[0].connections.patience = _REQUEST_PATIENCE
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_STORE_THREADS, "crewledger-store"))
         dispatcher = await self._dispatcher()
-        cast(NodeOwners, self._jobs.database.owners).keep_vouching()
+        cast(NodeOwners, self._jobs.database.owners).keep_renewing()
         duties = [asyncio.create_task(duty) for duty in (self._keep_following(), self._keep_tidy())]
         try:
             yield dispatcher
@@ -87,8 +88,7 @@ class Node:
             if not (action_ids := list({*self._changes.watched(), *self._supervisor.running})):
                 continue
             with suppress(StoreError):
-                sql = "SELECT action_id, revision, status, phase FROM jobs WHERE action_id = ANY(?)"
-                rows = await asyncio.to_thread(self._jobs.database.read, sql, [action_ids])
+                rows = await asyncio.to_thread(index.revisions, self._jobs.database, action_ids)
                 before, seen = seen, {row["action_id"]: (row["revision"], row["phase"]) for row in rows}
                 for row in rows:
                     revision, phase = before.get(row["action_id"], (None, None))

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from aiohttp import web
 from pydantic import BaseModel
 
-from crewledger.flows.authority.pauses import Pause
 from crewledger.flows.errors import UnknownId
+from crewledger.flows.store.pauses import Pause
 from crewledger.server.api.access import principal
 from crewledger.server.api.context import CONTEXT
 from crewledger.server.api.messages import Body, Query, Refused

@@ -59,8 +59,8 @@ def _kill_group(pid: int) -> None:
 
 def open_jobs(settings: Settings) -> Jobs:
     if settings.database_url:
-        # The server's process vouches for its workers, where no tool can hold up the renewal.
-        return Jobs.connect(settings.database_url, settings.state_dir, vouch=False)
+        # The server's process renews its workers' leases, where no tool can delay that.
+        return Jobs.connect(settings.database_url, settings.state_dir, renew_leases=False)
     return Jobs.open(settings.state_dir)
 
 

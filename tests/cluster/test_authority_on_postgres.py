@@ -30,9 +30,9 @@ def test_tokens_approvals_pauses_and_the_trail(postgres, tmp_path):
         assert jobs.tokens.holder(jobs.tokens.create("finance", ["approver"], ["it"]).encode()).crews == ("it",)
         runtime.start("it", action_id="job")
         [approval] = jobs.decisions.page(crews=("it",)).approvals
+        runtime.pause()
         with ThreadPoolExecutor(8) as pool:
             [winner] = filter(None, pool.map(approve, "abcdefgh"))
-        runtime.pause()
         assert runtime.resume("job").phase == "queued"
         runtime.unpause()
         assert (runtime.resume("job").phase, paid) == ("needs_review", ["ann"])

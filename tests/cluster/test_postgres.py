@@ -113,7 +113,7 @@ def not_found(_):
 @pytest.fixture
 def silent(connect, tmp_path):
     """An effect in flight on a node that has stopped renewing its owners. Calling this lets the effect return."""
-    ledger, began, go_on = connect(tmp_path / "silent", vouch=False).ledger, threading.Event(), threading.Event()
+    ledger, began, go_on = connect(tmp_path / "silent", renew_leases=False).ledger, threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
         late = pool.submit(ledger.apply_once, "pay", {}, lambda _: (began.set(), go_on.wait()) and "late")
         began.wait()
@@ -141,15 +141,15 @@ def test_a_yes_settles_the_effect_of_a_silent_owner_for_good(connect, silent):
 
 
 def test_only_its_own_node_can_declare_an_owner_dead(connect, tmp_path):
-    owners = connect(tmp_path / "node", vouch=False).database.owners
+    owners = connect(tmp_path / "node", renew_leases=False).database.owners
     owner = owners.take()
     shutil.copytree(tmp_path / "node", tmp_path / "clone")
     clone, elsewhere = connect(tmp_path / "clone").database.owners, connect().database.owners
-    clone.vouch()
+    clone.renew_leases()
     assert not clone.dead(owner.token)
     owner.end()
     assert not elsewhere.dead(owner.token)
-    owners.vouch()
+    owners.renew_leases()
     assert elsewhere.dead(owner.token)
 
 

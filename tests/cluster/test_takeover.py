@@ -17,7 +17,7 @@ from crewledger.flows import Runtime, doubt
 from crewledger.flows.errors import Conflict
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
-from crewledger.receipts.db.postgres import home
+from crewledger.receipts.db.postgres import node_identity
 from crewledger.receipts.db.postgres.owners import LEASE_SECONDS
 from crewledger.receipts.errors import Fenced
 from crewledger.receipts.intents import Intent
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.cluster
 @pytest.fixture
 def silent(connect, tmp_path):
     """A job as its attempt holds it, on a node that renews nothing, and that node's store."""
-    jobs = connect(tmp_path / "silent", vouch=False)
+    jobs = connect(tmp_path / "silent", renew_leases=False)
     jobs.admit(Request("crew", "job", {}))
     owner = jobs.database.owners.take()
     job, elsewhere = jobs.claim("job", owner.token), connect().database.owners
@@ -85,12 +85,12 @@ def test_no_cancel_is_confirmed_while_a_silent_node_may_be_running_a_tool(url, s
     ids=["clone", "reboot", "container"],
 )
 def test_a_clone_of_a_disk_cannot_declare_the_owners_of_its_source_dead(connect, tmp_path, monkeypatch, machine, dead):
-    monkeypatch.setattr(home, "machine", lambda: ("a", "1"))
-    owner = connect(tmp_path / "node", vouch=False).database.owners.take()
+    monkeypatch.setattr(node_identity, "machine", lambda: ("a", "1"))
+    owner = connect(tmp_path / "node", renew_leases=False).database.owners.take()
     owner.end()
-    monkeypatch.setattr(home, "machine", lambda: machine)
-    owners = connect(tmp_path / "node", vouch=False).database.owners
-    owners.vouch()
+    monkeypatch.setattr(node_identity, "machine", lambda: machine)
+    owners = connect(tmp_path / "node", renew_leases=False).database.owners
+    owners.renew_leases()
     assert owners.dead(owner.token) is dead
 
 
@@ -110,9 +110,9 @@ sys.exit(owners.dead(owner.token))
 
 def test_a_stall_of_the_database_takes_nothing_from_a_live_owner(postgres, connect, tmp_path):
     # This node's renewal is the last to get through after the stall.
-    slow, watching = connect(tmp_path / "slow", vouch=False).database.owners, connect().database.owners
+    slow, watching = connect(tmp_path / "slow", renew_leases=False).database.owners, connect().database.owners
     owner = slow.take()
-    watching.keep_vouching()
+    watching.keep_renewing()
     assert watching.alive(owner.token)
     with frozen(psutil.Process(postgres.pid)):
         time.sleep(LEASE_SECONDS + 0.5)
@@ -143,5 +143,5 @@ def test_temporal_is_not_told_the_text_of_a_fault(connect, monkeypatch):
 
 
 def test_a_nodes_folder_is_locked_against_cleaners(tmp_path):
-    node = home.Home(tmp_path)
+    node = node_identity.NodeIdentity(tmp_path)
     assert subprocess.run(["flock", "--nonblock", tmp_path, "true"]).returncode == 1 and node.identity

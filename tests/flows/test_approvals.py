@@ -305,7 +305,7 @@ def test_a_decision_that_never_reached_its_job_is_caught_up_with(open_runtime, g
     jobs.ledger.approvals.decide(approval.approval_id, verdict, approver="vera", payload_hash=approval.payload_hash)
     assert runtime.inspect("job").phase == "awaiting_approval"
     assert runtime.recover("job").phase == phase
-    assert jobs.ledger.approvals.unheard() == []
+    assert jobs.ledger.approvals.undelivered() == []
     jobs.close()
 
 

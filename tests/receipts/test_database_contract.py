@@ -82,7 +82,7 @@ def test_what_a_write_reads_in_its_turn_stays_true(connect, turns):
         seen = transaction.execute("SELECT value FROM meta WHERE name = 'count'").fetchone()["value"]
         transaction.execute(SET, ["count", str(int(seen) + 1)])
 
-    race(4, lambda index: [databases[index % 2].write(add_one, turn=turns[index % 2]) for _ in range(10)])
+    race(4, lambda index: [databases[index % 2].write(add_one, lock_key=turns[index % 2]) for _ in range(10)])
     assert databases[0].meta()["count"] == "40"
 
 

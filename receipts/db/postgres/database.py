@@ -1,12 +1,13 @@
-"""One schema of a PostgreSQL database, with the two things that SQLite's single writer gives for nothing.
+"""One schema of a PostgreSQL database. Three mechanisms give it what a SQLite file has by nature.
 
-Writes take turns. One that names a `turn` holds that turn's lock and runs beside all others; one that names none
-runs alone. What a write reads under its turn therefore cannot change before it commits.
+Locks. A write with a `lock_key` takes that key's advisory lock, and runs beside writes with other keys. A write
+without one runs alone. So what a write reads cannot change before it commits.
 
-A write's outcome is known. Each leaves its id in `last_commits`, so that when the reply to a commit is lost, the next
-try waits for the turn and looks there, and the work is neither dropped nor done twice.
+Known outcomes. Each write stores its id in `last_commits`. When the reply to a commit is lost, the next try takes the
+lock and looks for that id, so the work is neither dropped nor done twice.
 
-A schema also knows its place. A restored dump has the same rows in tables with new numbers, which is how it is told.
+Detecting a restore. A schema's "place" is PostgreSQL's numbers for its server, database and `meta` table. A restored
+dump has the same rows under new numbers.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from crewledger.receipts.errors import IncompatibleStore, StoreError
 T = TypeVar("T")
 
 LEDGER_SCHEMA = "crewledger_receipts"
-#: What is true of the nodes that run now. It is no part of the stores, and is not migrated.
+#: The owners of the nodes that run now. It is no part of the stores, and is not migrated.
 NODES_SCHEMA = "crewledger_nodes"
 #: How long a call waits for the database to come back. It may hold a result that exists nowhere else.
 _PATIENCE = 900.0
@@ -73,13 +74,13 @@ class PostgresDatabase:
             self.schema, lambda connection: PostgresTransaction(connection).execute(sql, parameters).fetchall()
         )
 
-    def write(self, work: Callable[[Transaction], T], *, turn: str | None = None) -> T:
+    def write(self, work: Callable[[Transaction], T], *, lock_key: str | None = None) -> T:
         write_id = uuid.uuid4().hex
         #: What `work` returned on each connection that was told to commit.
         unanswered: dict[str, T] = {}
 
         def attempt(connection: Connection) -> T:
-            self._require_place(_place(connection, "BEGIN", take_turn(self.schema, turn)))
+            self._require_place(_place(connection, "BEGIN", lock_statements(self.schema, lock_key)))
             find = "SELECT writer FROM last_commits WHERE write_id = %s"
             earlier = connection.execute(find, [write_id]).fetchone() if unanswered else None
             result = unanswered[earlier["writer"]] if earlier else work(PostgresTransaction(connection))
@@ -107,7 +108,7 @@ class PostgresDatabase:
             with connection.transaction():
                 # A migration may compute between two statements for longer than an ordinary write is allowed to.
                 connection.execute("SET LOCAL idle_in_transaction_session_timeout = '1min'")
-                connection.execute(take_turn(self.schema, None).encode(), prepare=False)
+                connection.execute(lock_statements(self.schema, None).encode(), prepare=False)
                 change = _SchemaChange(connection, self.schema)
                 if change.was_empty:
                     # IF NOT EXISTS would ask for the right to create it even where an administrator has done so.
@@ -159,22 +160,22 @@ class PostgresDatabase:
             raise IncompatibleStore(f"{self.name} has been restored or replaced; restart this process")
 
 
-def ledger_database(url: str, locks: Path | None = None, *, vouch: bool = True) -> PostgresDatabase:
+def ledger_database(url: str, locks: Path | None = None, *, renew_leases: bool = True) -> PostgresDatabase:
     """The ledger's schema. A server that cannot be reached is refused now, and waited for from then on."""
     connections = Connections(url)
-    owners = NodeOwners(connections, NODES_SCHEMA, locks, vouch=vouch)
+    owners = NodeOwners(connections, NODES_SCHEMA, locks, renew_leases=renew_leases)
     if not (nodes := PostgresDatabase(connections, NODES_SCHEMA, owners)).tables():
         nodes.change_schema(lambda change: change.run_script(OWNERS_TABLE) if change.was_empty else None)
     connections.patience = _PATIENCE
     return nodes.beside(LEDGER_SCHEMA)
 
 
-def take_turn(schema: str, turn: str | None) -> str:
-    """The statements that wait for a turn, and hold it until the transaction ends."""
+def lock_statements(schema: str, lock_key: str | None) -> str:
+    """The statements that take a write's lock, and hold it until the transaction ends."""
     whole = _lock_number(schema)
-    if turn is None:
+    if lock_key is None:
         return f"SELECT pg_advisory_xact_lock({whole})"
-    own = _lock_number(f"{schema}/{turn}")
+    own = _lock_number(f"{schema}/{lock_key}")
     return f"SELECT pg_advisory_xact_lock_shared({whole}); SELECT pg_advisory_xact_lock({own})"
 
 

@@ -1,4 +1,4 @@
-"""The stop switch. While it is thrown for a crew, `Jobs.claim` begins no attempt at that crew's jobs."""
+"""Pauses. While a crew is paused, `Jobs.claim` begins no attempt at that crew's jobs."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Pauses:
 
     def pause(self, crew_id: str | None = None) -> None:
         actor, key = current_actor(), _key(crew_id)
-        self._database.write(lambda transaction: _throw(transaction, key, actor, None))
+        self._database.write(lambda transaction: _set_pause(transaction, key, actor, None))
 
     def unpause(self, crew_id: str | None = None) -> None:
         """Lift one crew's own pause, or with no crew every pause."""
@@ -77,7 +77,7 @@ class Pauses:
             )
             full = "DELETE FROM failure_streaks WHERE crew_id = ? AND failures >= ?"
             if transaction.execute(full, (crew_id, limit)).rowcount:
-                _throw(transaction, crew_id, SYSTEM, time.time() + seconds)
+                _set_pause(transaction, crew_id, SYSTEM, time.time() + seconds)
 
         self._database.write(write)
 
@@ -92,7 +92,7 @@ def is_paused(transaction: Transaction, crew_id: str) -> bool:
     return transaction.execute(sql, (crew_id, time.time())).fetchone() is not None
 
 
-def _throw(transaction: Transaction, key: str, actor: str, ends_at: float | None) -> None:
+def _set_pause(transaction: Transaction, key: str, actor: str, ends_at: float | None) -> None:
     """A person's pause is never shortened to a cooling-off time."""
     if transaction.execute(
         "INSERT INTO pauses (crew_id, actor, began_at, ends_at) VALUES (?, ?, ?, ?) ON CONFLICT (crew_id) DO UPDATE "

@@ -1,4 +1,4 @@
-"""The folder that holds a node's locks, and what tells it from every copy of it, which holds none of them."""
+"""A node's lock folder, and an identity that differs for every copy of it, since a copy holds none of the locks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from crewledger.receipts.errors import StoreError
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
-class Home:
+class NodeIdentity:
     def __init__(self, folder: Path | None) -> None:
         """Without a `folder`, it is a temporary one that ends with this process."""
         self.pid = os.getpid()

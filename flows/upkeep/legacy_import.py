@@ -18,7 +18,7 @@ from crewledger.flows.job import Event, JobError, JobState
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.receipts import StoreError
-from crewledger.receipts.db.database import ordered_id
+from crewledger.receipts.db.database import ordered_id, set_meta_once
 from crewledger.receipts.db.files import open_private
 
 log = logging.getLogger("crewledger")
@@ -58,8 +58,7 @@ def _import(jobs: Jobs, path: Path, content: bytes) -> None:
         # An id that has been archived since stays archived.
         with suppress(Conflict):
             added += jobs.states.insert(job, {}, events) is job
-    sql = "INSERT INTO meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO NOTHING"
-    jobs.database.write(lambda transaction: transaction.execute(sql, (mark, path.name)).rowcount)
+    set_meta_once(jobs.database, mark, path.name)
     log.info("imported %d jobs from %s", added, path)
 
 
