@@ -1,55 +1,74 @@
-"""OpenTelemetry spans for an attempt, made from its journal. They carry names, ids and counts, and no content."""
+"""OpenTelemetry spans for an attempt, made from its records as they begin and end.
+
+They follow the GenAI semantic conventions, and carry names, ids and counts, but no content.
+"""
 
 from __future__ import annotations
 
-import os
-import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from crewledger.flows import span_export
 from crewledger.flows.store.records import Record, enclosing
 
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import TracerProvider
-
     from crewledger.flows.replay.run import Run
 
-_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-_UNSHOWN = ("answer", "memo")
+#: For a kind of record, the conventions' operation and the attribute that takes the record's name.
+_OPERATIONS = {
+    "model": ("chat", "gen_ai.request.model"),
+    **dict.fromkeys(("effect", "read"), ("execute_tool", "gen_ai.tool.name")),
+    **dict.fromkeys(("agent", "answer"), ("invoke_agent", "gen_ai.agent.name")),
+    **dict.fromkeys(("crew", "flow"), ("invoke_workflow", "gen_ai.workflow.name")),
+}
+_PROVIDERS = {
+    **dict.fromkeys(("gemini", "google"), "gcp.gemini"),
+    **dict.fromkeys(("bedrock", "aws"), "aws.bedrock"),
+    **dict.fromkeys(("azure", "azure_openai"), "azure.ai.openai"),
+    "claude": "anthropic",
+    "mistral": "mistral_ai",
+    "vertex_ai": "gcp.vertex_ai",
+    "watsonx": "ibm.watsonx.ai",
+    "xai": "x_ai",
+}
+_USAGE = {
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+    "cached_prompt_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "cache_creation_tokens": "gen_ai.usage.cache_creation.input_tokens",
+    "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
+}
+_W3C = TraceContextTextMapPropagator()
 
 
 @contextmanager
 def traced(run: Run) -> Iterator[trace.Span]:
     """Spans that the user's code makes inside this block become children of the attempt's."""
-    provider, job = _provider(), run.job
-    if provider is None:
+    job, own = run.job, span_export.own_provider()
+    if (provider := own or span_export.configured_provider()) is None:
         yield trace.INVALID_SPAN
         return
-    tracer = provider.get_tracer("crewledger")
-    attributes: dict[str, str | int] = {
-        "crewledger.action_id": job.action_id,
-        "crewledger.state_id": job.id,
-        "crewledger.crew_id": job.crew_id,
-        "crewledger.attempt": job.attempt,
-    }
-    with tracer.start_as_current_span(
-        f"{job.operation} {job.crew_id}", attributes=attributes, record_exception=False, set_status_on_exception=False
-    ) as attempt:
-        yield attempt
+    if job.attempt == 1 and not job.trace_context:
+        # A caller in this process. The job keeps its context, so that every attempt joins the same trace.
+        _W3C.inject(job.trace_context)
+    spans = _Spans(run, provider)
+    run.recorder.on_record = spans.follow
+    try:
+        with trace.use_span(spans.attempt, record_exception=False, set_status_on_exception=False):
+            yield spans.attempt
+    finally:
         with run.lock:
-            records = [record for record in run.journal.records.values() if record.kind not in _UNSHOWN]
-        spans: dict[str, trace.Span] = {}
-        for record in sorted(records, key=lambda record: record.key.count("/")):
-            if record.attempt == job.attempt:
-                parent = next((spans[key] for key in enclosing(record.key) if key in spans), attempt)
-                spans[record.key] = _span(tracer, record, parent, attributes)
-    if flush := getattr(provider, "force_flush", None):
-        # A worker is killed, not asked to exit; and a collector that is down must not hold up the job.
-        threading.Thread(target=flush, name="crewledger-spans", daemon=True).start()
+            run.recorder.on_record = None
+        spans.sender.submit(partial(spans.end_all, time.time_ns()), then_flush=True)
+        if own:
+            # The program may look at its spans, or shut its provider down, as soon as the job returns.
+            spans.sender.wait(1)
 
 
 def mark_failed(span: trace.Span, error_type: str) -> None:
@@ -57,43 +76,77 @@ def mark_failed(span: trace.Span, error_type: str) -> None:
     span.set_attribute("error.type", error_type)
 
 
-def _span(tracer: trace.Tracer, record: Record, parent: trace.Span, shared: dict[str, str | int]) -> trace.Span:
-    usage = record.body.get("usage", {})
-    own = {
-        "gen_ai.request.model": record.name if record.kind == "model" else None,
-        "gen_ai.tool.name": record.name if record.kind in ("effect", "read") else None,
-        "gen_ai.usage.input_tokens": usage.get("prompt_tokens"),
-        "gen_ai.usage.output_tokens": usage.get("completion_tokens"),
-        "crewledger.receipt_id": record.body.get("receipt_id"),
-    }
-    span = tracer.start_span(
-        f"{record.kind} {record.name}",
-        trace.set_span_in_context(parent),
-        attributes=shared | {name: value for name, value in own.items() if value is not None},
-        start_time=int(record.started_at * 1e9),
-    )
-    if error := record.body.get("error"):
-        mark_failed(span, error["type"])
-    span.end(int(record.finished_at * 1e9) if record.finished_at else None)
-    return span
+class _Spans:
+    """`follow` runs under the run's lock, and the other methods on the sender's thread."""
 
+    def __init__(self, run: Run, provider: trace.TracerProvider) -> None:
+        job = run.job
+        self.sender = span_export.sender_for(provider)
+        self._records, self._tracer, self._began = run.journal.records, provider.get_tracer("crewledger"), time.time()
+        self._shared: dict[str, Any] = {
+            "crewledger.action_id": job.action_id,
+            "crewledger.state_id": job.id,
+            "crewledger.crew_id": job.crew_id,
+            "crewledger.attempt": job.attempt,
+        }
+        caller = _W3C.extract(job.trace_context) if job.trace_context else None
+        self.attempt = self._tracer.start_span(f"{job.operation} {job.crew_id}", caller, attributes=self._shared)
+        #: The records whose spans have been started, and whether each has been ended.
+        self._ended: dict[Record, bool] = {}
+        self._open: dict[Record, trace.Span] = {}
+        self._parents: dict[Record, trace.SpanContext] = {}
 
-def _provider() -> trace.TracerProvider | None:
-    """The user's own provider, else one for the collector that the environment names, else none."""
-    if not isinstance(provider := trace.get_tracer_provider(), trace.ProxyTracerProvider):
-        return provider
-    wanted = any(map(os.environ.get, _ENDPOINTS)) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
-    return _otlp_provider() if wanted else None
+    def follow(self, record: Record) -> None:
+        earlier = record.finished and (record.finished_at or 0) < self._began
+        if earlier or self._ended.get(record) or record.status == "superseded" or not self._is_shown(record):
+            return
+        self._begin(record)
+        if record.finished:
+            self._ended[record] = True
+            usage = record.body.get("usage", {})
+            facts = {attribute: usage[name] for name, attribute in _USAGE.items() if name in usage}
+            facts |= {"crewledger.receipt_id": record.body["receipt_id"]} if record.body.get("receipt_id") else {}
+            error = (record.body.get("error") or {}).get("type")
+            self.sender.submit(partial(self._end, record, facts, error, time.time_ns()))
 
+    def end_all(self, moment: int) -> None:
+        for span in [*reversed(self._open.values()), self.attempt]:
+            span.end(moment)
 
-@cache
-def _otlp_provider() -> TracerProvider:
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    def _is_shown(self, record: Record) -> bool:
+        outer = self._records.get(record.scope)
+        # `Agent.kickoff` and its try at an answer are one invocation.
+        return record.kind not in ("memo", "note") and not (record.kind == "answer" and outer and outer.kind == "agent")
 
-    resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "crewledger")})
-    provider = TracerProvider(resource=resource)
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    return provider
+    def _begin(self, record: Record) -> None:
+        """The crews and tasks around it may have begun in an earlier attempt, and then get their spans now."""
+        if record not in self._ended:
+            around = filter(None, map(self._records.get, enclosing(record.key)))
+            if parent := next(filter(self._is_shown, around), None):
+                self._begin(parent)
+            self._ended[record] = False
+            self.sender.submit(partial(self._start, record, parent))
+
+    def _start(self, record: Record, parent: Record | None) -> None:
+        operation, name_attribute = _OPERATIONS.get(record.kind, (record.kind, None))
+        attributes = dict(self._shared)
+        if name_attribute:
+            attributes |= {"gen_ai.operation.name": operation, name_attribute: record.name}
+        if provider := record.body.get("provider"):
+            attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
+        context = self._parents.get(parent) if parent else None
+        self._open[record] = span = self._tracer.start_span(
+            f"{operation} {record.name}",
+            trace.set_span_in_context(trace.NonRecordingSpan(context) if context else self.attempt),
+            trace.SpanKind.CLIENT if record.kind == "model" else trace.SpanKind.INTERNAL,
+            attributes,
+            start_time=int(max(record.started_at, self._began) * 1e9),
+        )
+        self._parents[record] = span.get_span_context()
+
+    def _end(self, record: Record, facts: dict[str, Any], error: str | None, moment: int) -> None:
+        if span := self._open.pop(record, None):
+            span.set_attributes(facts)
+            if error:
+                mark_failed(span, error)
+            span.end(moment)
