@@ -115,6 +115,8 @@ class JobState(BaseModel):
     started_by: list[str] = Field(default_factory=list)
     #: Whether model calls are asked to stream their tokens.
     stream: bool = False
+    #: The caller's W3C `traceparent` and `tracestate`.
+    trace_context: dict[str, str] = Field(default_factory=dict)
 
     status: Status = "running"
     phase: Phase = "queued"

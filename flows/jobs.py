@@ -84,6 +84,7 @@ class Jobs:
             operation=request.operation,
             request_hash=request.digest(),
             stream=request.stream,
+            trace_context=request.trace_context,
             timeout_ms=request.timeout_ms or request.default_timeout_ms,
             clock=request.clock,
         )

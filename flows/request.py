@@ -29,6 +29,7 @@ class Request:
     default_timeout_ms: int | None = None
     clock: Literal["wall", "executing"] = "wall"
     stream: bool = False
+    trace_context: dict[str, str] = field(default_factory=dict)
 
     def digest(self) -> str:
         """The gateway contract's `input_hash`."""

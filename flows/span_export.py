@@ -80,10 +80,10 @@ class Sender:
         self._dropping = False
         size = os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", "")
         self._between_flushes = min(_BETWEEN_FLUSHES, int(size) // 2) if size.isdecimal() else _BETWEEN_FLUSHES
-        thread = threading.Thread(
+        self._thread = threading.Thread(
             target=contextvars.Context().run, args=[self._run], name="crewledger-spans", daemon=True
         )
-        contextvars.Context().run(thread.start)
+        contextvars.Context().run(self._thread.start)
         atexit.register(self.wait, _EXIT_SECONDS)
 
     def submit(self, work: Callable[[], object], *, then_flush: bool = False) -> None:
@@ -96,6 +96,8 @@ class Sender:
 
     def wait(self, seconds: float) -> None:
         """Until the provider has all that was submitted, or has kept this thread waiting for so long."""
+        if not self._thread.is_alive():
+            return
         done, began = threading.Event(), time.monotonic()
         self._queue.put((done.set, False))
         done.wait((self._flushing_since or began) + seconds - began)

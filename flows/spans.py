@@ -97,11 +97,13 @@ class _Spans:
         self._parents: dict[Record, trace.SpanContext] = {}
 
     def follow(self, record: Record) -> None:
-        earlier = record.finished and (record.finished_at or 0) < self._began
+        # A step that raised has an error and stays unfinished, so that it is entered again.
+        over = record.finished or "error" in record.body
+        earlier = over and (record.finished_at or record.started_at) < self._began
         if earlier or self._ended.get(record) or record.status == "superseded" or not self._is_shown(record):
             return
         self._begin(record)
-        if record.finished:
+        if over:
             self._ended[record] = True
             usage = record.body.get("usage", {})
             facts = {attribute: usage[name] for name, attribute in _USAGE.items() if name in usage}

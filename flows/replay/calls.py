@@ -149,12 +149,18 @@ def enter_container(
     return result
 
 
-def open_kickoff(parent: Scope, kind: Kind, name: str, subject: Any, inputs: Any) -> Procedure[tuple[Scope, Record]]:
-    """Kickoffs may run side by side, so one is known by its inputs. The job's own has no rival."""
+def open_kickoff(
+    parent: Scope, kind: Kind, name: str, subject: Any, inputs: Any, files: str = ""
+) -> Procedure[tuple[Scope, Record]]:
+    """Kickoffs may run side by side, so one is known by its inputs and the digest of its files."""
     stem, exact = slug(name), None
+    # The job's own kickoff has no rival.
     if parent.parent:
         loose, exact = fingerprint([codec.canonical(codec.encode(inputs, stand_in=codec.opaque))])
         stem = f"{stem}.{loose}"
+        former = parent.run.journal.records.get(f"{parent.key}/{kind}:{stem}#0")
+        if files and not (former and former.format == 1):
+            stem = f"{stem}.{files}"
     scope, record, _ = yield from open_container(parent, kind, name, stem, exact)
     scope.subject = subject
     return scope, record

@@ -43,6 +43,8 @@ class Recorder:
         #: Grows with each record that is written or replayed.
         self.progress = 0
         self._on_lost = on_lost
+        #: Told of each change to a record, with the lock held.
+        self.on_record: Callable[[Record], None] | None = None
         self._records: dict[int, Record] = {}
         self._replayed: list[int] = []
         self._tokens_counted, self._tokens_saved = job.usage.total_tokens, 0
@@ -64,6 +66,8 @@ class Recorder:
     def put(self, record: Record) -> None:
         with self.lock:
             self._records[record.began] = record
+            if self.on_record:
+                self.on_record(record)
             self.progress += 1
             self._save_within(self._linger)
 

@@ -17,6 +17,7 @@ from crewai.utilities.agent_utils import is_inside_event_loop
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.rounds import Round
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.seams.model_identity import input_files_digest
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.receipts.procedure import Procedure
 
@@ -71,7 +72,8 @@ def _kickoff_sync(scope: Scope, original: Callable[..., Any], /, *args: Any, **k
 
 def _kickoff(scope: Scope, original: Callable[..., Any], agent: Agent, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     messages = args[0] if args else kwargs.get("messages")
-    inner, record = yield from calls.open_kickoff(scope, "agent", agent.role, agent, messages)
+    files = input_files_digest(2, args, kwargs)
+    inner, record = yield from calls.open_kickoff(scope, "agent", agent.role, agent, messages, files)
     return (yield from calls.enter_container(inner, record, partial(original, agent, *args, **kwargs)))
 
 

@@ -13,6 +13,7 @@ from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.crew_hooks import adopt_hooks
 from crewledger.flows.seams.knowledge import adopt_knowledge
 from crewledger.flows.seams.lazy_memory import adopt_memories
+from crewledger.flows.seams.model_identity import input_files_digest
 from crewledger.flows.seams.patching import around
 from crewledger.receipts.procedure import Procedure
 
@@ -36,5 +37,6 @@ def _kickoff(scope: Scope, original: Callable[..., Any], crew: Crew, /, *args: A
     adopt_stores(crew)
     adopt_hooks(scope, crew)
     inputs = args[0] if args else kwargs.get("inputs")
-    inner, record = yield from calls.open_kickoff(scope, "crew", crew.name or "crew", crew, inputs)
+    files = input_files_digest(1, args, kwargs)
+    inner, record = yield from calls.open_kickoff(scope, "crew", crew.name or "crew", crew, inputs, files)
     return (yield from calls.enter_container(inner, record, body))

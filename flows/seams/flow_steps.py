@@ -17,6 +17,7 @@ from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.replay.steps import Steps
 from crewledger.flows.replay.writes import Holder
 from crewledger.flows.seams import held_objects
+from crewledger.flows.seams.model_identity import input_files_digest
 from crewledger.flows.seams.patching import around, instead, require_private
 from crewledger.receipts.procedure import Procedure
 
@@ -83,7 +84,8 @@ def _kickoff(scope: Scope, original: Callable[..., Any], flow: Any, /, *args: An
     if flow.is_crewai_internal or flow.stream:
         return (yield body)
     inputs = args[0] if args else kwargs.get("inputs")
-    inner, record = yield from calls.open_kickoff(scope, "flow", flow._definition.name, flow, inputs)
+    files = input_files_digest(1, args, kwargs)
+    inner, record = yield from calls.open_kickoff(scope, "flow", flow._definition.name, flow, inputs, files)
     tools = held_objects.of_flow(inner, flow, flow._methods.values())
     inner.steps = steps = Steps(inner, record, Holder(_Values(flow), flow), tools)
 

@@ -22,9 +22,10 @@ from crewledger.flows.replay.run import label
 from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.seams import model_usage
 from crewledger.flows.seams.model_identity import prompt_of
-from crewledger.flows.seams.patching import around_overrides, require_private, wrapped
+from crewledger.flows.seams.patching import around_overrides, require_private, when_imported, wrapped
 from crewledger.flows.seams.tool_calls import as_wrapped, belongs_to_tool
 from crewledger.flows.store.records import Record
+from crewledger.receipts import codec
 from crewledger.receipts.procedure import Procedure
 
 _PARAMETERS = tuple(inspect.signature(BaseLLM.call).parameters)[1:]
@@ -34,6 +35,13 @@ _SHORTEST_KEY = 8
 def install() -> None:
     require_private(RPMController, "_current_rpm")
     around_overrides(BaseLLM, ("call", "acall"), _call)
+    when_imported("azure.ai.inference.models", _store_azure_tool_calls)
+
+
+def _store_azure_tool_calls(models: Any) -> None:
+    """The other providers' answers are plain values or pydantic models."""
+    kind = models.ChatCompletionsToolCall
+    codec.register_type(kind, kind.as_dict, kind)
 
 
 def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:

@@ -44,6 +44,12 @@ def prompt_of(llm: Any, given: Mapping[str, Any]) -> Prompt:
     )
 
 
+def input_files_digest(position: int, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    """For the arguments of a kickoff, which takes `input_files` at this position. Empty if it has none."""
+    files = args[position] if len(args) > position else kwargs.get("input_files")
+    return attachments_digest(files)[:20] if files and isinstance(files, Mapping) else ""
+
+
 def attachments_digest(files: Mapping[str, Any]) -> str:
     """Files count by their content, and not by where they are: a temporary folder differs in each attempt."""
     return _digest(json.dumps({str(name): _digest(_content(file)) for name, file in files.items()}, sort_keys=True))
@@ -75,9 +81,10 @@ def _content(file: Any) -> str | bytes:
     if isinstance(source, bytes):
         return source
     with suppress(OSError, ValueError):
-        if isinstance(source, str | Path):
-            return Path(source).read_bytes()
-        # CrewAI's sources keep what they have read. Reading any other stream would use it up.
+        # A path's source keeps what it first reads, and CrewAI may be going to read it only later.
+        if isinstance(path := getattr(source, "path", source), str | Path):
+            return getattr(source, "_content", None) or Path(path).read_bytes()
+        # CrewAI's other sources keep what they have read. Reading any other stream would use it up.
         if isinstance(source, BaseModel) and (read := getattr(source, "read", None)):
             return bytes(read())
     return str(source if isinstance(source, str | Path) else getattr(source, "filename", ""))

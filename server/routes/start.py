@@ -123,7 +123,14 @@ def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stre
         default_timeout_ms=DEFAULT_TIMEOUT_MS,
         clock="executing" if respond_async else "wall",
         stream=stream,
+        trace_context=_trace_context(request),
     )
+
+
+def _trace_context(request: web.Request) -> dict[str, str]:
+    """The W3C says to ignore a header that cannot be read, and to keep at least 512 characters of one."""
+    headers = {name: ",".join(request.headers.getall(name, [])) for name in ("traceparent", "tracestate")}
+    return {name: value for name, value in headers.items() if re.fullmatch(r"[ -~]{1,512}", value)}
 
 
 async def _admit(request: web.Request, wanted: Request) -> JobState:

@@ -105,7 +105,9 @@ def test_waiting_for_an_approval_logs_no_error(operated, tag):
 
 @pytest.mark.slow
 def test_spans_nest_and_hold_no_content(collector, launch, tag):
-    launch().run(tag, {"a": script("secret-prompt", pay="secret-argument", tool="pay_then_time_out")})
+    server, caller = launch(), ("4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7")
+    server.http.headers["traceparent"] = f"00-{caller[0]}-{caller[1]}-01"
+    server.run(tag, {"a": script("secret-prompt", pay="secret-argument", tool="pay_then_time_out")})
 
     def spans():
         requests = map(ExportTraceServiceRequest.FromString, collector)
@@ -114,8 +116,11 @@ def test_spans_nest_and_hold_no_content(collector, launch, tag):
         return "run one" in found and found
 
     found = wait_until(spans)
-    effect, model = found["effect pay_then_time_out"], found["model gpt-4o-mini"]
-    assert effect.parent_span_id == model.parent_span_id == found["task task 1"].span_id
+    effect, model = found["execute_tool pay_then_time_out"], found["chat gpt-4o-mini"]
+    (agent,) = (span for name, span in found.items() if name.startswith("invoke_agent "))
+    assert effect.parent_span_id == model.parent_span_id == agent.span_id
+    assert agent.parent_span_id == found["task task 1"].span_id
+    assert (found["run one"].trace_id.hex(), found["run one"].parent_span_id.hex()) == caller
     assert {span.trace_id for span in found.values()} == {found["run one"].trace_id}
     attributes = {pair.key: pair.value.string_value for pair in effect.attributes}
     assert (attributes["crewledger.action_id"], attributes["error.type"]) == (tag, "TimeoutError")
