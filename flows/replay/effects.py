@@ -209,8 +209,9 @@ class _Performance:
         return self.result
 
     def changed_nothing(self, error: BaseException) -> bool:
-        """Only an undeclared tool is judged by its contact. One that was cancelled may still be at work."""
-        if self.record.body.get("undeclared") and error is self.error and isinstance(error, Exception):
+        """Only an undeclared tool is judged by its contact. If it was cancelled or left a thread, more may come."""
+        at_rest = isinstance(error, Exception) and self.scope not in self.run.handed_over
+        if self.record.body.get("undeclared") and error is self.error and at_rest:
             # After a stop it is entered again under the same key, so the calls inside it replay.
             stopped = self.scope.aborted
             self.harmless = not (

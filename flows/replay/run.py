@@ -41,6 +41,10 @@ class Run:
         self._observer = observer
         #: The idents of the job's own thread, and of those that are doing work which its code has handed them.
         self.threads: set[int] = set()
+        #: The scope that each piece of such work was handed over in.
+        self.handed_over: list[Scope] = []
+        #: Whether the job's code has come to its end without being stopped.
+        self.ran_to_end = False
         #: The calls of this attempt that have made contact, less those whose end is known to be on disk.
         self.in_contact: set[Scope] = set()
         self.noting_contact = threading.RLock()
@@ -74,7 +78,12 @@ class Run:
             with scope.current():
                 yield scope
         finally:
-            live_runs.discard(self)
+            try:
+                # Calls on other threads may yet make contact.
+                self.control.wait_for_calls()
+                self.ran_to_end = self.control.halt is None
+            finally:
+                live_runs.discard(self)
 
     def boundary(self, point: str, record: Record | None = None, **details: Any) -> None:
         if self._observer:

@@ -15,6 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
+from crewledger.flows.authority.policy import DEFAULT_POLICY
 from crewledger.flows.replay.contact import callers
 from crewledger.flows.replay.control import TAKEN
 from crewledger.flows.replay.run import live_runs, parents_runs
@@ -39,6 +40,15 @@ def install() -> None:
     for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
         _pass_scope(ThreadPool, name)
     os.register_at_fork(after_in_child=_leave_jobs)
+
+
+def scope_in_force() -> Scope | None:
+    """A thread that outlives its job belongs to none, unless that would free it from a stop or from a policy."""
+    scope = current_scope.get()
+    if scope and scope.run.ran_to_end and scope.run.limits.policy == DEFAULT_POLICY and scope in scope.run.handed_over:
+        current_scope.set(None)
+        return None
+    return scope
 
 
 def _adopt(thread: Any, starter: str) -> None:
@@ -95,10 +105,12 @@ def _in_scope(scope: Scope, function: Callable[..., Any]) -> Callable[..., Any]:
         threads, ident = scope.run.threads, threading.get_ident()
         joins = ident not in threads
         threads.add(ident)
+        scope.run.handed_over.append(scope)
         try:
             with scope.current():
                 return function(*args, **kwargs)
         finally:
+            scope.run.handed_over.remove(scope)
             if joins:
                 threads.discard(ident)
 

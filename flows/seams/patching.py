@@ -11,7 +11,7 @@ from weakref import WeakSet
 from pydantic import BaseModel
 from wrapt import register_post_import_hook
 
-from crewledger.flows.replay.scope import current_scope
+from crewledger.flows.replay.threads import scope_in_force
 from crewledger.flows.replay.unwinding import skip_handlers
 from crewledger.receipts.codec import subclasses
 from crewledger.receipts.procedure import Procedure, drive, drive_async
@@ -33,7 +33,7 @@ def around(owner: Any, names: str | tuple[str, ...], seam: Seam, *, always: bool
 
 def wrapped(original: Callable[..., Any], seam: Seam, *, always: bool = False) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        scope = current_scope.get()
+        scope = scope_in_force()
         if always or (scope and not scope.unrecorded):
             try:
                 return drive(seam(scope, original, *args, **kwargs), finish_coroutines=bool(scope))
@@ -43,7 +43,7 @@ def wrapped(original: Callable[..., Any], seam: Seam, *, always: bool = False) -
         return original(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        scope = current_scope.get()
+        scope = scope_in_force()
         if always or (scope and not scope.unrecorded):
             try:
                 return await drive_async(seam(scope, original, *args, **kwargs))
@@ -62,7 +62,7 @@ def instead(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     original = getattr(owner, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        scope = current_scope.get()
+        scope = scope_in_force()
         return replacement(scope, original, *args, **kwargs) if scope else original(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:

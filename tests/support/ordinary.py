@@ -163,7 +163,7 @@ def _job(target, inputs):
     with flows.Runtime({"case": target}, "state") as runtime:
         job = runtime.recover("job") if way() == "recover" else runtime.start("case", inputs, action_id="job")
         while job.phase == "awaiting_approval":
-            held = bool(held or job.held_because)
+            held = bool(held or job.held)
             request = runtime.approvals()[0]
             job = runtime.approve(request.approval_id, request.payload_hash, approver="tester")
         tracebacks = [entry.error.traceback for entry in runtime.inspect("job").timeline if entry.error]

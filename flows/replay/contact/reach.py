@@ -106,6 +106,9 @@ class _Search:
             return self._function(value, depth)
         if kind is MethodType:
             self._add([value.__func__, value.__self__], depth)
+        elif kind is BuiltinFunctionType:
+            self._add([value.__self__], depth)
+            return _native(native.package_of(value))
         elif kind is partial:
             self._add([value.func, *value.args, *value.keywords.values()], depth)
         elif kind in (staticmethod, classmethod, property):
@@ -157,9 +160,7 @@ class _Search:
             return _native(package) if is_module and not str(attributes.get("__file__")).endswith(".py") else None
         if package in _CLOSED:
             return None
-        if kind is BuiltinFunctionType:
-            self._add([value.__self__], depth)
-        elif not (is_class or is_module or package == "builtins") and depth < _DEPTH:
+        if not (is_class or is_module or package == "builtins") and depth < _DEPTH:
             self._add([native.namespace_of(value), *gc.get_referents(value)], depth + 1)
         return None if depth and package == "ctypes" else _native(package)
 
