@@ -7,7 +7,7 @@ READY := .venv/.ready
 API_TESTS := $(patsubst %,tests/server/test_%.py,gateway jobs_api bad_input operations stopping authority)
 STRICT_WARNINGS := 'ignore::DeprecationWarning:crewai\..*' 'error:::crewledger\..*'
 
-.PHONY: demo test test-slow test-strict test-browser test-cluster lint lock bench
+.PHONY: demo test test-slow test-strict test-browser test-cluster test-crewai lint lock bench
 
 demo: $(READY)
 	$(BIN)/crewledger serve --demo $(ARGS)
@@ -31,6 +31,10 @@ test-strict: $(READY)
 test-cluster: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile --timeout 600 -m cluster $(ARGS)
 	$(BIN)/pytest -q -n 2 --dist loadfile --cluster $(API_TESTS) $(ARGS)
+
+# CrewAI's own tests with the seams installed, cut off from the network. Needs Linux, with `unshare` and `ip`.
+test-crewai: $(READY)
+	tests/crewai_suite/run -n 2 --dist loadfile $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
