@@ -1,4 +1,4 @@
-"""Plain code that has not touched the world goes on by itself after a crash. Code that has is never repeated unasked."""
+"""After a crash, code goes on by itself if it has not touched the world, and is not repeated unasked if it has."""
 
 import asyncio
 import csv
