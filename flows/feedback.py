@@ -1,4 +1,4 @@
-"""Answering a job's question. The answer enters the journal in the transaction that queues the job."""
+"""Answering a job's question. The answer enters the journal in the transaction that releases the job."""
 
 from __future__ import annotations
 
@@ -78,7 +78,8 @@ def _settle(jobs: Jobs, seen: JobState, request_id: str, answer: str | None) -> 
     question = _question(records, seen, request_id)
     question.status, question.finished_at, question.body["result"] = "returned", time.time(), answer
     question.ended = 1 + max(max(record.began, record.ended or 0) for record in records)
-    return jobs.states.change(seen.action_id, "feedback", settle)
+    job = jobs.states.change(seen.action_id, "feedback", settle)
+    return jobs.after_answer(job) if seen.phase in waits.WAITING else job
 
 
 def only_question(view: dict[str, Any]) -> str:

@@ -35,7 +35,7 @@ class Jobs:
         self.database = database
         self.ledger = ledger
         self.states = States(database)
-        self.decisions = Decisions(self.states, ledger)
+        self.decisions = Decisions(self.states, ledger, self.after_answer)
         self.pauses = Pauses(database)
         self.tokens = Tokens(database)
 
@@ -199,6 +199,12 @@ class Jobs:
             return []
 
         return self._take_over(job, "recover", decide)
+
+    def after_answer(self, job: JobState) -> JobState:
+        """An answer gives a held job back to its owner. If that has ended, the job is judged here and now."""
+        if job.phase == "executing" and self.database.owners.dead(job.owner):
+            return self.recover(job.action_id, auto_resume=True)
+        return job
 
     def resume(self, action_id: str) -> JobState:
         """Queue a failed job again. One that is running or completed is returned as it is."""

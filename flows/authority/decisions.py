@@ -7,7 +7,7 @@ after a crash between the two, or when the job was still executing, and it notic
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, get_args
@@ -70,7 +70,8 @@ def refusal(approval: Approval) -> JobError:
 
 
 class Decisions:
-    def __init__(self, states: States, ledger: Ledger) -> None:
+    def __init__(self, states: States, ledger: Ledger, after_answer: Callable[[JobState], JobState]) -> None:
+        self._after_answer = after_answer
         self._states, self._ledger, self._approvals = states, ledger, ledger.approvals
 
     def page(
@@ -155,9 +156,9 @@ class Decisions:
         if job and job.owner and job.phase not in OWNED and _ends(job, approval):
             job, changed = self._end_held(job, approval), True
         elif job and job.status == "running" and job.phase not in OWNED:
-            job = self._states.change(job.action_id, "decide", hear)
+            job = self._after_answer(self._states.change(job.action_id, "decide", hear))
         # An attempt may have looked at the approval before it was decided, and be about to wait for it.
-        if job and job.phase in OWNED:
+        if job and job.phase in OWNED and not changed:
             return None
         if job and job.phase == "rejected":
             self.withdraw_all(job)

@@ -368,3 +368,9 @@ assert Runtime({"it": Asking}, "state").start("it", action_id="job").held
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=120)
     assert ((job := elsewhere.find("job")).phase, job.held) == ("awaiting_feedback", None)
+
+
+def test_an_answer_alone_brings_the_verdict_on_a_job_that_has_lost_its_process(tmp_path, asking, elsewhere):
+    with Runtime({"it": asking}, tmp_path / "state", max_held_jobs=0) as runtime:
+        assert runtime.start("it", action_id="job").held is None
+    assert give_feedback(elsewhere, "job", None, "yes").phase == "needs_review"
