@@ -31,6 +31,7 @@ def print_job(job: Document) -> None:
             "Crew": job["crew_id"],
             "Status": "interrupted" if job.get("interrupted") else job["status"],
             "Phase": job["phase"],
+            "Held": job.get("held"),
             "Attempt": job["attempt"],
             "Forked from": job["forked_from"],
             "Created": local_time(job["created_at"]),

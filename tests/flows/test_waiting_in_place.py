@@ -11,7 +11,7 @@ import pytest
 from crewai.flow.flow import Flow, listen, or_, start
 from crewai.flow.human_feedback import human_feedback
 
-from crewledger.flows import Conflict, Runtime, effect, resumable
+from crewledger.flows import Conflict, Runtime, effect
 from crewledger.flows.feedback import give_feedback
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
@@ -102,9 +102,14 @@ def test_an_approval_goes_on_in_place(open_runtime, paying, chat):
     assert (job.output["raw"], job.attempt, chat.posts) == ("paid", 1, ["please approve", "paid"])
 
 
-def test_a_job_that_can_be_replayed_leaves_memory(open_runtime, asking):
-    runtime = open_runtime(resumable(asking))
-    assert runtime.start("it", action_id="job").held is None and asking.ended.is_set()
+def test_a_job_that_can_be_replayed_leaves_memory(open_runtime):
+    class Quiet(Flow):
+        @start()
+        def work(self):
+            return self.ask("Refund?")
+
+    runtime = open_runtime(Quiet)
+    assert runtime.start("it", action_id="job").held is None
     assert runtime.feedback("job", "yes").attempt == 2
 
 
@@ -318,7 +323,7 @@ def is_reviewed():
 @pytest.mark.parametrize("winner", ["by rule", "by person"])
 def test_either_side_can_win_a_race_with_a_person(open_runtime, monkeypatch, person, winner):
     monkeypatch.setattr("crewledger.flows.waiter.IDLE_SECONDS", 0.2)
-    runtime = open_runtime(resumable(race(person(), rule_decides := threading.Event())))
+    runtime = open_runtime(race(person(), rule_decides := threading.Event()))
     assert "race" in runtime.start("it", action_id="job").held
     if winner == "by rule":
         rule_decides.set()
