@@ -8,13 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from crewai import Agent, Crew, Task
 from crewai.flow.flow import Flow, listen, or_, start
 from crewai.flow.human_feedback import human_feedback
+from crewai.tools import tool
 
 from crewledger.flows import Conflict, Runtime, effect
 from crewledger.flows.feedback import give_feedback
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.request import Request
+from crewledger.flows.testing import ScriptedModel, call
 from support.flows import flow_of
 from support.waiting import wait_until
 
@@ -317,6 +320,55 @@ def is_reviewed():
         return "a draft"
 
     return by_person
+
+
+def crew(script, *tools, **task):
+    clerk = Agent(role="Clerk", goal="Work", backstory="Careful", llm=ScriptedModel(script), tools=list(tools))
+    return Crew(agents=[clerk], tasks=[Task(description="Do it.", expected_output="Text", agent=clerk, **task)])
+
+
+def has_a_task_reviewed():
+    def by_person(self):
+        return crew(["a draft"], human_input=True).kickoff().raw
+
+    return by_person
+
+
+def has_a_tool_ask():
+    def by_person(self):
+        @tool("ask")
+        def ask() -> str:
+            """Ask a person."""
+            return self.ask("Refund?")
+
+        return crew([call("ask"), "{results}"], ask).kickoff().raw
+
+    return by_person
+
+
+@pytest.mark.parametrize("person", [has_a_task_reviewed, has_a_tool_ask])
+def test_a_crew_that_loses_a_race_while_it_asks_holds_nothing_up(open_runtime, monkeypatch, person):
+    monkeypatch.setattr("crewledger.flows.waiter.IDLE_SECONDS", 0.2)
+    runtime = open_runtime(race(person(), rule_decides := threading.Event()))
+    assert runtime.start("it", action_id="job").held
+    rule_decides.set()
+    assert ((job := ended(runtime)).output["raw"], job.waiting_for) == ("by rule", [])
+
+
+def test_a_held_task_takes_several_rounds_of_feedback(open_runtime, chat):
+    runtime = open_runtime(flow_of(lambda: (chat.post("hi"), crew(["one", "two"], human_input=True).kickoff().raw)[1]))
+    runtime.start("it", action_id="job")
+    assert runtime.feedback("job", "Shorter.").held
+    assert ((job := runtime.feedback("job", "")).status, job.attempt, chat.posts) == ("completed", 1, ["hi"])
+
+
+def test_each_item_of_a_held_batch_posts_once(open_runtime, asking, chat):
+    runtime = open_runtime(asking)
+    job = runtime.start("it", {"inputs": [{}] * 6}, operation="batch_run", action_id="job")
+    while job.status == "running":
+        entry = job.waiting_for[0]
+        job = runtime.feedback("job", str(entry["item_index"]), request_id=entry["request_id"])
+    assert ([result["raw"] for result in job.output["results"]], len(chat.posts)) == (list("012345"), 6)
 
 
 @pytest.mark.parametrize("person", [asks, is_reviewed])
