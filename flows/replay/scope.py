@@ -47,6 +47,8 @@ class Scope:
         self.expired = False
         #: The error with which an MCP server or a remote agent last answered this effect.
         self.remote_error: str | None = None
+        #: The names of CrewAI hooks that code in this call has registered, which skipping it would leave out.
+        self.hooks: list[str] = []
         #: The declaration that this call was opened for, and whether its function has been entered.
         self.conduct: Conduct | None = None
         self.entered = False

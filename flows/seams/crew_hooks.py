@@ -104,6 +104,8 @@ class _HookList(list[Any]):
     def append(self, hook: Any) -> None:
         if scope := current_scope.get():
             self.add(_JobHook(hook, scope, private=_for_crew_class.get()))
+            for outer in scope.lineage():
+                outer.hooks.append(getattr(hook, "__name__", type(hook).__name__))
         else:
             super().append(hook)
 

@@ -1,0 +1,57 @@
+"""Hooks, ids and artifacts give what they give in plain CrewAI."""
+
+from crewai.artifacts import Artifact, load_artifact, save_artifact
+from crewai.hooks import after_tool_call
+from crewai.project import CrewBase, crew
+from crewai.tools import tool
+from crewai.tools.tool_failure import ToolFailure
+
+from crewledger.flows.testing import call
+from support.ordinary import crew_of, did, flow_of, pause, paused, ways
+
+
+@tool("pay")
+def pay() -> str:
+    """Pay."""
+    did("paid")
+    return "paid"
+
+
+@ways("live", "wait", "kill")
+def test_a_crew_class_with_a_hook_is_built_in_each_attempt():
+    @CrewBase
+    class Stamped:
+        agents_config = tasks_config = None
+
+        @after_tool_call
+        def stamp(self, context):
+            return f"{context.tool_result}!"
+
+        @crew
+        def crew(self):
+            return crew_of([call("pay"), paused("{results}")], pay)
+
+    return lambda: Stamped().crew()
+
+
+@ways("live", "wait", "kill", inputs={"id": "order-7"})
+def test_an_input_is_called_id():
+    return flow_of(lambda flow: flow.state["id"], lambda flow: (pause(), flow.state["id"]))
+
+
+@ways("live", "wait", "kill")
+def test_a_later_step_reads_and_adds_to_an_artifact():
+    def save(text):
+        return save_artifact(Artifact(identifier="note", title="Note", kind="markdown"), text).version
+
+    return flow_of(lambda _: save("draft"), lambda _: (load_artifact("note"), save("final"), pause()))
+
+
+@ways("live", "wait", "kill")
+def test_a_tool_that_did_nothing_returns_a_failure_and_is_tried_again():
+    @tool("find")
+    def find() -> ToolFailure:
+        """Find."""
+        return ToolFailure(message="no match")
+
+    return lambda: crew_of([call("find"), call("find"), paused("{results}")], find)
