@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from crewai.a2a import A2AClientConfig
+from crewai.a2a.utils import delegation
 
 from crewledger.flows import Entry, Policy
 from support.lab import JOB, answer, first_time, stop
@@ -115,6 +116,19 @@ def test_a_turn_that_is_retried_after_a_provider_error_orders_once(lab, shop):
     lab.start(target, kill="before-settle")
 
     assert (answer(lab.recover()), shop.orders) == ("No. 41", ["Ten chairs"])
+
+
+def test_an_error_before_the_message_is_sent_leaves_no_doubt(lab, shop):
+    url = shop.url
+
+    def target():
+        delegation.validate_auth_against_agent_card = lambda *_: first_time("refusal") and 1 / 0
+        return buying(url)()
+
+    job = lab.start(target)
+    assert (job.phase, job.error.type, job.uncertain_effects, shop.orders) == ("done", "ZeroDivisionError", [], [])
+
+    assert (answer(lab.resume()), shop.orders) == ("No. 41", ["Ten chairs"])
 
 
 @pytest.mark.parametrize(

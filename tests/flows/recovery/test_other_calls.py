@@ -164,6 +164,26 @@ def test_an_agent_past_its_time_calls_no_more_tools_and_replay_does_not_revive_i
     assert (answer(lab.recover()), lab.happened) == ("paid spare, sent end", ["spare"])
 
 
+def test_an_async_agent_that_ran_out_of_time_does_so_again_on_replay(lab):
+    class Stalls(ScriptedModel):
+        def call(self, messages, *args, **kwargs):
+            threading.Event().wait(2 * ("paid a" in str(messages) and first_time("stall")))
+            return super().call(messages, *args, **kwargs)
+
+        async def acall(self, *args, **kwargs):
+            return await asyncio.to_thread(self.call, *args, **kwargs)
+
+    def work(_):
+        try:
+            return asyncio.run(crew_of(clerk(Stalls(pays("a", "late")), bank(), max_execution_time=1)).akickoff()).raw
+        except TimeoutError:
+            return send("sorry")
+
+    lab.start(one_step(work), kill="after-receipt:send*")
+
+    assert (answer(lab.recover()), lab.happened) == ("sent sorry", ["a"])
+
+
 def test_a_job_that_failed_over_an_agents_time_gives_it_another_try_on_resume(lab):
     def slow_once(_):
         threading.Event().wait(2 * first_time("slow"))
