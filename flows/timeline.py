@@ -75,8 +75,8 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
     for record in records:
         first.setdefault(record.key, record.began)
     skipped = {record.key for record in records if record.replays}
-    # CrewAI's wrapping of each try at an answer tells a reader nothing.
-    hidden = {record.key for record in records if record.kind == "answer"}
+    # CrewAI's wrapping of each try at an answer tells a reader nothing, nor does its id for the run.
+    hidden = {r.key for r in records if r.kind == "answer" or (r.kind, r.name) == ("memo", "execution id")}
 
     def place(record: Record) -> list[int]:
         return [
