@@ -1,5 +1,6 @@
 """Hooks, ids and artifacts give what they give in plain CrewAI."""
 
+import pytest
 from crewai.artifacts import Artifact, load_artifact, save_artifact
 from crewai.hooks import after_tool_call
 from crewai.project import CrewBase, crew
@@ -8,6 +9,8 @@ from crewai.tools.tool_failure import ToolFailure
 
 from crewledger.flows.testing import call
 from support.ordinary import crew_of, did, flow_of, pause, paused, ways
+
+pytestmark = pytest.mark.slow
 
 
 @tool("pay")

@@ -13,6 +13,8 @@ from crewledger.flows import Entry, Policy
 from support.lab import JOB, answer, first_time, stop
 from support.shapes.parts import clerk, crew_of, one_step
 
+pytestmark = pytest.mark.slow
+
 
 class Shop(BaseHTTPRequestHandler):
     def do_GET(self):

@@ -164,6 +164,7 @@ def test_an_agent_past_its_time_calls_no_more_tools_and_replay_does_not_revive_i
     assert (answer(lab.recover()), lab.happened) == ("paid spare, sent end", ["spare"])
 
 
+@pytest.mark.slow
 def test_an_async_agent_that_ran_out_of_time_does_so_again_on_replay(lab):
     class Stalls(ScriptedModel):
         def call(self, messages, *args, **kwargs):
@@ -184,6 +185,7 @@ def test_an_async_agent_that_ran_out_of_time_does_so_again_on_replay(lab):
     assert (answer(lab.recover()), lab.happened) == ("sent sorry", ["a"])
 
 
+@pytest.mark.slow
 def test_a_job_that_failed_over_an_agents_time_gives_it_another_try_on_resume(lab):
     def slow_once(_):
         threading.Event().wait(2 * first_time("slow"))
