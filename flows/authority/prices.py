@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+#: The table searches all its patterns again for each model that it lacks.
+_unknown: set[tuple[str, str]] = set()
+
 
 def list_price(model: str, provider: str, usage: Mapping[str, int]) -> float | None:
     """What one call costs, or None for a model that the table does not know."""
+    if (model, provider) in _unknown:
+        return None
     import genai_prices
 
     written = usage.get("completion_tokens", 0)
@@ -19,5 +24,6 @@ def list_price(model: str, provider: str, usage: Mapping[str, int]) -> float | N
     try:
         price = genai_prices.calc_price(tokens, model.removeprefix(f"{provider}/"), provider_id=provider or None)
     except LookupError:
+        _unknown.add((model, provider))
         return None
     return float(price.total_price)

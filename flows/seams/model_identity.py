@@ -14,9 +14,12 @@ from pydantic import BaseModel, PydanticUserError
 
 from crewledger.flows.replay.models import Prompt
 from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.replay.scope import current_scope
+from crewledger.flows.store.records import PLAIN_CODE
 
-#: Like the model's name, these may be put right between attempts. They only tell equal prompts apart.
-_SETTINGS = ("temperature", "top_p", "seed", "max_tokens", "reasoning_effort", "previous_response_id")
+_SETTINGS = ("model", "temperature", "top_p", "seed", "max_tokens", "reasoning_effort", "previous_response_id")
+#: The scopes in which a model call is made by the user's own code.
+_USER_CODE = (*PLAIN_CODE, "effect", "read")
 #: Where a message of the Responses API keeps what other messages have as `content`.
 _OTHER_CONTENT = ("name", "arguments", "output")
 
@@ -34,12 +37,15 @@ def prompt_of(llm: Any, given: Mapping[str, Any]) -> Prompt:
         str(fields.get("instructions") or ""),
         *(attachments_digest(message["files"]) for message in listed if message.get("files")),
         *(str(message[name]) for message in listed for name in _OTHER_CONTENT if name in message),
-        # An agent's calls are told apart by their task, and it may gain a tool while its job waits.
-        *(() if given.get("from_agent") else tools),
     ]
-    settings = [repr(fields.get(name)) for name in _SETTINGS] + [str(getattr(llm, "last_response_id", ""))]
+    options = _digest(repr([*(fields.get(name) for name in _SETTINGS), *tools]))
+    # User code may put one question to several models. An agent's call is known by its task, so the agent may get
+    # another model or tool while its job waits.
+    if (scope := current_scope.get()) and scope.kind in _USER_CODE and not given.get("from_agent"):
+        rest.append(options)
+    conversation = _digest(f"{options} {getattr(llm, 'last_response_id', '')}")
     return Prompt(
-        fingerprint([*texts, *rest], hint=f"{model} {_digest(' '.join(settings + tools))[:8]}"),
+        fingerprint([*texts, *rest], hint=f"{model} {conversation[:8]}"),
         lambda: fingerprint([*texts, getattr(shape, "__name__", "")], hint=model),
     )
 

@@ -75,6 +75,8 @@ class ChatReply(Reply):
         message |= {name: "".join(pieces) for name, pieces in self._texts.items() if pieces}
         for call in self._calls:
             call["function"]["arguments"] = call["function"]["arguments"] or "{}"
+            # Arguments that are not JSON may be those of two calls, run together.
+            json.loads(call["function"]["arguments"])
             message.setdefault("tool_calls", []).append(call)
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason}
         return self.body | {"object": "chat.completion", "choices": [choice]}

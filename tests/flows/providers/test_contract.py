@@ -7,7 +7,7 @@ import threading
 from contextlib import closing
 
 import pytest
-from crewai import Flow
+from crewai import Agent, Flow
 from crewai.events import crewai_event_bus
 from crewai.flow import listen, start
 from crewai.tools import tool
@@ -118,6 +118,28 @@ def test_text_is_sent_while_the_model_is_still_writing(server, endpoint, run, tm
     assert run(one_step(work), stream=True, folder=tmp_path).text == ANSWER
     watcher.join()
     assert seen[0] in (WORDS[0], WORDS[0] + WORDS[1])
+
+
+def test_a_model_that_an_agent_names_is_streamed_too(server, endpoint, run):
+    url = endpoint()
+    crew = lambda: crew_of(Agent(role="R", goal="G", backstory="B", llm="openai/gpt-4o"), "<<answer>>").copy()  # noqa: E731
+    assert run(crew, stream=True).text == ANSWER
+    assert [body["stream"] for body in server.asked(url)] == [True]
+
+
+def test_an_error_that_is_not_about_the_stream_is_not_asked_for_twice(server, endpoint, run):
+    url = endpoint()
+    flow = one_step(lambda _: [model("openai", url).call(prompt) for prompt in ("<<answer>>", "<<400>>")])
+    assert run(flow, stream=True).job.error.failure_class == "invalid_input"
+    assert [body["stream"] for body in server.asked(url)] == [True, True]
+
+
+@on(["openai", "anthropic"])
+def test_a_timeout_during_a_stream_is_the_sdks_own(server, endpoint, run, name):
+    server.go_on.clear()
+    error = run(asks(name, endpoint("pause"), timeout=0.2), stream=True).job.error
+    server.go_on.set()
+    assert (error.type, error.failure_class) in [("ConnectionError", "transient"), ("APITimeoutError", "transient")]
 
 
 @on(LIVE)

@@ -15,7 +15,7 @@ from pydantic import BaseModel, create_model
 from crewledger.flows.testing import ScriptedModel
 from support.lab import answer, first_time, stop
 from support.providers import model
-from support.shapes.parts import clerk, crew_of, one_step, send
+from support.shapes.parts import clerk, crew_of, one_step, pays, send
 
 
 class Attached(BaseModel):
@@ -31,7 +31,7 @@ class Reader(BaseLLM):
         files = [file for message in messages for file in message.get("files", {}).values()]
         contents = [file.source if isinstance(file, Attached) else Path(file).read_bytes() for file in files]
         fields = response_model and response_model.model_fields["choice"].annotation
-        return f"{contents} {tools} {fields}"
+        return f"{contents} {tools} {fields} {self.model}"
 
 
 def with_path(name):
@@ -43,6 +43,7 @@ WORDS = [{"role": "user", "content": "Total?"}]
 ASKS = {
     "attachment": lambda name: Reader(model="m").call([WORDS[0] | {"files": {"it": Attached(source=name.encode())}}]),
     "file at one path": with_path,
+    "model": lambda name: Reader(model=name).call(WORDS),
     "tools": lambda name: Reader(model="m").call(WORDS, [{"type": "function", "function": {"name": name}}]),
     "schema": lambda name: Reader(model="m").call(WORDS, response_model=create_model("Pick", choice=Literal[name])),
     "agent": lambda name: (
@@ -64,12 +65,21 @@ def test_calls_with_the_same_words_keep_their_own_answers_in_any_order(lab, diff
     assert [(name in text, lab.asked) for name, text in answers.items()] == [(True, 2), (True, 2)]
 
 
-def test_a_call_whose_attachment_has_changed_is_drift(lab):
+@pytest.mark.parametrize("difference", ["attachment", "model"])
+def test_a_call_that_has_changed_does_not_get_the_recorded_answer(lab, difference):
     def work(_):
-        return ASKS["attachment"]("alice" if first_time("name") else "bob") + send("done")
+        return ASKS[difference]("alice" if first_time("name") else "bob") + send("done")
 
     lab.start(lambda: one_step(work)(), kill="after-receipt:send")
     assert stop(lab.recover()).startswith("ReplayDrift: the prompt of a model call")
+
+
+def test_an_agent_may_get_another_model_between_attempts(lab):
+    def target():
+        return crew_of(clerk(ScriptedModel(pays("a"), model="old" if first_time("model") else "new")))
+
+    lab.start(target, kill="after-receipt:pay")
+    assert (answer(lab.recover()), lab.asked) == ("paid a", 2)
 
 
 def test_a_token_count_that_shaped_a_prompt_is_not_asked_for_again(server, lab):
