@@ -107,6 +107,13 @@ def idempotency_key() -> str:
     return scope.operation_id
 
 
+def refuse_outside_job(name: str) -> None:
+    raise NoRunInScope(
+        f"the effect {name!r} was called with no job in scope, so it was not performed; call it from a job, "
+        "or from a thread that the job has started; a child process belongs to no job"
+    )
+
+
 def _mark(conduct: Conduct, target: Target) -> Target:
     if isinstance(target, BaseModel):
         # Private attributes follow a tool into its copies, and stay out of its dumps.
@@ -165,10 +172,7 @@ def _declare(conduct: Conduct, target: Target) -> Target:
                 skip_handlers(scope)
                 raise
         if in_force.kind == "effect":
-            raise NoRunInScope(
-                f"the effect {name!r} was called with no job in scope, so it was not performed; call it from a job, "
-                "or from a thread that the job has started; a child process belongs to no job"
-            )
+            refuse_outside_job(name)
         return (yield functools.partial(function, *args, **kwargs))
 
     def declared(*args: Any, **kwargs: Any) -> Any:

@@ -35,6 +35,8 @@ class Point:
     pass_by_key: int
     pass_by_place: int
     name: str = ""
+    #: Whether the job is to wait here, and not to be killed.
+    waits: bool = False
 
     def is_at(self, other: Point) -> bool:
         if self.key is None:

@@ -33,6 +33,10 @@ class Report:
     clean: Outcome
     outcomes: tuple[Outcome, ...]
     seconds: float
+    #: The runs in which the job waited for a person at a point. Each is named `wait:` and the point.
+    waits: tuple[Outcome, ...] = ()
+    #: The clean run beside plain CrewAI. None if the two were not compared.
+    plain: Outcome | None = None
 
     @property
     def recovered(self) -> list[Outcome]:
@@ -44,7 +48,8 @@ class Report:
 
     @property
     def wrong(self) -> list[Outcome]:
-        return self._with("wrong")
+        others = (*self.waits, *filter(None, [self.plain]))
+        return self._with("wrong") + [outcome for outcome in others if outcome.verdict == "wrong"]
 
     @property
     def ok(self) -> bool:
@@ -54,7 +59,12 @@ class Report:
         counts = Counter({"recovered": 0, "stopped for review": 0, "wrong": 0})
         counts.update(outcome.verdict for outcome in self.outcomes)
         verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-        return f"{len(self)} crash point{'s' * (len(self) != 1)} in {self.seconds:.1f} s: {verdicts}"
+        parts = [f"{len(self)} crash point{'s' * (len(self) != 1)} in {self.seconds:.1f} s: {verdicts}"]
+        if self.waits:
+            parts.append(f"waits: {len(self.waits)}, {sum(each.verdict == 'wrong' for each in self.waits)} wrong")
+        if self.plain:
+            parts.append(f"{'unlike' if self.plain.verdict == 'wrong' else 'like'} plain CrewAI")
+        return "; ".join(parts)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -66,13 +76,14 @@ class Report:
         return iter(self.outcomes)
 
     def __getitem__(self, point: str) -> Outcome:
-        return {outcome.point: outcome for outcome in self.outcomes}[point]
+        return {outcome.point: outcome for outcome in (*self.outcomes, *self.waits)}[point]
 
     def __repr__(self) -> str:
         points = defaultdict(list)
         for outcome in self.wrong + self.stopped:
-            points[f"{outcome.verdict}: {outcome.reason}"].append(outcome.point)
-        findings = ("\n    killed at ".join([finding, *names]) for finding, names in points.items())
+            how = "killed at" if outcome in self.outcomes else "compared with" if outcome is self.plain else "at"
+            points[f"{outcome.verdict}: {outcome.reason}"].append(f"{how} {outcome.point}")
+        findings = ("\n    ".join([finding, *names]) for finding, names in points.items())
         return "\n  ".join([self.summary(), *findings])
 
     def _with(self, verdict: Verdict) -> list[Outcome]:
@@ -80,7 +91,7 @@ class Report:
 
 
 class SweepFailed(AssertionError):
-    """A crash changed what the job did."""
+    """A crash or a wait changed what the job did, or it differs from plain CrewAI."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

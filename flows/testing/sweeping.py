@@ -6,6 +6,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from typing import Any
 from crewledger.flows.job import Job
 from crewledger.flows.registry import Registry
 from crewledger.flows.request import checked_input
+from crewledger.flows.testing import pauses
 from crewledger.flows.testing.points import Point, named, respelled
-from crewledger.flows.testing.processes import ProcessFailed, each_in_clean_process
+from crewledger.flows.testing.processes import ProcessFailed, each_in_clean_process, in_clean_process
 from crewledger.flows.testing.report import Outcome, Report, SweepError, SweepFailed
 from crewledger.flows.testing.shipping import patches_left_behind
-from crewledger.flows.testing.trial import OnStop, Plan, Trial, run_trial
+from crewledger.flows.testing.trial import OnStop, Plan, Trial, run_plain, run_trial
 from crewledger.flows.testing.verdicts import Judge
 
 #: Patterns, a test of a point's name, or a slice of all the points.
@@ -36,6 +38,8 @@ def sweep(
     output: Callable[[Job], object] | None = None,
     ignore: str | Sequence[str] = (),
     expect: str = "completed",
+    waits: bool = True,
+    plain: bool = True,
     check: bool = True,
     workers: int | None = None,
     timeout: float = 120,
@@ -47,7 +51,9 @@ def sweep(
     `setup` is called once before each run, and both of its processes inherit what that patches.
     `on_stop(runtime, job)` is called there whenever the job waits or needs review, and may get it going again.
     `output` picks what to compare of a completed job, and `ignore` names effects that may repeat. `expect` is the
-    status or phase in which a clean run ends. Raises `SweepFailed` if any point is wrong, unless `check` is false.
+    status or phase in which a clean run ends. With `waits`, the job is also made to wait for a person at each chosen
+    point where a job can. With `plain`, the clean run's output is compared with that of plain CrewAI.
+    Raises `SweepFailed` if any point is wrong, unless `check` is false.
     """
     __tracebackhide__ = True
     began = time.monotonic()
@@ -68,12 +74,20 @@ def sweep(
     clean, again = (_as_expected(trial, expect) for _, trial in list(run([None, None])))
     judge = Judge(clean, again, [ignore] if isinstance(ignore, str) else ignore)
     aims = _chosen(named(clean.points, again.points), points)
+    stays = [replace(aim, name=f"wait:{aim.name}", waits=True) for aim in aims if waits and aim.kind in pauses.KINDS]
     outcomes = {}
-    for aim, trial in run(aims):
-        outcomes[aim] = judge.outcome(aim.name, trial)
+    for aim, trial in run(aims + stays):
+        outcomes[aim] = judge.outcome(aim.name, trial, may_stop=not aim.waits)
         if progress:
-            progress(outcomes[aim], len(aims))
-    report = Report(judge.outcome("clean", clean), tuple(outcomes[aim] for aim in aims), time.monotonic() - began)
+            progress(outcomes[aim], len(aims) + len(stays))
+    stock = _in_plain_crewai(plan, clean) if plain else None
+    report = Report(
+        judge.outcome("clean", clean),
+        tuple(outcomes[aim] for aim in aims),
+        time.monotonic() - began,
+        tuple(outcomes[aim] for aim in stays),
+        stock and judge.beside_plain_crewai(stock),
+    )
     if check and report.wrong:
         raise SweepFailed(report)
     return report
@@ -89,6 +103,14 @@ def _run(plan: Plan, workers: int, aims: Sequence[Any]) -> Iterator[tuple[Any, T
         ) from error
     except ProcessFailed as error:
         raise SweepError(f"the target could not be run in another process:\n{error}") from None
+
+
+def _in_plain_crewai(plan: Plan, clean: Trial) -> Trial | None:
+    """Plain CrewAI has nobody to answer a wait, and repeats a call whose outcome is uncertain."""
+    job = clean.job
+    if job is None or job.status != "completed" or clean.stops or job.uncertain_effects:
+        return None
+    return in_clean_process(partial(run_plain, plan, job))
 
 
 def _as_expected(trial: Trial, expect: str) -> Trial:

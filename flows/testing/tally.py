@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from crewledger.flows.replay.boundary import Boundary
+from crewledger.flows.replay.contact.facts import Contact
+from crewledger.flows.replay.contact.noting import note
 from crewledger.flows.replay.scope import current_scope
 from crewledger.flows.testing.points import Point, arguments, place
 from crewledger.receipts import NotApplied, codec
@@ -88,10 +90,16 @@ class Tally:
 
 
 def happened(name: str) -> None:
-    """Say, from a fake of the outside world, that something was done to it. Outside a sweep this does nothing.
+    """Say, from a fake of the outside world, that something was done to it. In a job that is contact.
 
     A sweep fails if it happens more or less often after a crash than in a clean run.
     """
+    if scope := current_scope.get():
+        note(Contact("request", str(name)), scope, declared=scope.kind == "delegation")
+    count(name)
+
+
+def count(name: str) -> None:
     if Tally.current:
         scope = current_scope.get()
         calls = [outer.record for outer in scope.lineage() if outer.record][::-1] if scope else []

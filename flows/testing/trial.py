@@ -1,4 +1,4 @@
-"""One trial: run the job in a process, kill that at a point, and recover the job in another."""
+"""One trial: run the job in a process, kill that at a point, and recover the job in another. Or make it wait there."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from typing import Any
 from crewledger.flows.job import Job
 from crewledger.flows.replay.boundary import Boundary, Observer
 from crewledger.flows.runtime import Runtime
+from crewledger.flows.testing import pauses
 from crewledger.flows.testing.points import Passes, Point
 from crewledger.flows.testing.processes import exit_code, fork
 from crewledger.flows.testing.tally import Fact, Tally
@@ -45,7 +47,8 @@ class Plan:
 
 @dataclass
 class Trial:
-    killed: bool = False
+    #: Whether the job was killed, or made to wait, at its point.
+    disturbed: bool = False
     #: None if a process ended in a way that the trial did not ask for; `log` then says why.
     job: Job | None = None
     output: object = None
@@ -57,7 +60,8 @@ class Trial:
     points: list[Point] = field(default_factory=list)
 
 
-def run_trial(plan: Plan, aim: Point | None) -> Trial:
+@contextmanager
+def _own_folder(plan: Plan) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="crewledger-trial-") as name:
         folder = Path(name)
         (folder / "work").mkdir()
@@ -67,15 +71,47 @@ def run_trial(plan: Plan, aim: Point | None) -> Trial:
         os.environ.update(AIP_CREWAI_STATE_DIR=str(folder / "state"), CREWAI_STORAGE_DIR=str(folder / "crewai"))
         if plan.setup:
             plan.setup()
+        yield folder
+
+
+def run_plain(plan: Plan, clean: Job) -> Trial | None:
+    """What plain CrewAI gives, in the form of the clean run's output. None if the target can only run as a job."""
+
+    def live() -> None:
+        from crewledger.flows.testing.plain import output_of
+
+        _keep_log(plan, folder)
+        job = clean.model_copy(update={"output": output_of(plan.target, plan.inputs)})
+        (folder / "trial").write_bytes(pickle.dumps(Trial(job=job, output=(plan.output or _answers)(job))))
+
+    with _own_folder(plan) as folder:
+        code = exit_code(fork(live))
+        return _result(folder, code) if code or (folder / "trial").exists() else None
+
+
+def run_trial(plan: Plan, aim: Point | None) -> Trial:
+    with _own_folder(plan) as folder:
         tally = Tally(folder / "tally")
         code = exit_code(fork(partial(_live, plan, folder, tally, aim, first=True)))
         if killed := code == -signal.SIGKILL and aim is not None:
             code = exit_code(fork(partial(_live, plan, folder, tally, None, first=False)))
-        trial: Trial = pickle.loads((folder / "trial").read_bytes()) if code == 0 else Trial()
-        if code:
-            trial.log = f"{(folder / 'log').read_text(errors='replace')[-20_000:]}(exit code {code})"
-        trial.killed, trial.facts, trial.points = killed, tally.facts(), [] if aim else tally.points()
+        trial = _result(folder, code)
+        trial.disturbed |= killed
+        trial.facts, trial.points = tally.facts(), [] if aim else tally.points()
         return trial
+
+
+def _result(folder: Path, code: int) -> Trial:
+    if code:
+        return Trial(log=f"{(folder / 'log').read_text(errors='replace')[-20_000:]}(exit code {code})")
+    trial: Trial = pickle.loads((folder / "trial").read_bytes())
+    return trial
+
+
+def _keep_log(plan: Plan, folder: Path) -> None:
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    os.dup2(log, sys.stderr.fileno())
+    faulthandler.dump_traceback_later(plan.timeout, exit=True, file=log)
 
 
 def review(runtime: Runtime, job: Job) -> None:
@@ -94,22 +130,22 @@ def review(runtime: Runtime, job: Job) -> None:
 def _live(plan: Plan, folder: Path, tally: Tally, aim: Point | None, *, first: bool) -> None:
     from crewledger.flows.testing import rewrites, unrecorded
 
-    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    os.dup2(log, sys.stderr.fileno())
-    faulthandler.dump_traceback_later(plan.timeout, exit=True, file=log)
+    _keep_log(plan, folder)
     tally.start()
     unrecorded.watch()
     trial, killer = Trial(), _Killer(tally, aim, rewrites.Rewrites(tally).note)
     with Runtime({"target": plan.target}, folder / "state", observer=killer) as runtime:
         job = runtime.start("target", plan.inputs, action_id=ACTION_ID) if first else runtime.recover(ACTION_ID)
+        job = pauses.approve(runtime, job)
         while plan.on_stop and job.phase not in ("done", "rejected") and len(trial.stops) < _MOST_STOPS:
             trial.stops.append(job)
             plan.on_stop(runtime, job)
-            job = runtime.recover(ACTION_ID)
+            job = pauses.approve(runtime, runtime.recover(ACTION_ID))
             if job == trial.stops[-1] or _is_stuck(job, trial.stops[-1]):
                 break
         errors = [entry.error for entry in runtime.inspect(ACTION_ID).timeline if entry.error]
     trial.job, trial.traceback = job, errors[-1].traceback if errors else ""
+    trial.disturbed = killer.waited
     if job.status == "completed":
         trial.output = (plan.output or _answers)(job)
     (folder / "trial").write_bytes(pickle.dumps(trial))
@@ -130,12 +166,15 @@ class _Killer:
     def __init__(self, tally: Tally, aim: Point | None, watcher: Observer) -> None:
         self._tally, self._aim, self._watcher = tally, aim, watcher
         self._passes = Passes()
+        self.waited = False
         self._gate = threading.Lock()
         self._left = threading.Condition()
         #: The thread of each effect whose body is running, by its key.
         self._bodies: dict[str, int] = {}
 
     def __call__(self, boundary: Boundary) -> None:
+        if pauses.is_own(boundary):
+            return
         key = boundary.record.key if boundary.record else ""
         self._watcher(boundary)
         # What lies behind a boundary has happened, and what lies ahead of it has not.
@@ -149,13 +188,17 @@ class _Killer:
         with self._gate:
             point = self._passes.point(boundary)
             self._tally.add(point)
-            if self._aim and self._aim.is_at(point):
+            here = self._aim and self._aim.is_at(point) and not self.waited
+            if here and self._aim and not self._aim.waits:
                 self._kill({call.key for call in boundary.calls})
+            self.waited |= bool(here)
             if ahead:
                 self._tally.note(boundary)
             if boundary.point == "after-intent":
                 with self._left:
                     self._bodies[key] = threading.get_ident()
+        if here:
+            pauses.wait_at(boundary)
 
     def _kill(self, around: set[str]) -> None:
         """Bodies on other threads get a moment to end, so that the tally knows whether they did their work."""

@@ -39,20 +39,34 @@ class Judge:
             differing = ", ".join(sorted({*(other - self._done), *(self._done - other)}))
             raise SweepError(f"two clean runs did not have the same effects ({differing}); make the job repeatable")
 
-    def outcome(self, point: str, trial: Trial) -> Outcome:
+    def outcome(self, point: str, trial: Trial, *, may_stop: bool = True) -> Outcome:
         job, clean = trial.job, self._clean.job
         if job is None or clean is None:
             return Outcome(point, "wrong", f"the process did not end well:\n{trial.log}", None, {}, ())
-        stopped = job.phase == "needs_review" and clean.phase != "needs_review"
+        stopped = may_stop and job.phase == "needs_review" and clean.phase != "needs_review"
         faults = [*self._repeats(trial), *(() if stopped else self._differences(trial))]
         reviews = tuple(stop.error.message for stop in trial.stops if stop.error)
-        verdict: Verdict = "recovered" if trial.killed else "not reached"
+        verdict: Verdict = "recovered" if trial.disturbed else "not reached"
         reason = ""
         if faults:
             verdict, reason = "wrong", "; ".join(faults)
         elif stopped and job.error:
             verdict, reason = "stopped for review", job.error.message
         return Outcome(point, verdict, reason, job, dict(self._count(trial.facts)), reviews)
+
+    def beside_plain_crewai(self, plain: Trial) -> Outcome:
+        reason = ""
+        if plain.job is None:
+            reason = f"the job completes, but in plain CrewAI it fails:\n{plain.log}"
+        elif self._differs(plain.output):
+            reason = (
+                f"the output is {_brief.repr(self._clean.output)}, but plain CrewAI gives {_brief.repr(plain.output)}"
+            )
+        return Outcome("plain CrewAI", "wrong" if reason else "recovered", reason, self._clean.job, {}, ())
+
+    def _differs(self, output: object) -> bool:
+        words = zip_longest(self._expected, _words(output), fillvalue="")
+        return any(expected is not None and expected != word for expected, word in words)
 
     def _repeats(self, trial: Trial) -> Iterator[str]:
         for name, count in self._count(trial.facts).items():
@@ -80,8 +94,7 @@ class Judge:
             cause = f" ({job.error.message})\n{trial.traceback}".rstrip() if job.error else ""
             yield f"the job ended {job.status}/{job.phase}, not {clean.status}/{clean.phase}{cause}"
             return
-        words = zip_longest(self._expected, _words(trial.output), fillvalue="")
-        if any(expected is not None and expected != word for expected, word in words):
+        if self._differs(trial.output):
             yield f"the output is {_brief.repr(trial.output)}, not {_brief.repr(self._clean.output)}"
         # A body that the kill cut short may have done its work.
         entered = self._count(trial.facts, "entered")

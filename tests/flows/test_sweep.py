@@ -20,7 +20,8 @@ from crewai.project import CrewBase, crew
 from crewai.tools import BaseTool, tool
 from pydantic import BaseModel
 
-from crewledger.flows import effect, resumable
+from crewledger.flows import effect, idempotency_key, resumable
+from crewledger.flows.replay.scope import current_scope
 from crewledger.flows.testing import ScriptedModel, SweepError, SweepFailed, call, happened, review, sweep
 
 
@@ -69,6 +70,43 @@ def test_a_tool_cut_short_stops_for_review_and_every_other_point_recovers():
     assert len(report.recovered) == len(report) - 2 >= 10
     assert {outcome.job.output["raw"] for outcome in report.recovered} == {"Done: paid a"}
     assert {outcome.job.attempt for outcome in report.recovered} == {2}
+
+
+def test_a_plain_step_recovers_until_its_contact_and_waits_anywhere():
+    class Plain(Flow):
+        @start()
+        def notify(self):
+            draft = ScriptedModel("Hello").call("Write")
+            happened("page the team")
+            return draft + ScriptedModel("!").call("Sign")
+
+    report = sweep(Plain, points=["before-model", "after-step"])
+
+    assert [outcome.verdict for outcome in report] == ["recovered", "stopped for review", "stopped for review"]
+    assert "had made contact with the outside world (page the team)" in report["after-step:notify"].reason
+    assert [(each.verdict, each.effects) for each in report.waits] == [("recovered", {"page the team": 1})] * 3
+    assert [outcome.job.attempt for outcome in report.waits] == [2, 1, 1]
+    assert report.summary().endswith("waits: 3, 0 wrong; like plain CrewAI")
+
+
+def test_a_wait_that_changes_the_output_is_wrong():
+    def counts_its_records():
+        return len(current_scope.get().run.journal.records)
+
+    report = sweep(one_step(counts_its_records), points="after-step", plain=False, check=False)
+
+    assert report["wait:after-step:notify"] in report.wrong
+
+
+def test_an_output_that_plain_crewai_would_not_give_is_wrong():
+    once = effect(operation_id="the only one")(lambda: len(os.listdir()) + bool(Path(uuid.uuid4().hex).touch()))
+
+    with pytest.raises(SweepFailed, match=r"the output is '\[0, 0\]', but plain CrewAI gives '\[0, 1\]'"):
+        sweep(one_step(lambda: str([once(), once()])), points="before-step")
+
+
+def test_a_target_that_needs_a_job_is_not_compared_with_plain_crewai():
+    assert sweep(one_step(effect(lambda: bool(idempotency_key()))), points="before-step").plain is None
 
 
 def test_the_hook_that_crewbase_adds_by_itself_never_needs_a_review():
@@ -129,7 +167,7 @@ def test_unrecorded_effects_fail_the_sweep_and_name_the_step(world):
 
     report = failure.value.report
     assert [outcome.verdict for outcome in report] == ["recovered", "wrong"]
-    assert report["after-step:notify"].effects == {"email": 2, "append to outbox.txt": 2, "POST /effect": 4}
+    assert report["after-step:notify"].effects == {"email": 2, "append to outbox.txt": 2, f"POST {world.url[7:]}": 4}
     assert "'email' happened twice in step 'notify', and once in a clean run" in str(failure.value)
     assert "killed at after-step:notify" in str(failure.value)
 

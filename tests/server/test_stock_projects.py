@@ -18,13 +18,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("template", ["crew", "crew --classic", "flow", "flow --declarative"])
 def test_the_project_is_found_and_runs(world, tmp_path, template):
-    kind, *flags = template.split()
-    # CREWAI_DMN takes the default of every question that the command would ask.
-    environment = os.environ | {"CREWAI_DMN": "1", "HOME": str(tmp_path)}
-    command = [BIN / "crewai", "create", kind, "field_notes", *flags]
-    subprocess.run(command, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, check=True)
-
-    server = Sidecar(tmp_path / "field_notes", world.url, f"{BIN / 'crewledger'} serve", REGISTRY=None).start()
+    server = serve_new_project(world, tmp_path, template)
     try:
         assert server.http.get("/health").json()["crews"] == ["field_notes"]
         response = server.run("first", {"topic": "otters", "current_year": "2027"}, "field_notes")
@@ -32,6 +26,33 @@ def test_the_project_is_found_and_runs(world, tmp_path, template):
         assert response.json()["raw"] in ("otters", *world.answers["unscripted"])
     finally:
         server.kill()
+
+
+def test_the_flow_that_crewai_creates_goes_on_by_itself_after_a_kill_during_its_model_call(world, tmp_path):
+    point = "model:unscripted:0"
+    server, before = serve_new_project(world, tmp_path, "flow"), world.count[point]
+    try:
+        world.hold(point)
+        server.submit("first", {}, "field_notes")
+        world.reached(point, before + 1)
+        server.kill()
+        world.release(point)
+        server.start()
+        view = server.settled("first")
+        assert (view["status"], view["attempt"]) == ("completed", 2)
+    finally:
+        world.release(point)
+        server.kill()
+
+
+def serve_new_project(world, tmp_path, template):
+    kind, *flags = template.split()
+    # CREWAI_DMN takes the default of every question that the command would ask.
+    environment = os.environ | {"CREWAI_DMN": "1", "HOME": str(tmp_path)}
+    command = [BIN / "crewai", "create", kind, "field_notes", *flags]
+    subprocess.run(command, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, check=True)
+
+    return Sidecar(tmp_path / "field_notes", world.url, f"{BIN / 'crewledger'} serve", REGISTRY=None).start()
 
 
 def test_a_declared_crews_default_inputs_apply(world, tmp_path, tag):

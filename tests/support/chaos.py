@@ -131,6 +131,7 @@ def _order(tag: str, dice: random.Random) -> Order:
             ("three", {part: task(part, f"@{part}") for part in "abc"}, "abc"),
             ("rounds", {"tag": tag}, "012"),
             ("branches", {"tag": tag, "a": task("a", "@a")}, ["a", "left", "right"]),
+            ("plain", {part: task(part, f"@{part}") for part in "ab"}, "ab"),
         ]
     )
     return Order(tag, crew_id, inputs, [f"{tag}-{name}" for name in effects])
@@ -184,7 +185,8 @@ class _Client:
                             return
 
     def _review(self, order: Order, view: dict[str, Any]) -> None:
-        if view["error"]["type"] not in ("OutcomeUncertain", "Interrupted", "CrashLoop"):
+        needless = order.crew_id == "plain" and view["error"]["type"] == "Interrupted"
+        if needless or view["error"]["type"] not in ("OutcomeUncertain", "Interrupted", "CrashLoop"):
             order.problem = f"it stopped for {view['error']}"
             return
         for effect in view["uncertain_effects"]:

@@ -1,4 +1,4 @@
-"""The chaos run's registry: the stock crews, and a Flow with declared effects in parallel steps."""
+"""The chaos run's registry: the stock crews, a Flow with declared effects in parallel steps, and a plain Flow."""
 
 import asyncio
 
@@ -32,5 +32,17 @@ class Branches(Flow):
         return f"{self.state['left']} {self.state['right']}"
 
 
+class Plain(Flow):
+    """Declares nothing, and its steps make no contact of their own."""
+
+    @start()
+    def first(self):
+        self.state["first"] = stock_crews.crew_of("{a}").kickoff({"a": self.state["a"]}).raw
+
+    @listen(first)
+    def second(self):
+        return self.state["first"] + stock_crews.crew_of("{a}").kickoff({"a": self.state["b"]}).raw
+
+
 def crews():
-    return stock_crews.crews() | {"branches": Branches}
+    return stock_crews.crews() | {"branches": Branches, "plain": Plain}

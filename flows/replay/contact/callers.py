@@ -18,6 +18,7 @@ _Role = Literal["user", "housekeeping", "library", "logging", "entry"]
 _ROLES: tuple[tuple[_Role, tuple[str, ...]], ...] = (
     ("library", ("crewledger.flows.replay.contact.", "crewledger.flows.seams.mcp_calls.")),
     ("library", ("crewledger.flows.replay.threads.", "crewai.mcp.", "crewai.tools.")),
+    ("library", ("crewledger.flows.testing.unrecorded.", "crewledger.flows.testing.rewrites.")),
     ("user", ("crewledger.flows.demo.", "crewai.hooks.dispatch.", "crewai.events.utils.handlers.")),
     ("entry", ("crewledger.receipts.procedure.", "crewledger.flows.replay.steps.", "crewai.flow.flow_wrappers.")),
     ("entry", ("asyncio.events.",)),

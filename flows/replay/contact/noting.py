@@ -35,7 +35,7 @@ def observe(describe: Callable[[], Contact | None], *, through_imports: bool = F
             # A resumable tool's own scope is a "delegation".
             declared = scope.kind == "delegation" or (scope is not owner and callers.is_in_resumable_function())
             note(contact, scope, declared=declared)
-            for observer in () if declared else observers:
+            for observer in observers:
                 observer(scope, contact)
 
 

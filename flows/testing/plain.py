@@ -1,0 +1,20 @@
+"""Runs a sweep's target in plain CrewAI, with no job around it. Only ever called in a process of its own."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from crewledger.flows import declarations
+from crewledger.flows.errors import NoRunInScope
+from crewledger.flows.operations.run import describe
+from crewledger.flows.registry import Registry
+
+
+def output_of(target: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The process ends with code 0 and no output if the target asks for what only a job has."""
+    declarations.refuse_outside_job = lambda name: None
+    NoRunInScope.__init__ = lambda *_: os._exit(0)  # type: ignore[method-assign, assignment]
+    built = Registry({"target": target}).build("target")
+    built.stream = False
+    return describe(built.kickoff(inputs or None))
