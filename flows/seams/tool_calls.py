@@ -20,7 +20,8 @@ from crewai.utilities.string_utils import sanitize_tool_name
 from crewledger.flows.errors import NoRunInScope
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.conduct import MARK, Conduct, conduct_of
-from crewledger.flows.replay.contact.facts import UNDECLARED
+from crewledger.flows.replay.contact.facts import UNDECLARED, Contact
+from crewledger.flows.replay.contact.noting import note_outside_job
 from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.run import gated_in_some_run
@@ -82,6 +83,9 @@ def _off_the_record(scope: Scope | None, tool: Any, function: Callable[..., Any]
         raise NoRunInScope(f"the tool {shown_name(tool)!r} needs approval, and was called where no job can ask for one")
     if scope:
         _require_allowed(scope, tool)
+    elif conduct.kind != "read":
+        # Code may be `@resumable` on the strength of this tool's receipt.
+        note_outside_job(Contact("thread", f"call the tool {shown_name(tool)!r} with no receipt"), overrules=True)
 
 
 def _require_allowed(scope: Scope, tool: Any) -> None:

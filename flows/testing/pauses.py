@@ -29,9 +29,9 @@ def is_own(boundary: Boundary) -> bool:
 def wait_at(boundary: Boundary) -> None:
     scope = current_scope.get()
     assert scope
-    if boundary.point.startswith("after-"):
-        with scope.run.control.changed:
-            scope = next(each for each in scope.run.control.in_flight if each.record is boundary.record)
+    # A job waits only once all its calls in flight do, so the wait is made from inside this one.
+    with scope.run.control.changed:
+        scope = next((each for each in scope.run.control.in_flight if each.record is boundary.record), scope)
     with scope.current(), suppress(NotApplied, Stopped):
         wait_of_the_sweep()
     if scope.aborted:

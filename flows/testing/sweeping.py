@@ -86,7 +86,7 @@ def sweep(
         tuple(outcomes[aim] for aim in aims),
         time.monotonic() - began,
         tuple(outcomes[aim] for aim in stays),
-        stock and judge.beside_plain_crewai(stock),
+        judge.beside_plain_crewai(stock) if stock else None,
     )
     if check and report.wrong:
         raise SweepFailed(report)

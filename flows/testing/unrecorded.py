@@ -1,4 +1,4 @@
-"""Counts the contact of plain code that can hardly be safe to make twice: appending to a file, posting, sending mail."""
+"""Counts the contact of plain code that is hardly safe to make twice: appending to a file, posting, sending mail."""
 
 from __future__ import annotations
 

@@ -18,6 +18,7 @@ from crewledger.flows import Conflict, NoRunInScope, Runtime, effect, read_only,
 from crewledger.flows.authority.principal import acting_as
 from crewledger.flows.authority.trail import trail
 from crewledger.flows.jobs import Jobs
+from crewledger.flows.testing import happened
 from crewledger.flows.upkeep.backup import back_up
 from crewledger.receipts import ApprovalConflict, NotApplied, SelfApproval, StoreError
 from support.flows import flow_of
@@ -408,11 +409,15 @@ def test_a_tool_around_a_gated_effect_is_entered_again_only_if_that_is_safe(
     @tool("pay")
     def outer(name: str) -> str:
         """Pay someone."""
+        happened("reserved")
         entered.append(name)
         return pay(name)
 
-    runtime = open_runtime(crew_with(resumable(outer) if safe else outer))
-    runtime.start("it", {"a": script(tag, pay="ann")}, action_id=tag)
+    target = crew_with(resumable(outer) if safe else outer)
+    with open_runtime(target) as first:
+        assert first.start("it", {"a": script(tag, pay="ann")}, action_id=tag).held
+    # The job lost its place in memory when that runtime closed.
+    runtime = open_runtime(target)
     job = approve(runtime)
     if not safe:
         assert (job.phase, entered, paid) == ("needs_review", ["ann"], [])

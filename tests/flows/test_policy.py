@@ -1,5 +1,4 @@
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import httpx
@@ -12,6 +11,7 @@ from crewledger.flows import Policy, RegistryError, effect, read_only
 from crewledger.flows.failures import classify
 from crewledger.flows.testing import ScriptedModel, call
 from support.flows import flow_of
+from support.ordinary import on_a_background_thread
 from support.shapes.crews import mcp_crew
 from support.world import script
 
@@ -169,8 +169,7 @@ def test_the_policy_gates_a_declared_function_and_refuses_a_tool_on_an_unknown_t
 
     def both():
         effect(pay)()
-        with ThreadPoolExecutor(1) as unknown:
-            unknown.submit(tool(pay).run).result()
+        on_a_background_thread(tool(pay).run)
 
     runtime = open_runtime(flow_of(both), needs_approval=[pay])
     assert (runtime.start("it").phase, ran) == ("awaiting_approval", [])

@@ -14,11 +14,14 @@ having done nothing that plain CrewAI did not. With `held`, the waiting job must
 
 from __future__ import annotations
 
+import contextvars
 import faulthandler
 import os
 import pickle
 import signal
+import threading
 from collections import Counter
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
@@ -66,6 +69,20 @@ def effect(function):
 def paused(turn):
     """A model's turn, before which the job is disturbed."""
     return lambda messages: (pause(), turn)[1]
+
+
+def on_a_background_thread(work):
+    """Call `work` on a thread that belongs to no job, like one that was started at import."""
+    outcome = Future()
+
+    def run():
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    contextvars.Context().run(threading.Thread(target=run).start)
+    return outcome.result()
 
 
 def flow_of(first, second=None):

@@ -52,7 +52,7 @@ def note(contact: Contact, scope: Scope | None = None, *, declared: bool = False
         if owner.kind not in ("effect", "read") and owner not in scope.run.in_contact:
             scope.check()
         try:
-            _record(owner, contact, declared)
+            _record(owner, contact, repeatable=declared or _is_resumable(owner))
         except (Fenced, StoreError):
             # An effect in flight has its intent in the ledger, and is left to finish and get its receipt.
             if owner.kind != "effect":
@@ -74,7 +74,11 @@ def owner_of(scope: Scope) -> Scope | None:
     return outermost
 
 
-def _record(owner: Scope, contact: Contact, declared: bool) -> None:
+def _is_resumable(owner: Scope) -> bool:
+    return bool(owner.record and owner.record.body.get("resumable"))
+
+
+def _record(owner: Scope, contact: Contact, *, repeatable: bool) -> None:
     run, record = owner.run, owner.record
     assert record
     # Held until the sync is done, so that a second thread of the same step cannot get ahead of it.
@@ -82,10 +86,9 @@ def _record(owner: Scope, contact: Contact, declared: bool) -> None:
         with run.lock:
             earlier = contact_of(record)
             news = earlier is None or (earlier.safe and not contact.safe)
-            exposes = record.repeatable and not (
-                declared or record.body.get("resumable") or record.kind in ("effect", "read")
-            )
-            if news:
+            exposes = record.repeatable and not repeatable and record.kind not in ("effect", "read")
+            # A stop names the contact that causes it.
+            if news or (exposes and not contact.safe):
                 record.body["contact"] = contact._replace(target=label(run.scrub(contact.target)))._asdict()
             if exposes:
                 record.repeatable = False
@@ -108,10 +111,16 @@ def _observe_background_thread(describe: Callable[[], Contact | None]) -> None:
         return
     if callers.caller() == "housekeeping" or callers.is_beneath(_NEVER_HANDED_WORK) or not (contact := describe()):
         return
-    contact = contact._replace(kind="thread", target=f"{contact}, on the background thread {thread.name!r}")
+    note_outside_job(contact)
+
+
+def note_outside_job(contact: Contact, *, overrules: bool = False) -> None:
+    """Give contact that no job's thread makes to all running code. With `overrules`, `@resumable` does not cover it."""
+    where = f"on the background thread {threading.current_thread().name!r}"
+    contact = contact._replace(kind="thread", target=f"{contact}, {where}")
     for run in list(live_runs):
         with run.control.changed:
             owners = [scope for scope in run.control.in_flight if scope.kind in USER_CODE]
         for owner in owners:
             with suppress(Fenced, StoreError):
-                _record(owner, contact, declared=False)
+                _record(owner, contact, repeatable=_is_resumable(owner) and not overrules)

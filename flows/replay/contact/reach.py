@@ -34,6 +34,8 @@ _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 #: A larger container is taken for a table, whose other items are like these.
 _ITEMS = 200
+#: Past this many objects, the nearest first, the rest are taken for data and only code is followed.
+_MOST_OBJECTS = 2000
 #: How many objects deep a library's object is searched.
 _DEPTH = 6
 # Whatever these do is seen as it happens, or is no contact, and their objects lead to the whole process.
@@ -84,11 +86,15 @@ class _Search:
 
     def find(self, body: Any) -> Contact | None:
         self._add([body])
+        searched = names = 0
         while self._waiting:
             while self._waiting:
                 if contact := self._visit(*self._waiting.popleft()):
                     return contact
-            for namespace in self._namespaces:
+            # A name that was found late may be an attribute of an object that was found early.
+            start = searched if names == len(self._names) else 0
+            searched, names = len(self._namespaces), len(self._names)
+            for namespace in self._namespaces[start:]:
                 self._add([namespace.get(name) for name in self._names.intersection(namespace)])
         if "uvloop" in sys.modules and native.package_of(asyncio.get_event_loop_policy()) == "uvloop":
             return native.verdict("uvloop")
@@ -96,7 +102,10 @@ class _Search:
 
     def _add(self, values: Any, depth: int = 0) -> None:
         for value in values:
-            if type(value) not in _SCALARS and id(value) not in self._seen:
+            kind = type(value)
+            if kind in _SCALARS or id(value) in self._seen or (kind in (dict, tuple) and not _may_hold_objects(value)):
+                continue
+            if len(self._seen) < _MOST_OBJECTS or kind in (FunctionType, ModuleType, type):
                 self._seen[id(value)] = value
                 self._waiting.append((value, depth))
 
@@ -190,6 +199,11 @@ def _named_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
         names |= inner[0]
         imports |= inner[1]
     return frozenset(names), frozenset(imports)
+
+
+def _may_hold_objects(container: Any) -> bool:
+    items = container.values() if type(container) is dict else container
+    return not _SCALARS.issuperset(map(type, list(islice(items, _ITEMS))))
 
 
 def _hidden_attributes(value: Any) -> list[Mapping[str, Any]]:

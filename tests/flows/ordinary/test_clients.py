@@ -77,6 +77,14 @@ def contact_in(open_runtime):
     return run
 
 
+def failing(error, work):
+    def fail():
+        with pytest.raises(error):
+            work()
+
+    return fail
+
+
 def by_requests(method, url, bundle, trust):
     with requests.Session() as session:
         session.trust_env = False
@@ -155,8 +163,8 @@ def test_a_tool_that_raised_is_called_again_only_after_safe_requests(method, tri
 
 
 def test_a_refused_connection_is_no_contact(contact_in):
-    port = free_port()
-    assert contact_in(lambda: pytest.raises(OSError, socket.create_connection, ("127.0.0.1", port))) is None
+    address = "127.0.0.1", free_port()
+    assert contact_in(failing(OSError, lambda: socket.create_connection(address))) is None
 
 
 def test_a_datagram_and_http_2(contact_in):
@@ -169,9 +177,8 @@ def test_a_datagram_and_http_2(contact_in):
         httpx.Client(http1=False, http2=True, trust_env=False) as client,
     ):
         host = f"127.0.0.1:{silent.getsockname()[1]}"
-        seen = contact_in(
-            lambda: pytest.raises(httpx.ReadTimeout, client.get, f"http://{host}", timeout=httpx.Timeout(30, read=0.01))
-        )
+        timeout = httpx.Timeout(30, read=0.01)
+        seen = contact_in(failing(httpx.ReadTimeout, lambda: client.get(f"http://{host}", timeout=timeout)))
         assert seen == f"cannot tell: HTTP/2 to {host}"
 
 

@@ -16,6 +16,7 @@ from crewledger.flows import Conflict, Entry, effect, idempotency_key, read_only
 from crewledger.flows.testing import ScriptedModel, call, happened
 from crewledger.receipts import NotApplied, OutcomeUncertain
 from support.lab import JOB, answer, die, first_time, stop
+from support.ordinary import on_a_background_thread
 from support.shapes.crews import Payer
 from support.shapes.parts import bank, clerk, crew_of, one_step, pays, raises, send
 
@@ -166,8 +167,22 @@ def test_a_plain_step_is_entered_again_only_on_request(lab):
 
     assert stop(job).startswith("Interrupted: interrupted in step 'second'")
     assert (job.uncertain_outcome, lab.happened) == (True, ["first", "second", "a"])
+    [entry] = [entry for entry in job.timeline if entry.remedy and entry.kind == "step"]
+    assert (entry.name, entry.contact) == ("second", "second")
+    assert "@effect" in entry.remedy and entry.remedy in stop(job)
     assert answer(lab.resume()) == "paid a"
     assert lab.happened == ["first", "second", "a", "second"]
+
+
+def test_a_plain_step_without_contact_goes_on_by_itself(lab):
+    class Quiet(Flow):
+        @start()
+        def work(self):
+            return bank().run(name="a")
+
+    lab.start(Quiet, kill="after-receipt")
+
+    assert (answer(lab.recover()), lab.happened) == ("paid a", ["a"])
 
 
 def test_a_finished_callback_is_not_run_again(lab):
@@ -233,7 +248,7 @@ def on_a_thread(function, *args):
 
 
 def test_an_effect_on_a_thread_outside_the_run_is_refused(lab):
-    job = lab.start(lambda: one_step(lambda _: on_a_thread(effect(lambda: happened("sent"))))())
+    job = lab.start(lambda: one_step(lambda _: on_a_background_thread(effect(lambda: happened("sent"))))())
 
     assert (job.status, job.error.type, lab.happened) == ("failed", "NoRunInScope", [])
 
@@ -245,11 +260,18 @@ def test_a_thread_that_is_given_the_context_is_part_of_the_run(lab):
     assert (answer(lab.recover()), lab.happened) == ("paid a", ["a"])
 
 
-def test_a_tool_on_a_thread_outside_the_run_cannot_repeat_unnoticed(lab):
+def test_a_tool_on_a_thread_that_the_job_starts_is_recorded(lab):
     work = lambda _: on_a_thread(crew_of(clerk(pays("a"), bank())).kickoff).raw  # noqa: E731
     lab.start(lambda: one_step(work)(), kill="after-step")
 
-    assert "a thread outside the run called 'pay', which has no receipt" in stop(lab.recover())
+    assert (answer(lab.recover()), lab.happened) == ("paid a", ["a"])
+
+
+def test_a_tool_on_a_thread_outside_the_run_cannot_repeat_unnoticed(lab):
+    work = lambda _: on_a_background_thread(crew_of(clerk(pays("a"), bank())).kickoff).raw  # noqa: E731
+    lab.start(lambda: one_step(work)(), kill="after-step")
+
+    assert "call the tool 'pay' with no receipt, on the background thread" in stop(lab.recover())
     assert lab.happened == ["a"]
 
 

@@ -25,7 +25,7 @@ from pydantic import BaseModel
 from crewledger.flows import effect, read_only, resumable
 from crewledger.flows.testing import ScriptedModel, call
 from crewledger.flows.testing.script import next_turn
-from support.shapes.parts import FunctionRunner, clerk, crew_of, pay, pays, send, shape, task
+from support.shapes.parts import FunctionRunner, clerk, crew_of, pay, pays, send, shape, task, wired_pay
 
 
 class Invoice(BaseModel):
@@ -186,7 +186,8 @@ def guardrails():
     def signed(output):
         return (True, output) if "signed" in output.raw else (False, "Sign it.")
 
-    return crew_of(clerk({"Sign it": [call("pay", name="a"), "{results}, signed"], "": pays("a")}), guardrail=signed)
+    script = {"Sign it": [call("pay", name="a"), "{results}, signed"], "": pays("a")}
+    return crew_of(clerk(script, wired_pay), guardrail=signed)
 
 
 @shape("paid a", "a", 3)

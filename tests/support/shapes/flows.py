@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 from crewledger.flows import effect, resumable
 from crewledger.flows.testing import ScriptedModel, call
 from support.shapes.crews import INVOICE, Invoice
-from support.shapes.parts import FunctionRunner, clerk, crew_of, one_step, pay, pays, send, shape, task
+from support.shapes.parts import FunctionRunner, clerk, crew_of, one_step, pay, pays, send, shape, task, wired_pay
 
 
 @effect
@@ -211,7 +211,7 @@ def agent_kickoff_with_a_guardrail():
     def second_try(output):
         return (True, output) if output.usage_metrics["successful_requests"] > 2 else (False, "Once more.")
 
-    return one_step(lambda _: clerk(pays("a"), guardrail=second_try).kickoff("Pay a.").raw)()
+    return one_step(lambda _: clerk(pays("a"), wired_pay, guardrail=second_try).kickoff("Pay a.").raw)()
 
 
 @shape("one 1.50 two three", "a", 4, parallel=True)

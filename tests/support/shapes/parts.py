@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,15 @@ def shape(
 @tool("pay")
 def pay(name: str) -> str:
     """Pay someone."""
+    return f"paid {name}"
+
+
+@tool("pay")
+def wired_pay(name: str) -> str:
+    """Pay someone."""
+    with socket.socket(type=socket.SOCK_DGRAM) as wire:
+        wire.bind(("127.0.0.1", 0))
+        wire.sendto(name.encode(), wire.getsockname())
     return f"paid {name}"
 
 
