@@ -42,6 +42,8 @@ class Intent:
     writes: Callable[[], codec.Tree] = lambda: None
     #: Asked once `perform` has raised: whether it is known to have changed nothing.
     changed_nothing: Callable[[BaseException], bool] = lambda _: False
+    #: Whether a receipt under this operation id is for this very call. By default the payloads' hashes decide.
+    owns: Callable[[Receipt], bool] | None = None
     #: Takes secrets out of an error's text before it is stored.
     scrub: Callable[[str], str] = str
     #: Called between looks at another owner's receipt; it ends the wait by raising.

@@ -205,7 +205,7 @@ class Ledger:
         while True:
             found = yield from blocking(partial(self._select, "WHERE operation_id = ?", [intent.operation_id]))
             seen = found[0] if found else None
-            if seen and seen.payload_hash != payload_hash:
+            if seen and not (intent.owns(seen) if intent.owns else seen.payload_hash == payload_hash):
                 raise PayloadConflict(seen)
             if seen and seen.status == "applied":
                 return seen

@@ -1,8 +1,8 @@
 """Logic written once, for sync and async callers.
 
 A procedure is a generator. It yields what must be waited for and is sent the result, or thrown the error:
-a number of seconds to pause, a `Blocking` call of our own, or any other callable, which is the caller's code.
-A coroutine that such a callable returns is run to its end.
+a number of seconds to pause, a `Future` to wait for, a `Blocking` call of our own, or any other callable, which is
+the caller's code. A coroutine that such a callable returns is run to its end.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import contextvars
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -26,7 +26,7 @@ class Blocking:
     call: Callable[[], Any]
 
 
-Procedure: TypeAlias = Generator[float | Blocking | Callable[[], Any], Any, T]
+Procedure: TypeAlias = Generator[float | Future[Any] | Blocking | Callable[[], Any], Any, T]
 
 
 def blocking(call: Callable[[], T]) -> Procedure[T]:
@@ -46,6 +46,8 @@ def drive(procedure: Procedure[T], *, finish_coroutines: bool = True) -> T:
             if isinstance(request, float):
                 time.sleep(request)
                 reply = None
+            elif isinstance(request, Future):
+                reply = request.result()
             else:
                 reply = request.call() if isinstance(request, Blocking) else request()
                 if finish_coroutines and inspect.iscoroutine(reply):
@@ -80,6 +82,8 @@ async def drive_async(procedure: Procedure[T]) -> T:
             elif isinstance(request, float):
                 reply = None
                 await asyncio.sleep(request)
+            elif isinstance(request, Future):
+                reply = await _result_of(request)
             else:
                 reply = request()
                 if inspect.iscoroutine(reply):
@@ -87,6 +91,18 @@ async def drive_async(procedure: Procedure[T]) -> T:
             advance = procedure.send
         except BaseException as error:
             advance, reply = procedure.throw, error
+
+
+def keep_loop_busy() -> None:
+    """The callback of a timer that shows, to code that looks at an event loop, that a task on it is waiting."""
+
+
+async def _result_of(future: Future[T]) -> T:
+    timer = asyncio.get_running_loop().call_later(86_400, keep_loop_busy)
+    try:
+        return await asyncio.wrap_future(future)
+    finally:
+        timer.cancel()
 
 
 def _run_to_end(awaitable: Awaitable[T]) -> T:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 from crewledger.flows.replay import outcomes
 from crewledger.flows.replay.contact.reach import look_ahead
-from crewledger.flows.replay.journal import Weight
-from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.replay.identity import Identity
+from crewledger.flows.replay.journal import Match, Weight
+from crewledger.flows.replay.prompts import Fingerprint, fingerprint
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.replay.unwinding import Stopped
 from crewledger.flows.replay.writes import Holder, Watch
@@ -53,7 +55,7 @@ def perform(
     run = scope.run
     watch = Watch(scope, holders, body)
     run.control.enter(scope)
-    error: Exception | None = None
+    error: BaseException | None = None
     result = None
     try:
         try:
@@ -62,13 +64,20 @@ def perform(
             if scope.aborted:
                 raise
             error = failure
+        except asyncio.CancelledError as cancellation:
+            if run.control.halt or record.kind == "memo":
+                raise
+            error = cancellation
         finally:
             writes = watch.writes()
         if record.kind != "memo":
             run.boundary(f"after-{record.kind}", record)
         outcome = outcomes.raised(run, error) if error else outcomes.returned(run, record, result)
+        told = error or result
+        if isinstance(error, asyncio.CancelledError):
+            outcome["cancelled"], told = True, futures.CancelledError()
         with run.lock:
-            run.finish(record, outcome | {"writes": writes} | describe(error or result))
+            run.finish(record, outcome | {"writes": writes} | describe(told))
         if record.kind != "memo":
             run.save(scope)
             run.boundary("after-save", record)
@@ -87,16 +96,18 @@ def recorded(
     body: Body,
     *,
     stem: str = "",
+    asked: Fingerprint | None = None,
     resumable: bool = False,
     holders: tuple[Holder, ...] = (),
 ) -> Procedure[Any]:
     """A callback, or a memo: something of CrewAI's own that would come out differently a second time."""
     run = parent.run
     guard = Weight.NONE if kind == "memo" else Weight.EFFECT
-    key, record = yield from parent.locate(kind, slug(name) + stem, name, guard=guard)
+    stem = slug(name) + (f".{asked.loose}" if asked else stem)
+    key, record = yield from parent.locate(kind, stem, name, guard=guard, match=asked.match if asked else _any)
     if record and run.journal.replays(record):
         return outcomes.replay(parent, record, holders)
-    record = run.begin(key, kind, name, resumable=resumable)
+    record = run.begin(key, kind, name, resumable=resumable, exact=asked and asked.exact)
     scope = Scope(run, parent, record)
     scope.unrecorded = kind == "memo"
     if kind != "memo":
@@ -105,11 +116,19 @@ def recorded(
 
 
 def open_container(
-    parent: Scope, kind: Kind, name: str, stem: str, exact: str | None = None
+    parent: Scope,
+    kind: Kind,
+    name: str,
+    stem: str,
+    asked: Fingerprint | None = None,
+    stem_in_format_1: Callable[[], str] | None = None,
 ) -> Procedure[tuple[Scope, Record, bool]]:
     """Find or begin the record of a crew, a task or the like. The flag says whether it is new."""
-    key, found = yield from parent.locate(kind, stem, name, guard=Weight.ANY, exact=exact)
-    record = found or parent.run.begin(key, kind, name, exact=exact)
+    match = asked.match if asked else _any
+    key, found = yield from parent.locate(
+        kind, stem, name, guard=Weight.EFFECT, match=match, stem_in_format_1=stem_in_format_1
+    )
+    record = found or parent.run.begin(key, kind, name, exact=asked and asked.exact)
     # A fork reopens the containers around the place that it goes on from.
     reopened = not record.attempt and not record.finished
     record.attempt = record.attempt or int(reopened)
@@ -140,11 +159,17 @@ def enter_container(
         raise
     except Exception as error:
         end(error, {"error": {"type": type(error).__name__}})
+        scope.turns.forget([record])
         raise
     if scope.aborted:
         scope.check()
     if record.kind != "flow":
         scope.close()
+    if scope.parent:
+        try:
+            yield from scope.turns.take_turn(scope, record)
+        finally:
+            scope.turns.end_container(record)
     end(result, {})
     return result
 
@@ -153,14 +178,26 @@ def open_kickoff(
     parent: Scope, kind: Kind, name: str, subject: Any, inputs: Any, files: str = ""
 ) -> Procedure[tuple[Scope, Record]]:
     """Kickoffs may run side by side, so one is known by its inputs and the digest of its files."""
-    stem, exact = slug(name), None
+    journal, tasks = parent.run.journal, subject.tasks if kind == "crew" else []
+    if kind != "flow":
+        members = [subject, *tasks, *(subject.agents if kind == "crew" else [])]
+        journal.generated.update(str(member.id) for member in members)
     # The job's own kickoff has no rival.
-    if parent.parent:
-        loose, exact = fingerprint([codec.canonical(codec.encode(inputs, stand_in=codec.opaque))])
-        stem = f"{stem}.{loose}"
-        former = parent.run.journal.records.get(f"{parent.key}/{kind}:{stem}#0")
-        if files and not (former and former.format == 1):
-            stem = f"{stem}.{files}"
-    scope, record, _ = yield from open_container(parent, kind, name, stem, exact)
+    if not parent.parent:
+        scope, record, _ = yield from open_container(parent, kind, name, slug(name))
+    else:
+        # Crews that are built from different texts often have no inputs, and all have the same name.
+        work = [[task._original_description or task.description, task.agent and task.agent.role] for task in tasks]
+        asked = fingerprint([Identity(journal, inputs).text()], hint=codec.digest(work)[:12] if work else "")
+        stem = ".".join(filter(None, [slug(name), asked.loose, files]))
+
+        def in_format_1() -> str:
+            return f"{slug(name)}.{fingerprint([codec.canonical(codec.encode_as_format_1(inputs))]).loose}"
+
+        scope, record, _ = yield from open_container(parent, kind, name, stem, asked, in_format_1)
     scope.subject = subject
     return scope, record
+
+
+def _any(_: Record) -> Match:
+    return Match.SAME

@@ -53,19 +53,19 @@ def conduct_of(target: Any) -> Conduct | None:
 
 
 class Arguments:
-    """One call's arguments by name, however they were passed. The object of a method is not among them."""
+    """One call's arguments by name, however they were passed. The object of a method is kept apart, as `receiver`."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         signature = inspect.signature(function)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         self.named = dict(bound.arguments)
-        self._receiver = getattr(function, "__self__", None)
+        self.receiver = getattr(function, "__self__", None)
         self._call = (bound.args, bound.kwargs)
         first = next(iter(self.named), None)
         # An argument may be called `cls` too, and must then be in the payload that is hashed and approved.
-        if first == "self" or (first == "cls" and self._receiver is None and isinstance(self.named[first], type)):
-            self._receiver = self.named.pop(first)
+        if first == "self" or (first == "cls" and self.receiver is None and isinstance(self.named[first], type)):
+            self.receiver = self.named.pop(first)
             self._call = (bound.args[1:], bound.kwargs)
         for parameter in signature.parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:
@@ -77,7 +77,7 @@ class Arguments:
         """Call a function such as `reconcile` with the arguments that it names, or else with all of them in order."""
         parameters = dict(inspect.signature(function).parameters)
         first = next(iter(parameters), None)
-        receiver = (self._receiver,) if first in ("self", "cls") and first not in self.named else ()
+        receiver = (self.receiver,) if first in ("self", "cls") and first not in self.named else ()
         wanted = list(parameters.values())[len(receiver) :]
         by_name = all(
             parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,13 +15,14 @@ from crewledger.flows.replay import calls, gate, outcomes
 from crewledger.flows.replay.conduct import Arguments, Conduct
 from crewledger.flows.replay.contact.facts import UNDECLARED, Contact, contact_of, may_have_changed_world
 from crewledger.flows.replay.control import TAKEN, Halt, review
+from crewledger.flows.replay.identity import Identity
 from crewledger.flows.replay.journal import Weight
 from crewledger.flows.replay.reported_failures import ReportedFailure, raise_if_failed
 from crewledger.flows.replay.rounds import Performed
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.replay.writes import Holder, Watch, restore_writes
-from crewledger.flows.store.records import Record
-from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue, codec
+from crewledger.flows.store.records import Kind, Record
+from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue
 from crewledger.receipts.errors import ApprovalRequired, Fenced
 from crewledger.receipts.intents import Intent
 from crewledger.receipts.procedure import Procedure
@@ -32,17 +34,26 @@ class Call:
     name: str
     conduct: Conduct
     arguments: Arguments
-    payload: codec.Tree
-    payload_hash: str
+    identity: Identity
     body: calls.Body
     #: The tool object, if this is a tool's call and not a declared function's.
     tool: Any
     #: What it may write to besides that which the code around it may.
     holders: tuple[Holder, ...]
 
-    @property
-    def stem(self) -> str:
-        return f"{calls.slug(self.name)}.{hashlib.sha256((self.name + self.payload_hash).encode()).hexdigest()[:20]}"
+    def locate(self, parent: Scope, kind: Kind, guard: Weight) -> Procedure[tuple[str, Record | None]]:
+        def stem(payload_hash: str) -> str:
+            return f"{calls.slug(self.name)}.{hashlib.sha256((self.name + payload_hash).encode()).hexdigest()[:20]}"
+
+        identity = self.identity
+        return parent.locate(
+            kind,
+            stem(identity.payload_hash),
+            self.name,
+            guard=guard,
+            match=identity.match,
+            stem_in_format_1=lambda: stem(identity.hash_in_format_1()),
+        )
 
     def scope(self, parent: Scope, record: Record) -> Scope:
         scope = Scope(parent.run, parent, record)
@@ -63,9 +74,9 @@ def tool_call(
     holders: tuple[Holder, ...] = (),
 ) -> Procedure[Any]:
     arguments = Arguments(function, args, kwargs)
-    payload = codec.encode(arguments.named, stand_in=codec.opaque)
+    identity = Identity(parent.run.journal, arguments.named, tool if arguments.receiver is None else arguments.receiver)
     body = partial(function, *args, **kwargs)
-    call = Call(name, conduct, arguments, payload, codec.digest(payload), body, tool, holders)
+    call = Call(name, conduct, arguments, identity, body, tool, holders)
     try:
         return (yield from (_effect if conduct.kind == "effect" else _read)(parent, call))
     except ReportedFailure as failure:
@@ -74,14 +85,19 @@ def tool_call(
 
 def _read(parent: Scope, call: Call) -> Procedure[Any]:
     run = parent.run
-    key, earlier = yield from parent.locate("read", call.stem, call.name)
+    key, earlier = yield from call.locate(parent, "read", Weight.NONE)
     if earlier and run.journal.replays(earlier):
         return outcomes.replay(parent, earlier, call.holders)
-    record = run.begin(key, "read", call.name, arguments=call.payload)
+    record = run.begin(key, "read", call.name, arguments=call.identity.payload)
     _announce(parent, record, new=earlier is None)
     run.boundary("before-read", record)
     scope = call.scope(parent, record)
-    return (yield from calls.perform(scope, record, call.body, scope.holders, partial(_report, parent, record)))
+
+    def report(outcome: Any) -> dict[str, Any]:
+        call.identity.note_changes()
+        return _report(parent, record, outcome)
+
+    return (yield from calls.perform(scope, record, call.body, scope.holders, report))
 
 
 def _effect(parent: Scope, call: Call) -> Procedure[Any]:
@@ -91,7 +107,7 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
         business_key = call.arguments.pass_to(business_key)
         if not isinstance(business_key, str):
             raise TypeError(f"operation_id of {call.name!r} must give a string, not {type(business_key).__name__}")
-    key, earlier = yield from parent.locate("effect", call.stem, call.name, guard=Weight.EFFECT)
+    key, earlier = yield from call.locate(parent, "effect", Weight.EFFECT)
     if earlier and _journal_answers(parent, earlier):
         return _replay(parent, call, earlier)
     gated = bool(call.conduct.approval) and (yield from gate.is_gated(parent, call, earlier))
@@ -100,7 +116,7 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
         run.save(parent)
     with run.lock:
         operation_id = (earlier and earlier.ref) or business_key or _derived_id(parent, call, key)
-        record = run.begin(key, "effect", call.name, ref=operation_id, arguments=call.payload, gated=gated)
+        record = run.begin(key, "effect", call.name, ref=operation_id, arguments=call.identity.payload, gated=gated)
         if call.conduct is UNDECLARED and not (earlier and earlier.format == 1 and earlier.body.get("happened")):
             record.body["undeclared"] = True
         _count_in_rounds(parent, call, key, operation_id)
@@ -134,7 +150,7 @@ class _Performance:
         run, call, scope = self.run, self.call, self.scope
         intent = Intent(
             self.operation_id,
-            call.payload,
+            call.identity.payload,
             perform=self.body,
             reconcile=partial(self.ask, call.conduct.reconcile) if call.conduct.reconcile else None,
             idempotent=call.conduct.idempotent,
@@ -142,6 +158,7 @@ class _Performance:
             origin=Origin(run.job.id, self.record.key, run.job.fence, run.job.action_id, run.job.crew_id),
             gated=self.record.body["gated"],
             writes=self.writes,
+            owns=self.owns,
             changed_nothing=self.changed_nothing,
             while_waiting=scope.check,
             scrub=run.scrub,
@@ -158,9 +175,13 @@ class _Performance:
             if error is self.error:
                 # Cancelled, as by asyncio.wait_for, whose caller may well try again.
                 _hold_in_doubt(scope, call, self.operation_id, error)
+            if isinstance(error, asyncio.CancelledError) and not run.control.halt:
+                self.finish(
+                    outcomes.raised(run, error), cancelled=True, happened=error is self.error, writes=self.writes()
+                )
             raise
         run.boundary("after-receipt", self.record)
-        run.raised_effects.pop((call.name, call.payload_hash), None)
+        run.raised_effects.pop((call.name, call.identity), None)
         writes = earlier.body.get("writes") if earlier and not self.watch else self.writes()
         try:
             if receipt.recovered:
@@ -182,6 +203,12 @@ class _Performance:
             with suppress(ApprovalRequired):
                 return (yield from self.run.ledger.apply(intent))
             yield from gate.ask(self.scope, self.call, intent)
+
+    def owns(self, receipt: Receipt) -> bool:
+        """An operation id that is no business key was found by this call's identity, so its receipt is this call's."""
+        call = self.call
+        repeats = not call.conduct.operation_id or self.run.raised_effects.get((call.name, call.identity))
+        return call.identity.owns(receipt, self.run.job.id, repeats=bool(repeats))
 
     def body(self) -> Procedure[Any]:
         self.run.boundary("after-intent", self.record, conduct=self.call.conduct)
@@ -268,6 +295,7 @@ class _Performance:
         self.finish(outcomes.raised(run, error), happened=happened, writes=self.writes())
 
     def finish(self, outcome: dict[str, Any], **details: Any) -> None:
+        self.call.identity.note_changes()
         with self.run.lock:
             self.run.finish(self.record, outcome | details)
             _report(self.scope, self.record, None)
@@ -283,7 +311,7 @@ def _journal_answers(parent: Scope, record: Record) -> bool:
         return False
     if run.journal.replays(record) or not record.finished:
         return record.finished
-    if not (record.ref and record.body.get("happened")):
+    if not (record.ref and record.body.get("happened")) or record.body.get("cancelled"):
         return False
     # An error that nothing was built on gives way to whatever has been, or can be, found out since.
     receipt = run.ledger.get(record.ref)
@@ -296,10 +324,10 @@ def _replay(parent: Scope, call: Call, record: Record) -> Any:
     )
     operation_id = record.ref if changed else None
     _count_in_rounds(parent, call, record.key, operation_id)
-    parent.run.raised_effects.pop((call.name, call.payload_hash), None)
+    parent.run.raised_effects.pop((call.name, call.identity), None)
     try:
         return outcomes.replay(parent, record, call.holders)
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
         if operation_id and not parent.aborted:
             _hold_in_doubt(parent, call, operation_id, error)
         raise
@@ -310,7 +338,7 @@ def _hold_in_doubt(scope: Scope, call: Call, operation_id: str, error: BaseExcep
     run = scope.run
     receipt = run.ledger.get(operation_id)
     with run.lock:
-        run.raised_effects[call.name, call.payload_hash] = operation_id
+        run.raised_effects[call.name, call.identity] = operation_id
         run.effect_errors[id(error)] = (error, operation_id)
         if receipt.status == "uncertain" and all(e.receipt_id != receipt.receipt_id for e in run.job.uncertain_effects):
             run.job.uncertain_effects = [*run.job.uncertain_effects, *doubt.listed([receipt])]
@@ -318,11 +346,11 @@ def _hold_in_doubt(scope: Scope, call: Call, operation_id: str, error: BaseExcep
 
 def _derived_id(parent: Scope, call: Call, key: str) -> str:
     run = parent.run
-    if operation_id := run.raised_effects.get((call.name, call.payload_hash)):
+    if operation_id := run.raised_effects.get((call.name, call.identity)):
         return operation_id
     rounds = [scope.round for scope in parent.lineage() if scope.round]
     for round_ in rounds:
-        if operation_id := round_.receipt_for(call.name, call.payload_hash):
+        if operation_id := round_.receipt_for(call.name, call.identity):
             return operation_id
     if key not in run.job.waived and any(round_.took_effect(call.name) for round_ in rounds):
         message = (
@@ -336,7 +364,7 @@ def _derived_id(parent: Scope, call: Call, key: str) -> str:
 def _count_in_rounds(scope: Scope, call: Call, key: str, operation_id: str | None) -> None:
     for round_ in (outer.round for outer in scope.lineage() if outer.round):
         if operation_id:
-            round_.performed[key] = Performed(call.name, call.payload_hash, operation_id)
+            round_.performed[key] = Performed(call.name, call.identity, operation_id)
         else:
             round_.performed.pop(key, None)
 

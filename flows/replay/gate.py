@@ -52,7 +52,7 @@ def is_gated(parent: Scope, call: Call, earlier: Record | None) -> Procedure[boo
 
 def payload_changed(call: Call) -> bool:
     """Whether something has altered the arguments in place since they were hashed."""
-    return codec.digest(codec.encode(call.arguments.named, stand_in=codec.opaque)) != call.payload_hash
+    return codec.digest(codec.encode(call.arguments.named, stand_in=codec.opaque)) != call.identity.payload_hash
 
 
 def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
+import time
 from collections import defaultdict
-from enum import IntFlag
+from enum import IntEnum, IntFlag
 
-from crewledger.flows.store.records import PLAIN_CODE, Record, enclosing
+from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Record, enclosing
 from crewledger.receipts import Receipt
 
 _PROGRESS = (*PLAIN_CODE, "model", "read", "feedback")
@@ -15,9 +17,17 @@ class Weight(IntFlag):
     """What would be repeated if replay missed a record."""
 
     NONE = 0
-    MODEL = 1
-    EFFECT = 2
-    ANY = MODEL | EFFECT
+    EFFECT = 1
+    MODEL = ANY = EFFECT
+
+
+class Match(IntEnum):
+    """How well a call fits a record that has its stem."""
+
+    NO = 0
+    #: It may have the record, unless a call that fits it better comes.
+    LIKE = 1
+    SAME = 2
 
 
 class Journal:
@@ -28,7 +38,11 @@ class Journal:
         #: Keys of recorded failures that are to be tried again.
         self.retries: set[str] = set()
         self.holds_effects = False
-        self._clock = max((max(record.began, record.ended or 0) for record in records), default=0)
+        self.holds_format_1 = any(record.format == 1 for record in records)
+        #: When this attempt began, and the ids and dates that CrewAI has made up in it. A prompt may differ in those.
+        self.opened_at = time.time()
+        self.generated: set[str] = set()
+        self.clock = max((max(record.began, record.ended or 0) for record in records), default=0)
         for record in records:
             if record.status != "superseded" and record.kind != "note":
                 self.add(record)
@@ -37,8 +51,8 @@ class Journal:
         self.retry_last_failures("")
 
     def tick(self) -> int:
-        self._clock += 1
-        return self._clock
+        self.clock += 1
+        return self.clock
 
     def add(self, record: Record) -> None:
         self.records[record.key] = self.children[record.scope][record.key] = record
@@ -48,13 +62,7 @@ class Journal:
 
     def weigh(self, record: Record) -> None:
         if record.body.get("happened") or (record.status == "returned" and record.kind in PLAIN_CODE):
-            weight = Weight.EFFECT
-        elif record.kind in ("model", "feedback") and _succeeded(record):
-            weight = Weight.MODEL
-        else:
-            return
-        for key in (record.key, *enclosing(record.key)):
-            self.weights[key] = self.weights.get(key, Weight.NONE) | weight
+            self.weights.update(dict.fromkeys((record.key, *enclosing(record.key)), Weight.EFFECT))
 
     def replays(self, record: Record) -> bool:
         return record.finished and record.key not in self.retries
@@ -66,7 +74,7 @@ class Journal:
     def retry_last_failures(self, scope: str) -> bool:
         """Mark the failures that nothing was built on, so that a job which died in an outage can go on."""
         inside = [record for key, record in self.records.items() if not scope or key.startswith(f"{scope}/")]
-        failures = [record for record in inside if record.finished and not _succeeded(record)]
+        failures = [r for r in inside if r.finished and not _succeeded(r) and not self._stays_cancelled(r)]
         if not failures:
             return False
         latest: dict[str, int] = {}
@@ -92,7 +100,14 @@ class Journal:
         calls = [record for record in self.children[scope].values() if record.kind != "memo"]
         if (last := max(calls, key=lambda record: record.began, default=None)) and last.kind == "model":
             self.retries.add(last.key)
-            self.weights.pop(last.key, None)
+
+    def _stays_cancelled(self, record: Record) -> bool:
+        """A call that was cancelled ends so again, unless the code around it failed or was cancelled with it."""
+        if record.kind == "step" or not record.body.get("cancelled"):
+            return False
+        around = [outer for outer in map(self.records.get, enclosing(record.key)) if outer]
+        callers = [outer for outer in around if outer.kind in SKIPPED][:1] or around
+        return not any(outer.body.keys() & {"error", "cancelled"} for outer in callers)
 
     def _could_build_on(self, failure: Record) -> list[str]:
         """The failure's own scope, user code that may have caught it, and all around a call that ended well on it."""
@@ -114,6 +129,7 @@ class Journal:
             return
         record = record or Record(self.tick(), receipt.call_key, "effect", receipt.name, 0, receipt.created_at)
         record.learn_from(receipt)
+        record.body.setdefault("arguments", json.loads(receipt.payload_json or "null"))
         self.add(record)
 
 

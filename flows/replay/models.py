@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from crewledger.flows.replay import calls, outcomes
-from crewledger.flows.replay.journal import Weight
+from crewledger.flows.replay.journal import Match, Weight
 from crewledger.flows.replay.prompts import Fingerprint
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
@@ -30,6 +30,9 @@ class Prompt(NamedTuple):
     fingerprint: Fingerprint
     #: The fingerprint by which a record of format 1 knows the call.
     in_format_1: Callable[[], Fingerprint]
+
+    def match(self, record: Record) -> Match:
+        return (self.in_format_1() if record.format == 1 else self.fingerprint).match(record)
 
 
 class ModelCall(Scope):
@@ -105,8 +108,15 @@ def model_call(
 ) -> Procedure[Any]:
     """`on_end` completes the call's usage, and returns whatever else `on_replay` will need from the record."""
     run = parent.run
-    stem, exact = _fingerprint(parent, prompt)
-    key, record = yield from parent.locate("model", stem, model, guard=Weight.MODEL, exact=exact)
+    asked = prompt.fingerprint
+    key, record = yield from parent.locate(
+        "model",
+        asked.loose,
+        model,
+        guard=Weight.EFFECT,
+        match=prompt.match,
+        stem_in_format_1=lambda: prompt.in_format_1().loose,
+    )
     if record and run.journal.replays(record):
         if key not in run.seen:
             on_replay(record)
@@ -116,7 +126,7 @@ def model_call(
         run.limits.check_spending(parent, will_spend=True)
     run.limits.require_price(parent, model, provider)
     with run.lock:
-        record = run.begin(key, "model", model, exact=exact, provider=provider)
+        record = run.begin(key, "model", model, exact=asked.exact, provider=provider)
         record.ref = f"call_{run.job.attempt}_{record.began}"
         run.recorder.put(record)
     call = ModelCall(parent, record, model, agent, live)
@@ -134,15 +144,6 @@ def model_call(
         return (yield from calls.perform(call, record, body, parent.holders if runs_tools else (), conclude))
     finally:
         _freeze_if_abandoned(call)
-
-
-def _fingerprint(parent: Scope, prompt: Prompt) -> Fingerprint:
-    job = parent.run.job
-    if job.attempt > 1 or job.forked_from:
-        former = prompt.in_format_1()
-        if f"{parent.key}/model:{former.loose}#0".removeprefix("/") in parent.run.journal.records:
-            return former
-    return prompt.fingerprint
 
 
 def _freeze_if_abandoned(call: Scope) -> None:

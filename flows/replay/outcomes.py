@@ -69,7 +69,7 @@ def replay(scope: Scope, record: Record, holders: tuple[Holder, ...] = ()) -> An
             return codec.decode(record.body["result"])
     except UnstorableValue as refusal:
         stop_for_value(scope, record, refusal)
-    raise _rebuilt(scope, record)
+    raise scope.turns.cancellations.pop(record.key, None) or _rebuilt(scope, record)
 
 
 def stop_for_value(scope: Scope, record: Record, refusal: UnstorableValue) -> None:

@@ -32,9 +32,9 @@ def ask(
 ) -> Procedure[str | None]:
     """Return the stored answer, or wait until there is one. None is the answer once `timeout` has passed."""
     run = scope.run
-    # An answer belongs to the question that the person saw; another question in its place is drift.
+    # An answer belongs to the question that the person saw; another question in its place is asked anew.
     asked = fingerprint([message, output or ""])
-    key, record = yield from scope.locate("feedback", asked.loose, "feedback", guard=Weight.MODEL, exact=asked.exact)
+    key, record = yield from scope.locate("feedback", asked.loose, "feedback", guard=Weight.EFFECT, match=asked.match)
     if record and record.finished:
         answer: str | None = outcomes.replay(scope, record)
         return answer

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 class Performed(NamedTuple):
     name: str
-    payload_hash: str
+    identity: object
     operation_id: str
 
 
@@ -17,9 +17,9 @@ class Round:
         #: By the key of the call.
         self.performed: dict[str, Performed] = {}
 
-    def receipt_for(self, name: str, payload_hash: str) -> str | None:
+    def receipt_for(self, name: str, identity: object) -> str | None:
         """The operation id of an equal call in an earlier round that this round has not used yet."""
-        equal = [call.operation_id for call in self.earlier if (call.name, call.payload_hash) == (name, payload_hash)]
+        equal = [call.operation_id for call in self.earlier if (call.name, call.identity) == (name, identity)]
         used = {call.operation_id for call in self.performed.values()} if equal else ()
         return next((operation_id for operation_id in equal if operation_id not in used), None)
 

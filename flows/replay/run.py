@@ -15,7 +15,6 @@ from crewledger.flows.replay.journal import Journal
 from crewledger.flows.replay.limits import Limits
 from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.replay.write_order import WriteOrder
 from crewledger.flows.replay.writes import Holder
 from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
 from crewledger.receipts import Ledger, StoreError
@@ -55,15 +54,14 @@ class Run:
         #: Keys whose records this attempt has written or replayed, and the outcomes among them with no stored form.
         self.seen: set[str] = set()
         self.unstored: dict[str, Any] = {}
-        self.write_order = WriteOrder(journal, self.seen)
         #: The holders of the fields of tools and the like, by the labels and identities of those.
         self.field_holders: dict[tuple[tuple[str, int], ...], Holder] = {}
         #: Those objects and what is in their fields, by identity; and the ones that another job has held meanwhile.
         self.held: dict[int, Any] = {}
         self.shared: set[int] = set()
         self._earlier_failures = frozenset(journal.retries)
-        #: Operation ids of this job's effects that raised, by name and payload hash.
-        self.raised_effects: dict[tuple[str, str], str] = {}
+        #: Operation ids of this job's effects that raised, by name and identity.
+        self.raised_effects: dict[tuple[str, object], str] = {}
         #: What each such effect raised, to tell whether that is what failed the job.
         self.effect_errors: dict[int, tuple[BaseException, str]] = {}
         #: Provider keys, to be kept out of stored error text.

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import time
+import asyncio
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import groupby, pairwise
-from math import inf
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from crewledger.flows.replay.control import TAKEN, Halt, review
-from crewledger.flows.replay.journal import Weight
+from crewledger.flows.replay.journal import Match, Weight
+from crewledger.flows.replay.order.pauses import Ending, Reason
+from crewledger.flows.replay.order.turns import Turns
 from crewledger.flows.store.records import SKIPPED, Kind, Record
 from crewledger.receipts.procedure import Procedure
 
@@ -23,11 +24,7 @@ if TYPE_CHECKING:
     from crewledger.flows.replay.steps import Steps
     from crewledger.flows.replay.writes import Holder
 
-#: How long a call waits for calls that ran beside it to be replayed, once nothing else is moving.
-PATIENCE = 3.0
 POLL = 0.005
-#: How long the calls that match a record exactly have to claim it, before one that is only like it may.
-HEAD_START = 0.5
 
 current_scope: ContextVar[Scope | None] = ContextVar("crewledger_scope", default=None)
 
@@ -66,27 +63,26 @@ class Scope:
         self.holders: tuple[Holder, ...] = parent.holders if parent else ()
         #: What events say about the task in progress.
         self.task: dict[str, Any] = parent.task if parent else {}
+        self.turns: Turns = parent.turns if parent and self.kind != "item" else Turns(run)
+        if (record or not parent) and run.journal.children.get(self.key):
+            with run.lock:
+                self.turns.expect_inside(self.key)
+        if not parent:
+            self.turns.pauses.activity.adopt(threading.current_thread())
+            run.journal.generated.add(run.job.id)
         self.rewind()
 
     def rewind(self) -> None:
         """Make every record in this scope one that replay has yet to reach."""
         self._unreached: defaultdict[str, dict[str, Record]] = defaultdict(dict)
-        self._exactly: defaultdict[tuple[str, str | None], dict[str, Record]] = defaultdict(dict)
-        self._look_alikes: list[object] = []
-        self._head_start_ends: float | None = None
-        self._weighty: dict[str, Weight] = {}
+        #: The unreached records that are effects, or have one inside.
+        self._unreached_effects: dict[str, Record] = {}
         self._next_ordinal: Counter[str] = Counter()
-        self._last_progress = time.monotonic()
         journal = self.run.journal
         with self.run.lock:
             children = [] if self.unrecorded else list(journal.children.get(self.key, {}).values())
-            #: How much later than the others a call may come, as user code takes its own time again on replay.
-            self._stagger = _span_if_parallel(children) if self.kind in SKIPPED else 0.0
             for record in sorted(children, key=lambda record: int(record.key.rpartition("#")[2])):
-                stem = record.key.rpartition("#")[0]
-                self._unreached[stem][record.key] = self._exactly[stem, record.body.get("exact")][record.key] = record
-                if weight := journal.weights.get(record.key):
-                    self._weighty[record.key] = weight
+                self._add_unreached(record)
 
     def lineage(self) -> Iterator[Scope]:
         scope: Scope | None = self
@@ -136,33 +132,42 @@ class Scope:
         raise HookAborted("crewledger has stopped this job")
 
     def locate(
-        self, kind: Kind, stem: str, name: str, *, guard: Weight = Weight.NONE, exact: str | None = None
+        self,
+        kind: Kind,
+        stem: str,
+        name: str,
+        *,
+        guard: Weight = Weight.NONE,
+        match: Callable[[Record], Match] = lambda _: Match.SAME,
+        stem_in_format_1: Callable[[], str] | None = None,
     ) -> Procedure[tuple[str, Record | None]]:
-        """Find a call's key, and its record if it has one: the first unreached among those with its stem.
+        """Find a call's key, and its record if it has one: the first unreached one with its stem that it matches.
 
-        A call without a record is new work. That is drift while the scope has unreached records as weighty as
-        `guard`, unless those belong to calls that run beside it and are about to arrive.
+        A call without a record is new work. With a `guard`, that is drift while a recorded effect is unreached and no
+        other thread or task can come to it. Returns when it is the call's turn.
         """
-        stem = f"{self.key}/{kind}:{stem}".removeprefix("/")
+        prefix = f"{self.key}/{kind}:".removeprefix("/")
+        stem = prefix + stem
+        if (
+            stem_in_format_1
+            and self.run.journal.holds_format_1
+            and self._unreached.get(old := prefix + stem_in_format_1())
+        ):
+            stem = old
         # A job that is stopping to wait for one answer may as well list the other questions that it has.
         if not (kind in ("review", "feedback") and (halt := self.run.control.halt) and halt.waiting_for):
             self.check()
-        if exact and (self.kind in SKIPPED or kind == "delegation"):
-            yield from self._let_exact_matches_go_first(stem, exact)
-        record = self._reach(stem, exact)
-        if not record and any(scope.expired for scope in self.lineage()):
+        self.turns.pauses.activity.adopt(threading.current_thread())
+        if record := (yield from self._reach(kind, stem, match)):
+            yield from self._wait_for_turn(record)
+            return record.key, record
+        if any(scope.expired for scope in self.lineage()):
             from crewai.hooks.dispatch import HookAborted
 
             raise HookAborted("the agent has run out of time")
-        began = time.monotonic()
-        while not record and (missed := self._missed(guard) or self._missed_around(guard)):
-            if self.is_still(began + self._stagger):
-                self.abort(review("ReplayDrift", _drift(kind, name, missed, self.place())))
-            yield from self._pause()
-        while self.run.write_order.holds_back(kind, record, PATIENCE):
-            yield from self._pause()
-        if record:
-            return record.key, record
+        if guard and not (yield from self.wait_until(lambda: not self._missed())) and (missed := self._missed()):
+            self.abort(review("ReplayDrift", _drift(kind, name, missed, self.place())))
+        yield from self.turns.wait(self, kind, stem, None)
         self.run.limits.admit(self, kind, name)
         with self.run.lock:
             while True:
@@ -171,71 +176,84 @@ class Scope:
                 if key not in self.run.journal.records:
                     return key, None
 
-    def is_still(self, since: float) -> bool:
-        """Whether nothing in this scope has moved for so long that a missing call is not going to come."""
-        now = time.monotonic()
-        with self.run.control.changed:
-            if any(scope is not self and self in scope.lineage() for scope in self.run.control.in_flight):
-                self._last_progress = now
-        return now - max(since, self._last_progress) > PATIENCE
+    def wait_until(self, condition: Callable[[], bool]) -> Procedure[bool]:
+        """Wait for what other threads or tasks of the job are to do. False if none of them can do it any more."""
+        if condition():
+            return True
+        ending = yield from self.turns.pauses.pause(condition, Reason.MISSING_CALL)
+        self.check()
+        return ending is Ending.MET
 
     def close(self) -> None:
         """Code that ends without asking for an effect that has happened would report a world that is not so."""
-        if (missed := self._missed(Weight.EFFECT)) and self.key not in self.run.job.waived:
+        if (missed := self._missed_here()) and self.key not in self.run.job.waived:
             message = (
                 f"{self.place()} ended without reaching {missed.kind} {missed.name!r}, which an earlier attempt "
                 "performed; resume the job to accept that"
             )
             self.abort(review("ReplayDrift", message, waiver=self.key))
+        if self._unreached:
+            with self.run.lock:
+                self.turns.forget([record for records in self._unreached.values() for record in records.values()])
 
-    def _pause(self) -> Procedure[None]:
-        yield POLL
-        self.check()
-
-    def _let_exact_matches_go_first(self, stem: str, exact: str) -> Procedure[None]:
-        """Among parallel calls that differ only in an id, one that had not begun must not take another's record."""
-        if not self._unreached.get(stem) or self._exactly.get((stem, exact)):
-            return
-        ends = self._head_start_ends = self._head_start_ends or time.monotonic() + HEAD_START
-        queue, ticket = self._look_alikes, object()
-        queue.append(ticket)
-        try:
-            while self._unreached.get(stem) and (queue[0] is not ticket or time.monotonic() < ends):
-                yield from self._pause()
-        finally:
-            queue.remove(ticket)
-
-    def _reach(self, stem: str, exact: str | None) -> Record | None:
-        with self.run.lock:
-            if not (candidates := self._unreached.get(stem)):
-                return None
-            # Calls that differ only in an id or a date may arrive in any order.
-            record = next(iter((self._exactly.get((stem, exact)) or candidates).values()))
-            del candidates[record.key], self._exactly[stem, record.body.get("exact")][record.key]
-            self._weighty.pop(record.key, None)
-            for scope in self.lineage():
-                scope._last_progress = time.monotonic()
-            return record
-
-    def _missed(self, guard: Weight) -> Record | None:
-        with self.run.lock:
-            missed = (self.run.journal.records[key] for key, weight in self._weighty.items() if weight & guard)
-            return min(missed, key=lambda record: record.began, default=None) if guard else None
-
-    def _missed_around(self, guard: Weight) -> Record | None:
-        """A read or a model call is let through unmatched, so an effect inside it answers to the scope around."""
-        if self.kind not in ("read", "model") or not self.parent or self._unreached:
+    def _reach(self, kind: Kind, stem: str, match: Callable[[Record], Match]) -> Procedure[Record | None]:
+        if not self._unreached.get(stem):
             return None
-        guard &= Weight.EFFECT
-        return self.parent._missed(guard) or self.parent._missed_around(guard)
+        record, alike = self._take(stem, match, Match.SAME)
+        if not alike:
+            return record
+        # Only the user's code makes calls side by side that one record could answer.
+        if (self.kind in SKIPPED or kind == "delegation") and not self.turns.pauses.gave_up:
+            yield from self.turns.pauses.pause(
+                lambda: self._unreached[stem].keys().isdisjoint(alike), Reason.BETTER_MATCH
+            )
+            self.check()
+        return self._take(stem, match, Match.LIKE)[0]
 
+    def _take(self, stem: str, match: Callable[[Record], Match], least: Match) -> tuple[Record | None, list[str]]:
+        """The first record that fits well enough, or else the keys of those that fit less well."""
+        alike = []
+        with self.run.lock:
+            for record in self._unreached[stem].values():
+                if (fit := match(record)) >= least:
+                    del self._unreached[stem][record.key]
+                    self._unreached_effects.pop(record.key, None)
+                    return record, []
+                if fit:
+                    alike.append(record.key)
+        return None, alike
 
-def _span_if_parallel(records: list[Record]) -> float:
-    """The seconds over which calls began, if some of them ran side by side."""
-    ordered = sorted(records, key=lambda record: record.began)
-    attempts = [list(group) for _, group in groupby(ordered, key=lambda record: record.attempt)]
-    parallel = any(later.began < (earlier.ended or inf) for each in attempts for earlier, later in pairwise(each))
-    return sum(max(0.0, each[-1].started_at - each[0].started_at) for each in attempts) if parallel else 0.0
+    def _add_unreached(self, record: Record) -> None:
+        self._unreached[record.key.rpartition("#")[0]][record.key] = record
+        if record.key in self.run.journal.weights:
+            self._unreached_effects[record.key] = record
+
+    def _wait_for_turn(self, record: Record) -> Procedure[None]:
+        try:
+            yield from self.turns.wait(self, record.kind, record.key, record)
+        except asyncio.CancelledError:
+            # The caller had this result in an earlier attempt, and goes on without it now.
+            with self.run.lock:
+                if not self.turns.was_too_late(record):
+                    self._add_unreached(record)
+                self.turns.forget([record])
+            raise
+
+    def _missed_here(self) -> Record | None:
+        with self.run.lock:
+            return min(self._unreached_effects.values(), key=lambda record: record.began, default=None)
+
+    def _missed(self) -> Record | None:
+        """A recorded effect that a new call here might repeat, or make wrong.
+
+        The scope around counts too where this one is a read or a model call that was let through unmatched, or is a
+        container that had finished: what came after it was built on its result.
+        """
+        if missed := self._missed_here():
+            return missed
+        unmatched = self.kind in ("read", "model") and not self._unreached
+        finished = self.record and self.record.status == "returned" and self.record.key not in self.run.seen
+        return self.parent._missed() if self.parent and (unmatched or finished) and self.kind != "item" else None
 
 
 def _drift(kind: Kind, name: str, missed: Record, place: str) -> str:

@@ -56,7 +56,6 @@ class Steps:
         #: Steps that ended in an earlier attempt and have not been handed back yet; the next is last.
         self._turns = [step for step in earlier if step.ended and not step.body.get("cancelled")]
         self._patches = [step for step in earlier if step.finished and step.body.keys() & set(_CHANGES)]
-        self._turn_passed = asyncio.Event()
         self._opened = False
         self._base: Snapshot | None = None
         self._links: links.Links = {}
@@ -258,25 +257,14 @@ class Steps:
         self._base = None
 
     async def _await_turn(self, record: Record | None) -> None:
-        since = time.monotonic()
         while self._turns and self._turns[-1] is not record:
-            due = self._turns[-1]
-            if self._scope.is_still(since):
-                if due.finished:
+            if not await drive_async(self._scope.wait_until(lambda: self._turns[-1:] in ([], [record]))):
+                if (due := self._turns[-1]).finished:
                     self._drift(f"step {due.name!r} finished in an earlier attempt, but the Flow no longer reaches it")
                 self._pass_turn(due)
-                continue
-            self._turn_passed.clear()
-            timer = asyncio.get_running_loop().call_later(0.05, self._turn_passed.set)
-            await self._turn_passed.wait()
-            timer.cancel()
-            self._scope.check()
 
     async def _await_cancellation(self, record: Record) -> None:
-        since = time.monotonic()
-        while not self._scope.is_still(since):
-            await asyncio.sleep(POLL)
-            self._scope.check()
+        await drive_async(self._scope.wait_until(lambda: False))
         self._drift(f"step {record.name!r} lost a race in an earlier attempt, but the Flow now waits for it")
 
     def _pass_turn(self, record: Record) -> None:
@@ -284,7 +272,7 @@ class Steps:
             self._turns.pop()
         elif record in self._turns:
             self._turns.remove(record)
-        self._turn_passed.set()
+        self._scope.turns.pauses.note_progress()
 
     def _drift(self, what: str) -> None:
         self._scope.abort(review("ReplayDrift", f"{what}; undo the change and resume, or fork from before it"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import sysconfig
 import threading
+import time
 from abc import ABC
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
@@ -149,7 +150,7 @@ class _Window:
         if since and (patch := self._own_changes(since)):
             # Another step may write the same field before this is put back, and then it no longer fits.
             expects = [[op[1][:2], since.digest(op[1][:2])] for op in patch] if self._contested else []
-            stamp = next(self.scope.run.write_order.stamps)
+            stamp = time.time_ns()
             self.parts.append(self.holder.to_record(since, patch) | {"expects": expects, "stamp": stamp})
 
     def _own_changes(self, since: Snapshot) -> Patch:

@@ -18,6 +18,8 @@ SEAMS = (
     "internal_flow",
     "contact",
     "credentials",
+    "timeouts",
+    "injected_date",
     "model_calls",
     "model_usage",
     "token_counts",

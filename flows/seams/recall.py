@@ -25,4 +25,4 @@ def install() -> None:
 def _once(scope: Scope, original: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     name = f"{type(store).__name__.lower()} {original.__name__}"
     asked = fingerprint([repr(args[:1] or kwargs.get("query") or kwargs.get("content"))])
-    return calls.recorded(scope, "memo", name, partial(original, store, *args, **kwargs), stem=f".{asked.loose}")
+    return calls.recorded(scope, "memo", name, partial(original, store, *args, **kwargs), asked=asked)

@@ -72,7 +72,7 @@ def _open(scope: Scope, task: Task, agent: Any) -> Procedure[tuple[Scope, Record
     # A task without a name goes by its position, as its description is part of a prompt.
     name = task.name or ("planning" if index is None else f"task {index + 1}")
     asked = identity(task)
-    inner, record, new = yield from calls.open_container(scope, "task", name, asked.loose, asked.exact)
+    inner, record, new = yield from calls.open_container(scope, "task", name, asked.loose, asked)
     if new:
         with run.lock:
             record.ref = str(uuid.uuid5(uuid.UUID(run.job.id), record.key))

@@ -27,7 +27,7 @@ def _count(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args
     if scope is None or scope.unrecorded or isinstance(scope, ModelCall) or _is_estimated(llm):
         return (yield body)
     prompt = prompt_of(llm, dict(zip(_PARAMETERS, args, strict=False)) | kwargs | {"from_agent": True})
-    return (yield from calls.recorded(scope, "memo", "token count", body, stem=f".{prompt.fingerprint.loose}"))
+    return (yield from calls.recorded(scope, "memo", "token count", body, asked=prompt.fingerprint))
 
 
 def _is_estimated(llm: Any) -> bool:

@@ -107,7 +107,7 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
             return (yield from tool_call(scope, shown_name(tool), conduct, function, args, kwargs, tool, fields))
         asked = fingerprint([repr(args), repr(sorted(kwargs.items()))])
         stem = f"{calls.slug(tool.name)}.{asked.loose}"
-        inner, record, _ = yield from calls.open_container(scope, "delegation", tool.name, stem, asked.exact)
+        inner, record, _ = yield from calls.open_container(scope, "delegation", tool.name, stem, asked)
         inner.subject = tool
         inner.holders += fields
         return (yield from calls.enter_container(inner, record, partial(function, *args, **kwargs)))

@@ -4,7 +4,14 @@ Plain JSON stands for itself. Anything else is an object with the key "$", which
 its content. Classes are stored by name and never as code. A value that would not come back exactly is refused.
 """
 
-from crewledger.receipts.codec.classes import class_name, find_class, members, set_member, subclasses
+from crewledger.receipts.codec.classes import (
+    class_name,
+    find_class,
+    is_written_in_python,
+    members,
+    set_member,
+    subclasses,
+)
 from crewledger.receipts.codec.decoding import decode
 from crewledger.receipts.codec.encoding import Encoder, encode, encode_as_format_1, opaque
 from crewledger.receipts.codec.forms import FORM, MAX_DEPTH, NEVER_STORED, Tree
@@ -26,6 +33,7 @@ __all__ = [
     "encode_as_format_1",
     "find_class",
     "is_registered",
+    "is_written_in_python",
     "members",
     "opaque",
     "plain",

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import reduce
+from types import BuiltinFunctionType
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,6 +16,8 @@ from pydantic import BaseModel
 from crewledger.receipts.codec.forms import Inexact
 from crewledger.receipts.errors import UnstorableValue
 from crewledger.receipts.own_classes import PACKAGE, find_own, is_own
+
+_HEAP_TYPE = 1 << 9
 
 
 def class_name(kind: type) -> str:
@@ -42,6 +45,11 @@ def subclasses(base: type) -> Iterator[type]:
     for kind in reversed(direct):
         yield kind
         yield from subclasses(kind)
+
+
+def is_written_in_python(kind: type) -> bool:
+    """Of this class alone, and not of its bases. A native one may hold state that no attribute shows."""
+    return bool(kind.__flags__ & _HEAP_TYPE) and not isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
 
 
 def importable_name(target: Any) -> str:

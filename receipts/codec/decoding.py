@@ -43,6 +43,8 @@ def decode(tree: Tree) -> Any:
         case "datetime":
             moment = datetime.fromisoformat(content)
             return moment.astimezone(ZoneInfo(tree["zone"])) if tree["zone"] else moment
+        case "call":
+            return content
         case "timedelta":
             return timedelta(*content)
         case "namespace":

@@ -5,11 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from datetime import timezone
-from types import BuiltinFunctionType
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from crewledger.receipts.codec.classes import class_name, find_class, find_importable, importable_name
+from crewledger.receipts.codec.classes import (
+    class_name,
+    find_class,
+    find_importable,
+    importable_name,
+    is_written_in_python,
+)
 from crewledger.receipts.codec.forms import NEVER_STORED, Inexact, Parts
 
 #: How to read the content of a subclass without running any method that it overrides.
@@ -23,7 +28,6 @@ _CONTENT: dict[Any, Callable[[Any], Any]] = {
 _BASES = {base.__name__: base for base in _CONTENT}
 #: A class with one of these keeps state outside its content and its `__dict__`.
 _SIGNS_OF_HIDDEN_STATE = ("__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__del__")
-_HEAP_TYPE = 1 << 9
 
 
 def take_apart(value: Any) -> Parts:
@@ -68,7 +72,5 @@ def rebuild(form: str, content: Any, details: dict[str, Any]) -> Any:
 
 
 def _is_plain(kind: type) -> bool:
-    """Whether a class is written in Python and adds nothing but methods and a `__dict__`."""
-    own = vars(kind)
-    native = not kind.__flags__ & _HEAP_TYPE or isinstance(own.get("__new__"), BuiltinFunctionType)
-    return not native and not any(own.get(name) for name in _SIGNS_OF_HIDDEN_STATE)
+    """Whether a class adds nothing but methods and a `__dict__`."""
+    return is_written_in_python(kind) and not any(vars(kind).get(name) for name in _SIGNS_OF_HIDDEN_STATE)

@@ -56,6 +56,8 @@ def _ordered(tree: Tree) -> Tree:
     if _is_mapping(tree):
         pairs = sorted(_ordered(tree["v"]), key=lambda pair: canonical(pair[0]))
         return dict(pairs) if all(type(key) is str and key != FORM for key, _ in pairs) else {FORM: "dict", "v": pairs}
+    if tree.get(FORM) == "call":
+        return _ordered(tree["v"])
     if tree.get(FORM) in ("model", "dataclass"):
         # A class may move, or be run as __main__, without making its instances other payloads.
         return {FORM: "record", "v": _ordered(_content(tree))}
