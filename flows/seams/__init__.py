@@ -15,10 +15,11 @@ from contextlib import contextmanager
 from crewledger.flows.errors import UnsupportedCrewAI
 
 SEAMS = (
+    # Before "contact", whose wrappers of the same functions look at their callers.
+    "timeouts",
     "internal_flow",
     "contact",
     "credentials",
-    "timeouts",
     "injected_date",
     "model_calls",
     "model_usage",

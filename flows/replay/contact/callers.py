@@ -19,6 +19,7 @@ _ROLES: tuple[tuple[_Role, tuple[str, ...]], ...] = (
     ("library", ("crewledger.flows.replay.contact.", "crewledger.flows.seams.mcp_calls.")),
     ("library", ("crewledger.flows.replay.threads.", "crewai.mcp.", "crewai.tools.")),
     ("library", ("crewledger.flows.testing.unrecorded.", "crewledger.flows.testing.rewrites.")),
+    ("library", ("crewledger.flows.seams.timeouts.",)),
     ("user", ("crewledger.flows.demo.", "crewai.hooks.dispatch.", "crewai.events.utils.handlers.")),
     ("entry", ("crewledger.receipts.procedure.", "crewledger.flows.replay.steps.", "crewai.flow.flow_wrappers.")),
     ("entry", ("asyncio.events.",)),

@@ -244,7 +244,7 @@ class crew_base_hooks:
 @shape("paid a", "a", 2)
 def dates_and_ids_in_prompts():
     now = datetime.now()
-    text = f"Settle run_{uuid.uuid4()} at {now}, {now:%Y%m%d_%H%M%S}, {now.ctime()}, {now.timestamp()}."
+    text = f"Settle {object()} at {now}, {now:%Y%m%d_%H%M%S}, {now.ctime()}, {now.timestamp()}."
     return crew_of(clerk(pays("a"), inject_date=True, date_format="%H%M%S%f"), text)
 
 
