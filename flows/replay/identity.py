@@ -19,7 +19,6 @@ from weakref import WeakKeyDictionary
 from pydantic import BaseModel
 
 from crewledger.flows.replay import contents
-from crewledger.flows.replay.conduct import MARK
 from crewledger.flows.replay.current_time import is_current_timestamp
 from crewledger.flows.replay.journal import Journal, Match
 from crewledger.flows.store.records import Record
@@ -131,7 +130,7 @@ class Identity:
         self._stored: dict[str, Any] = {_CLASSES: sorted(encoder.classes)} if encoder.classes else {}
         for label, each in list(self._objects.items()):
             each.before = each.read()
-            if each.is_receiver and not (each.before or each.credentials) and _is_crewai(type(each.value)):
+            if each.is_receiver and not (each.before or each.credentials) and _crewai_base(type(each.value)):
                 del self._objects[label]
                 continue
             name = each.value.__name__ if isinstance(each.value, type) else type(each.value).__name__
@@ -223,6 +222,10 @@ def _is_crewai(kind: type) -> bool:
     return str(kind.__module__).startswith(("crewai.", "crewledger."))
 
 
+def _crewai_base(kind: type) -> type | None:
+    return next(filter(_is_crewai, kind.__mro__), None)
+
+
 def _is_known_by_its_scope(receiver: Any) -> bool:
     """A Flow or a @CrewBase object holds all that its job does, and its calls are inside its own record."""
     is_flow = any(kind.__name__ == "Flow" and _is_crewai(kind) for kind in type(receiver).__mro__)
@@ -237,13 +240,13 @@ def _own_fields(receiver: Any) -> dict[str, Any]:
         own = None if contents.is_resource(receiver) else contents.attributes(receiver)
         return {"": receiver, **getattr(receiver, "__dict__", {})} if own is None else own
     kind = type(receiver)
-    base: Any = next((each for each in kind.__mro__ if _is_crewai(each) and issubclass(each, BaseModel)), BaseModel)
-    inherited = {MARK, *getattr(base, "__pydantic_fields__", ()), *getattr(base, "__private_attributes__", ())}
+    base = _crewai_base(kind)
+    inherited = {*getattr(base, "__pydantic_fields__", ()), *getattr(base, "__private_attributes__", ())}
     declared: dict[str, Any] = {**kind.__pydantic_fields__, **kind.__private_attributes__}
 
     def is_generated(name: str, part: Any) -> bool:
         by_factory = name not in receiver.model_fields_set and getattr(declared.get(name), "default_factory", None)
         return bool(by_factory) and isinstance(part, str | int | float | uuid.UUID | PurePath | datetime)
 
-    fields = codec.members(receiver)
+    fields = {name: part for name, part in codec.members(receiver).items() if "crewledger" not in name}
     return {name: part for name, part in fields.items() if name not in inherited and not is_generated(name, part)}

@@ -166,7 +166,8 @@ class Scope:
 
             raise HookAborted("the agent has run out of time")
         if guard and not (yield from self.wait_until(lambda: not self._missed())) and (missed := self._missed()):
-            self.abort(review("ReplayDrift", _drift(kind, name, missed, self.place())))
+            prompts = [r for each in self._unreached.values() for r in each.values() if r.kind == kind == "model"]
+            self.abort(review("ReplayDrift", _drift(kind, name, [*prompts, missed][0], self.place())))
         yield from self.turns.wait(self, kind, stem, None)
         self.run.limits.admit(self, kind, name)
         with self.run.lock:
@@ -246,12 +247,12 @@ class Scope:
     def _missed(self) -> Record | None:
         """A recorded effect that a new call here might repeat, or make wrong.
 
-        The scope around counts too where this one is a read or a model call that was let through unmatched, or is a
+        The scope around counts too where this one is a read that was let through unmatched, or is a
         container that had finished: what came after it was built on its result.
         """
         if missed := self._missed_here():
             return missed
-        unmatched = self.kind in ("read", "model") and not self._unreached
+        unmatched = self.kind == "read" and not self._unreached
         finished = self.record and self.record.status == "returned" and self.record.key not in self.run.seen
         return self.parent._missed() if self.parent and (unmatched or finished) and self.kind != "item" else None
 

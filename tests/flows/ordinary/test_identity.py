@@ -102,12 +102,12 @@ def test_messages_clients_and_connections_are_known_by_their_contents():
     def send(message, attachment, session, database):
         message["Message-ID"] = uuid.uuid4().hex
         did(f"mail {message['To']} {attachment.read()}")
-        return message["To"]
+        return str(message["To"])
 
     def work():
         order = ["a1", "b1", "a2"][:: -1 if way() == "recover" else 1]
         session, database = requests.Session(), sqlite3.connect(":memory:")
-        sent = {each: str(send(mail_to(each[0]), io.StringIO(each[1]), session, database)) for each in order}
+        sent = {each: send(mail_to(each[0]), io.StringIO(each[1]), session, database) for each in order}
         pause()
         return sorted(sent.items())
 

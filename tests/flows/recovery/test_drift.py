@@ -1,33 +1,30 @@
 """A run that is no longer the recorded one stops and says how. One that only looks different goes on."""
 
 import asyncio
+import threading
 import time
 import uuid
-from types import SimpleNamespace
+from datetime import datetime, timedelta
+from unittest.mock import patch
+from zoneinfo import ZoneInfo
 
 import pytest
 from crewai.flow.flow import Flow, listen, start
 
 from crewledger.flows import effect, read_only, resumable
-from crewledger.flows.replay import run, scope
+from crewledger.flows.replay.journal import Match
+from crewledger.flows.replay.order import pauses
 from crewledger.flows.replay.prompts import fingerprint
+from crewledger.flows.store.records import Record
 from crewledger.flows.testing import ScriptedModel, call, happened
 from support.lab import answer, die, first_time, stop
 from support.shapes.parts import FunctionRunner, bank, clerk, crew_of, one_step, pays
 
-
-def impatient(build):
-    """Shortens the wait for a call that is not going to come."""
-
-    def target():
-        scope.PATIENCE = 0.01
-        return build()
-
-    return target
+THEN = datetime(2025, 1, 2, 3, 4, 5, 678)
 
 
 def step(body):
-    return impatient(lambda: one_step(lambda _: body())())
+    return lambda: one_step(lambda _: body())()
 
 
 def pay(name):
@@ -48,11 +45,11 @@ DRIFTS = {
         "step 'work' reached effect '<lambda>' where the journal has effect 'pay'",
     ),
     "a prompt": (
-        impatient(lambda: crew_of(clerk(pays("a"), bank(), role=changing()))),
+        lambda: crew_of(clerk(pays("a"), bank(), role=changing())),
         "the prompt of a model call in task 'task 1' is not the recorded one",
     ),
     "a task": (
-        impatient(lambda: crew_of(clerk(pays("a"), bank()), changing())),
+        lambda: crew_of(clerk(pays("a"), bank()), changing()),
         "task 'task 1' in the job was called with other arguments",
     ),
     "the inputs of a nested crew": (
@@ -65,7 +62,7 @@ DRIFTS = {
     ),
     "a model call with an effect inside": (
         step(lambda: FunctionRunner([call("pay", name="a")]).call(changing(), available_functions={"pay": bank().run})),
-        "reached effect 'pay' where the journal has model",
+        "the prompt of a model call in step 'work' is not the recorded one",
     ),
 }
 
@@ -110,7 +107,7 @@ def two_steps(first_name):
 
 
 def test_a_renamed_step_stops_the_job(lab):
-    lab.start(impatient(lambda: two_steps(f"{changing()}_name")), kill="after-receipt", nth=2)
+    lab.start(lambda: two_steps(f"{changing()}_name"), kill="after-receipt", nth=2)
 
     assert "reached step 'second_name' where the journal has step 'first_name'" in stop(lab.recover())
     assert lab.happened == ["a", "b"]
@@ -121,8 +118,6 @@ def test_a_call_that_had_not_begun_does_not_take_the_answer_of_one_like_it(lab):
 
     async def work(_):
         first = first_time("attempt")
-        # The wait ends when the record is claimed, however slow the machine.
-        scope.HEAD_START = 200
 
         async def ask(order, turn):
             await asyncio.sleep(200 * (first and order == late))
@@ -151,10 +146,7 @@ def test_a_worker_that_is_slow_to_reach_its_recorded_call_is_waited_for(lab):
             return await asyncio.to_thread(pay, "early")
 
         async def late():
-            if first:
-                # The journal says that this call came minutes after the other.
-                run.time = SimpleNamespace(time=lambda: time.time() + 200)
-            else:
+            if not first:
                 await asyncio.sleep(0.5)
             paid = pay("late")
             done.set()
@@ -162,33 +154,65 @@ def test_a_worker_that_is_slow_to_reach_its_recorded_call_is_waited_for(lab):
 
         return " ".join(await asyncio.gather(early(), late()))
 
-    lab.start(impatient(lambda: one_step(work)()), kill="by itself")
+    lab.start(lambda: one_step(work)(), kill="by itself")
 
     assert (answer(lab.recover()), lab.happened) == ("paid early paid late", ["late", "early"])
+
+
+def test_a_job_that_never_comes_to_rest_stops_in_the_end(lab):
+    def work():
+        pauses.GIVE_UP_SECONDS = 0.2
+        threading.Thread(target=time.sleep, args=(200,), daemon=True).start()
+        return pay(changing())
+
+    lab.start(step(work), kill="after-receipt")
+
+    assert "called with other arguments" in stop(lab.recover())
+
+
+def match(recorded, asked, *, later_by=timedelta(days=40, hours=5, minutes=7), written_in=2):
+    """Each prompt is a function of the time at which it is made."""
+    marks = []
+    for prompt, now in ((recorded, THEN), (asked, THEN + later_by)):
+        with patch("time.time", now.timestamp):
+            marks.append(fingerprint([prompt(now) if callable(prompt) else prompt]))
+    record = Record(1, "model:#0", "model", "m", 1, 0.0, body={"exact": marks[0].exact}, format=written_in)
+    return marks[1].match(record) if marks[0].loose == marks[1].loose else Match.NO
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        *(datetime.isoformat, datetime.ctime, str, lambda now: str(now.timestamp())),
+        lambda now: now.astimezone(ZoneInfo("Asia/Kolkata")).isoformat(),
+        lambda now: f"{now:%A, %B %d, %Y at %I:%M %p}",
+        lambda now: f"{now:report_%Y-%m-%d.md in %B %Y, %d.%m.%Y, %m/%d/%y, %a, %d %b %Y, %Y%m%d_%H%M%S}",
+        lambda now: f"Current Date: {now:%Y-%m-%d}, due on {THEN:%Y-%m-%d} or 2019-03-01",
+        lambda now: f"<function pay at 0x7f00{now.day:08}>",
+    ],
+)
+def test_the_current_time_and_addresses_do_not_make_a_prompt_another(prompt):
+    assert prompt(THEN) != prompt(THEN + timedelta(days=40, hours=5, minutes=7))
+    assert match(prompt, prompt)
 
 
 @pytest.mark.parametrize(
     ("one", "other"),
     [
-        ("on 2030-01-02T03:04:05.678+00:00", "on 2031-11-12T13:14:15Z"),
-        ("Wednesday, January 2, 2030 at 3:04 PM", "Friday, March 1, 2030 at 11:15 AM"),
-        ("Wed Jan  2 03:04:05 2030", "Fri Mar 15 13:04:05 2030"),
-        ("report_2030-01-02.md in January 2030", "report_2030-02-03.md in February 2030"),
+        *(("pay 100", "pay 1000"), ("12.50", "12.60"), ("order 20300102", "order 20300103"), ("May", "Mary")),
+        *(("1.15.44", "9.99.99"), ("at 09:30", "at 10:30"), ("on 2019-03-01", "on 2019-03-02")),
+        ("Current Date: 2019-03-01", "Current Date: 2019-03-02"),
+        *((str(uuid.UUID(int=1)), str(uuid.UUID(int=2))), ("wallet at 0xdeadbeef01", "wallet at 0xdeadbeef02")),
+        *((str, lambda now: str(now + timedelta(days=1))), (lambda now: str(now - timedelta(hours=1)), str)),
         (
-            f"run_{uuid.UUID(int=1).hex} {uuid.UUID(int=10)}",
-            f"run_{uuid.UUID(int=2).hex} {str(uuid.UUID(int=11)).upper()}",
+            lambda now: f"{now} Current Date: {now:%Y-%m-%d} for a",
+            lambda now: f"{now} Current Date: {now:%Y-%m-%d} for b",
         ),
-        ("<function pay at 0x7f0000001000>", "<function pay at 0x7fabcdef2000>"),
     ],
 )
-def test_dates_and_generated_ids_do_not_make_a_prompt_another(one, other):
-    assert fingerprint([one]).loose == fingerprint([other]).loose
-    assert fingerprint([one]).exact != fingerprint([other]).exact
+def test_amounts_names_ids_and_dates_that_are_data_do(one, other):
+    assert match(one, other) is Match.NO
 
 
-@pytest.mark.parametrize(
-    ("one", "other"),
-    [("pay 100", "pay 1000"), ("12.50", "12.60"), ("order 20300102", "order 20300103"), ("May", "Mary")],
-)
-def test_amounts_and_names_do(one, other):
-    assert fingerprint([one]).loose != fingerprint([other]).loose
+def test_a_record_of_format_1_matches_as_it_did():
+    assert match("on 2019-03-01", "on 2019-03-02", written_in=1)
