@@ -1,4 +1,6 @@
-"""A user's program, and the jobs that the first release leaves with it. Both releases import this module."""
+"""A user's program, and the jobs that the first release leaves with it. Both releases import this module,
+so each of its imports from crewledger must work in both.
+"""
 
 import asyncio
 import os
@@ -8,12 +10,13 @@ import traceback
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
 from uuid import UUID
 
+import numpy
 from crewai import Agent, Crew, Task
 from crewai.flow import Flow, human_feedback, listen, router, start
 from crewai.tools import BaseTool, tool
@@ -318,13 +321,94 @@ class Report(Flow):
         return f"uploaded, {self.state['paid']}"
 
 
+class Connection:
+    """Has no stored form."""
+
+
+@effect
+def deposit(connection, cents):
+    world.do(f"deposit {cents}")
+    return f"deposited {cents}"
+
+
+@resumable
+class Deposit(Flow):
+    @start()
+    def pay(self):
+        return f"{deposit(Connection(), numpy.int64(500))}, {charge(4)}"
+
+
+@resumable
+class Dated(Flow):
+    @start()
+    def plan(self):
+        amount = ScriptedModel([turn("amount", "6")]).call(f"It is {datetime.now():%Y-%m-%d %H:%M:%S}. How much?")
+        return f"{charge(int(amount))}, {charge(8)}"
+
+
+class Rows(Flow):
+    @start()
+    def load(self):
+        world.do("load")
+        self.label = "rows"
+        self.state.update(rows=[{"n": 1}, {"n": 2}], text="x" * 300, stale=True)
+        self.state["last"] = self.state["rows"][-1]
+
+    @listen(load)
+    def edit(self):
+        world.do("edit")
+        self.state["rows"].insert(0, {"n": 0})
+        self.state["text"] += "y"
+        del self.state["stale"]
+
+    @listen(edit)
+    @resumable
+    def total(self):
+        charge(9)
+        self.state["last"]["n"] += 10
+        rows = [row["n"] for row in self.state["rows"]]
+        return f"{self.label} {rows} {self.state['text'][-2:]} {'stale' in self.state}"
+
+
+class Verdict(BaseModel):
+    refund: bool
+
+
+@resumable
+def not_the_first(output):
+    return (True, output.raw) if output.raw == "second draft" else (False, "Try again")
+
+
+def pipeline():
+    def drafts(messages):
+        again = "Try again" in str(messages)
+        world.do("model redraft" if again else "model draft")
+        return "second draft" if again else "first draft"
+
+    def letter(messages):
+        world.do("model letter")
+        return "sent" if "second draft" in str(messages) and "refund" in str(messages) else "no context"
+
+    agent = clerk(
+        {
+            "Send a letter": [letter],
+            "Write a draft": [drafts],
+            "Judge the claim": [turn("judge", {"refund": True})],
+        }
+    )
+    judge = task("Judge the claim", agent, output_pydantic=Verdict)
+    draft = task("Write a draft", agent, guardrail=not_the_first, context=[])
+    return Crew(agents=[agent], tasks=[judge, draft, task("Send a letter", agent, context=[judge, draft])])
+
+
 REGISTRY = {
+    "pipeline": pipeline,
     "support": support,
     "gated": lambda: support(gated_refund),
     "shop": shop,
     "reviewed": reviewed,
     **{flow.__name__.lower(): flow for flow in (Checkout, Shipping, Nested, Parallel, Greeting, Publishing)},
-    **{flow.__name__.lower(): flow for flow in (Billing, Payout, Report)},
+    **{flow.__name__.lower(): flow for flow in (Billing, Payout, Report, Deposit, Dated, Rows)},
 }
 INPUTS = {"support": {"order": "A-1"}, "gated": {"order": "A-1"}, "billing": {"price": 9}}
 
@@ -366,6 +450,13 @@ CASES = {
     "in-nested-crew": Case("nested", "executing", "model tell"),
     "in-nested-agent": Case("nested", "executing", "model translate"),
     "after-parallel-effects": Case("parallel", "executing", "charge 3"),
+    "unstorable-arguments": Case("deposit", "executing", "charge 4"),
+    "time-in-prompt": Case("dated", "executing", "charge 8"),
+    "shared-rows": Case("rows", "executing", "charge 9"),
+    "in-guardrail-retry": Case("pipeline", "executing", "model redraft"),
+    "after-guardrail": Case("pipeline", "executing", "model letter"),
+    "batch": Case("support", "executing", "model tell"),
+    "replayed": Case("support", "done"),
     "crew-approval": Case("gated", "awaiting_approval"),
     "flow-approval": Case("shipping", "awaiting_approval"),
     "approved": Case("shipping", "queued", then=_decide("approved")),
@@ -405,6 +496,8 @@ def _begin(runtime, jobs, name):
     crew = CASES[name].crew
     if name == "queued":
         jobs.admit(Request(crew, name, INPUTS[crew]))
+    elif name == "batch":
+        runtime.start(crew, {"inputs": [INPUTS[crew]]}, action_id=name, operation="batch_run")
     else:
         runtime.start(crew, INPUTS.get(crew), action_id=name)
 

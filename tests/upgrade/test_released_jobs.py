@@ -26,6 +26,10 @@ UNDISTURBED = {
     "publishing": ("published a post", ["draft", "publish"]),
     "payout": ("transfer 4411", ["wire 900"]),
     "report": ("uploaded, charged 7", ["charge 7", "upload"]),
+    "deposit": ("deposited 500, charged 4", ["deposit 500", "charge 4"]),
+    "dated": ("charged 6, charged 8", ["model amount", "charge 6", "charge 8"]),
+    "rows": ("rows [0, 1, 12] xy False", ["load", "edit", "charge 9"]),
+    "pipeline": ("sent", ["model judge", "model draft", "model redraft", "model letter"]),
     "billing": ("billed 9", ["bill"]),
 }
 
@@ -78,6 +82,7 @@ def stored_module_paths(jobs):
     *("queued", "approved", "in-first-model-call", "in-read", "in-model-call-after-tool", "in-second-task"),
     *("tool-fields", "before-reconciled-effect", "after-reconciled-effect"),
     *("in-nested-crew", "in-nested-agent", "after-parallel-effects"),
+    *("unstorable-arguments", "time-in-prompt", "shared-rows", "in-guardrail-retry", "after-guardrail"),
 )
 def test_a_job_that_can_repeat_nothing_goes_on_by_itself(runtime, jobs, name):
     assert_undisturbed(runtime, name, runtime.recover(name))
@@ -154,6 +159,20 @@ def test_a_finished_job_answers_its_request_again_and_can_be_forked(runtime, nam
     assert fork.usage == job.usage
     if crew == "checkout":
         assert_undisturbed(runtime, name, runtime.fork(name, from_step="close"), again=["close"])
+
+
+@cases("batch")
+def test_a_batch_goes_on(runtime, name):
+    job = runtime.recover(name)
+    assert job.status == "completed", story(runtime.inspect(name))
+    assert ([item["raw"] for item in job.output["results"]], world.facts()) == (["Dear customer"], Counter(SUPPORT))
+
+
+@cases("replayed")
+def test_a_task_of_a_finished_job_can_be_replayed(runtime, jobs, name):
+    last = [record for record in jobs.records(jobs.states.get(name)) if record.kind == "task"][-1]
+    job = runtime.start("support", {"task_id": last.ref}, operation="replay")
+    assert_undisturbed(runtime, name, job, again=["model tell"])
 
 
 @cases("business-key")
