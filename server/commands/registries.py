@@ -9,6 +9,7 @@ import click
 
 from crewledger.flows import demo
 from crewledger.flows.project import find_project
+from crewledger.receipts.db.database import set_meta_once
 from crewledger.server.commands.options import Callback
 from crewledger.server.settings import BadSetting, registry_option
 
@@ -49,10 +50,18 @@ def for_job(registry: str | None, jobs: Jobs, job: JobState) -> str:
         return registry
     if job.crew_id in demo.registry:
         roots = {record.name for record in jobs.records(job) if not record.scope and record.kind != "note"}
-        fits = set(jobs.states.input(job)) == set(demo.SAMPLE_INPUTS[job.crew_id])
-        if roots == {demo.NAMES[job.crew_id]} or (fits and not roots):
+        if roots == {demo.NAMES[job.crew_id]} or _demo_mark(job.id) in jobs.database.meta():
             return DEMO_REGISTRY
     raise _required(job.crew_id)
+
+
+def mark_as_demo(jobs: Jobs, state_id: str) -> None:
+    """A job that is killed before its first record is synced has nothing else to show whose it is."""
+    set_meta_once(jobs.database, _demo_mark(state_id), "yes")
+
+
+def _demo_mark(state_id: str) -> str:
+    return f"demo job: {state_id}"
 
 
 def default_crew(reference: str, crew_ids: list[str]) -> str:

@@ -70,6 +70,8 @@ class Runner:
             with live_progress() as progress:
 
                 def observe(boundary: Boundary) -> None:
+                    if reference == registries.DEMO_REGISTRY and boundary.state_id not in state_ids:
+                        registries.mark_as_demo(jobs, boundary.state_id)
                     state_ids.add(boundary.state_id)
                     if progress:
                         progress(boundary)

@@ -184,6 +184,11 @@ def test_a_job_of_the_users_is_never_given_to_the_demo(app, run):
     assert (refused.code, "AIP_CREWAI_REGISTRY" in refused.err) == (2, True)
 
 
+def test_a_job_of_the_demo_is_known_as_such_before_its_first_record(run):
+    assert run(*PUBLISH, "--action-id", "theirs", "--crash-at", "before-step").code == 3
+    assert run("resume", "theirs").code == 0
+
+
 def test_reading_commands_import_no_crewai_and_create_nothing(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "crewledger.server", "list", "--json"]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
