@@ -22,6 +22,9 @@ from crewledger.receipts.procedure import Procedure, drive, drive_async
 
 Target = TypeVar("Target")
 
+#: Set only in the process in which a sweep runs its target in plain CrewAI, where an effect is just a function.
+plain_run = False
+
 
 @overload
 def effect(
@@ -108,6 +111,8 @@ def idempotency_key() -> str:
 
 
 def refuse_outside_job(name: str) -> None:
+    if plain_run:
+        return
     raise NoRunInScope(
         f"the effect {name!r} was called with no job in scope, so it was not performed; call it from a job, "
         "or from a thread that the job has started; a child process belongs to no job"

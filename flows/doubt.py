@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from crewledger.flows.job import JobError, UncertainEffect
-from crewledger.flows.replay.contact.facts import contact_of, remedy
+from crewledger.flows.replay.contact.facts import TOOL_REMEDIES, contact_of, remedy
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.store.records import SKIPPED, Record, enclosing
 from crewledger.receipts import Receipt
@@ -81,8 +81,12 @@ def listed(receipts: list[Receipt]) -> list[UncertainEffect]:
 def unresolved(receipts: list[Receipt], records: Mapping[str, Record] | None = None) -> JobError:
     names = ", ".join(f"{receipt.name!r} (receipt {receipt.receipt_id})" for receipt in receipts[:10])
     message = f"the effect {names} may or may not have happened; check the outside system, resolve it, then resume"
-    for record in filter(None, ((records or {}).get(receipt.call_key or "") for receipt in receipts[:3])):
-        if record.body.get("undeclared"):
+    for receipt in receipts[:3] if records is not None else ():
+        record = (records or {}).get(receipt.call_key or "")
+        if record is None or not record.attempt:
+            # A call's record is synced at its first contact, and need not be before.
+            message += f". The journal holds no contact of {receipt.name!r}; to spare this stop, {TOOL_REMEDIES}"
+        elif record.format > 1:
             message += f". {record.name!r} had made {_contact(record)}; to spare this stop, {remedy(record)}"
     return JobError(type="OutcomeUncertain", message=message)
 

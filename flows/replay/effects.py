@@ -13,7 +13,7 @@ from typing import Any
 from crewledger.flows import doubt
 from crewledger.flows.replay import calls, gate, outcomes
 from crewledger.flows.replay.conduct import Arguments, Conduct
-from crewledger.flows.replay.contact.facts import UNDECLARED, Contact, contact_of, may_have_changed_world
+from crewledger.flows.replay.contact.facts import UNDECLARED, contact_of, may_have_changed_world
 from crewledger.flows.replay.control import TAKEN, Halt, review
 from crewledger.flows.replay.identity import Identity
 from crewledger.flows.replay.journal import Weight
@@ -185,7 +185,8 @@ class _Performance:
         writes = earlier.body.get("writes") if earlier and not self.watch else self.writes()
         try:
             if receipt.recovered:
-                self.recall_contact(earlier)
+                if earlier and "contact" in earlier.body:
+                    self.record.body["contact"] = earlier.body["contact"]
                 self.result = self.recover(receipt)
                 restore_writes(scope.holders, None if self.watch else writes)
             elif receipt.unstorable:
@@ -245,14 +246,6 @@ class _Performance:
                 contact_of(self.record) if stopped else may_have_changed_world(self.run.journal, self.record)
             )
         return self.harmless
-
-    def recall_contact(self, earlier: Record | None) -> None:
-        """The result is that of an earlier try. Only an undeclared tool's contact is sure to have been synced."""
-        known = earlier and contact_of(earlier)
-        if not (known or contact_of(self.record) or (earlier and earlier.body.get("undeclared"))):
-            known = Contact("unknown", "its result came from its receipt")
-        if known:
-            self.record.body["contact"] = known._asdict()
 
     def ask(self, reconcile: Callable[..., Any]) -> Procedure[Any]:
         # It may write to the state what the effect did not live to write.

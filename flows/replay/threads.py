@@ -35,7 +35,24 @@ def install() -> None:
         start(thread)
 
     threading.Thread.start = start_in_job  # type: ignore[method-assign, assignment]
-    _pass_scope(ThreadPoolExecutor, "submit")
+    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+
+    @functools.wraps(submit)
+    def submit_in_job(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if not (scope := _users_scope()):
+            return submit(pool, function, *args, **kwargs)
+        work = _Work(scope, function)
+        work.expect()
+        try:
+            future = submit(pool, work, *args, **kwargs)
+        except BaseException:
+            work.drop()
+            raise
+        add_done_callback(future, work.drop)
+        return future
+
+    add_done_callback = Future.add_done_callback
+    ThreadPoolExecutor.submit = submit_in_job  # type: ignore[method-assign, assignment]
     _pass_scope(Future, "add_done_callback")
     for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
         _pass_scope(ThreadPool, name)
@@ -58,7 +75,8 @@ def _adopt(thread: Any, starter: str) -> None:
         return
     thread.crewledger_plain = current_scope.get() is not None
     if scope := _users_scope():
-        run = _in_scope(scope, thread.run)
+        run = _Work(scope, thread.run)
+        run.expect()
 
         def run_once() -> None:
             try:
@@ -74,7 +92,6 @@ def _adopt(thread: Any, starter: str) -> None:
 def _pass_scope(owner: type, name: str) -> None:
     original = getattr(owner, name)
     parameters = list(inspect.signature(original).parameters)[1:]
-    positional_only = owner is ThreadPoolExecutor
     places = [(at, each) for at, each in enumerate(parameters) if each in ("fn", "func", "callback", "error_callback")]
 
     @functools.wraps(original)
@@ -84,9 +101,9 @@ def _pass_scope(owner: type, name: str) -> None:
         given = list(args)
         for at, parameter in places:
             if at < len(given) and given[at]:
-                given[at] = _in_scope(scope, given[at])
-            elif kwargs.get(parameter) and not positional_only:
-                kwargs[parameter] = _in_scope(scope, kwargs[parameter])
+                given[at] = _Work(scope, given[at])
+            elif kwargs.get(parameter):
+                kwargs[parameter] = _Work(scope, kwargs[parameter])
         return original(self, *given, **kwargs)
 
     setattr(owner, name, method)
@@ -100,21 +117,36 @@ def _users_scope() -> Scope | None:
     return scope if who == "user" or (who == "library" and scope.kind in (*USER_CODE, "model", "memo")) else None
 
 
-def _in_scope(scope: Scope, function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        threads, ident = scope.run.threads, threading.get_ident()
-        joins = ident not in threads
-        threads.add(ident)
-        scope.run.handed_over.append(scope)
-        try:
-            with scope.current():
-                return function(*args, **kwargs)
-        finally:
-            scope.run.handed_over.remove(scope)
-            if joins:
-                threads.discard(ident)
+class _Work:
+    """A function that runs in a job's scope on whichever thread calls it."""
 
-    return call
+    def __init__(self, scope: Scope, function: Callable[..., Any]) -> None:
+        self._scope, self._function = scope, function
+        self._expected = False
+
+    def expect(self) -> None:
+        """Count it as the job's work from now on, though it has yet to get a thread."""
+        self._expected = True
+        self._scope.run.handed_over.append(self._scope)
+
+    def drop(self, *_: Any) -> None:
+        if self._expected:
+            self._expected = False
+            self._scope.run.handed_over.remove(self._scope)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        run, ident = self._scope.run, threading.get_ident()
+        joins = ident not in run.threads
+        run.threads.add(ident)
+        run.handed_over.append(self._scope)
+        self.drop()
+        try:
+            with self._scope.current():
+                return self._function(*args, **kwargs)
+        finally:
+            run.handed_over.remove(self._scope)
+            if joins:
+                run.threads.discard(ident)
 
 
 def _leave_jobs() -> None:

@@ -13,7 +13,7 @@ from crewledger.flows.registry import Registry
 
 def output_of(target: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """The process ends with code 0 and no output if the target asks for what only a job has."""
-    declarations.refuse_outside_job = lambda name: None
+    declarations.plain_run = True
     NoRunInScope.__init__ = lambda *_: os._exit(0)  # type: ignore[method-assign]
     built = Registry({"target": target}).build("target")
     built.stream = False

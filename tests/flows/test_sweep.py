@@ -284,15 +284,16 @@ def test_a_review_gives_up_on_a_stop_that_no_resume_can_clear():
     class Unstorable(Flow):
         @start()
         def work(self):
+            happened("locked")
             self.state["lock"] = threading.Lock()
 
         @listen(work)
         def finish(self):
-            pass
+            return self.state["lock"].locked()
 
     [outcome] = sweep(Unstorable, points="before-step:finish", on_stop=review, check=False)
 
-    assert (outcome.job.error.type, len(outcome.reviews)) == ("UnstorableValue", 2)
+    assert (outcome.job.error.type, len(outcome.reviews)) == ("UnstorableValue", 1)
 
 
 def test_a_script_may_sweep_a_tool_that_it_holds(monkeypatch):

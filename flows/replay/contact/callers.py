@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 #: "library" means that only third-party code was found, as in a task that runs a coroutine of httpx.
 Caller = Literal["user", "housekeeping", "library"]
-_Role = Literal["user", "housekeeping", "library", "logging", "entry"]
+_Role = Literal["user", "housekeeping", "always housekeeping", "library", "entry"]
 
 # The first prefix that fits a module's name gives its role. An "entry" calls code that it was handed.
 _ROLES: tuple[tuple[_Role, tuple[str, ...]], ...] = (
@@ -23,7 +23,10 @@ _ROLES: tuple[tuple[_Role, tuple[str, ...]], ...] = (
     ("user", ("crewledger.flows.demo.", "crewai.hooks.dispatch.", "crewai.events.utils.handlers.")),
     ("entry", ("crewledger.receipts.procedure.", "crewledger.flows.replay.steps.", "crewai.flow.flow_wrappers.")),
     ("entry", ("asyncio.events.",)),
-    ("logging", ("logging.", "loguru.", "structlog.", "warnings.", "opentelemetry.sdk.", "sentry_sdk.transport.")),
+    ("always housekeeping", ("logging.", "loguru.", "structlog.", "warnings.")),
+    ("always housekeeping", ("opentelemetry.sdk.", "sentry_sdk.transport.")),
+    # CrewAI's stores may have a backend of the user's.
+    ("always housekeeping", ("crewai.flow.persistence.", "crewai.knowledge.", "crewai.memory.", "crewai.rag.")),
     ("housekeeping", ("crewledger.", "crewai.", "crewai_core.", "crewai_files.")),
     ("housekeeping", ("importlib.", "_frozen_importlib.", "_frozen_importlib_external.", "_pytest.", "coverage.")),
     ("housekeeping", ("platform.", "ctypes.util.", "tiktoken.")),
@@ -44,13 +47,13 @@ def is_library_file(filename: str) -> bool:
 
 
 def caller(*, through_imports: bool = False) -> Caller:
-    """The nearest frame that is no mere library decides, except that all beneath a logging call is logging."""
+    """The nearest frame that is no mere library decides, except beneath logging and CrewAI's stores."""
     found: Caller = "library"
     frame: FrameType | None = sys._getframe(1)
     while frame:
         module = str(frame.f_globals.get("__name__"))
         role = role_of(module, frame.f_code.co_filename)
-        if role == "logging":
+        if role == "always housekeeping":
             return "housekeeping"
         if role == "housekeeping" and through_imports and "importlib" in module:
             role = "library"

@@ -44,7 +44,7 @@ def on_connect(database: Any) -> Contact | None:
 @functools.wraps(_connect)
 def connect(database: Any, *args: Any, **kwargs: Any) -> sqlite3.Connection:
     frame = sys._getframe(1)
-    ours = callers.role_of(str(frame.f_globals.get("__name__")), frame.f_code.co_filename) == "housekeeping"
+    ours = callers.role_of(str(frame.f_globals.get("__name__")), frame.f_code.co_filename).endswith("housekeeping")
     if ours or "factory" in kwargs or len(args) > 4:
         return _connect(database, *args, **kwargs)  # type: ignore[no-any-return]
     _thread.connecting = True

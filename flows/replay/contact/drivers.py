@@ -5,23 +5,27 @@ from __future__ import annotations
 import functools
 import queue
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import wrapt
 
+from crewledger.flows.replay.contact import native
 from crewledger.flows.replay.contact.facts import Contact
 from crewledger.flows.replay.contact.noting import observe
 from crewledger.flows.replay.scope import current_scope
 
-#: The job that made each queue.
-_makers: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+#: The job that made each queue, and the key of the call that did.
+_makers: WeakKeyDictionary[Any, tuple[str, str]] = WeakKeyDictionary()
 
 
 def install() -> None:
     wrapt.register_post_import_hook(_watch_psycopg, "psycopg")
     wrapt.register_post_import_hook(_watch_grpc, "grpc._channel")
     wrapt.register_post_import_hook(_watch_async_grpc, "grpc.aio._call")
+    wrapt.register_post_import_hook(_watch_sqlalchemy, "sqlalchemy.engine.base")
+    _before(BaseProcess, "start", lambda _: observe(lambda: Contact("program", "start a process")))
     _before(queue.Queue, "__init__", _remember_maker)
     _before(queue.Queue, "put", lambda shared: observe(functools.partial(_hand_over, shared)))
 
@@ -47,6 +51,16 @@ def _watch_psycopg(psycopg: Any) -> None:
     _before(psycopg.AsyncConnection, "wait", exchange)
 
 
+def _watch_sqlalchemy(base: Any) -> None:
+    """It imports its driver by name, so nothing in the user's code leads there."""
+
+    def connect(engine: Any) -> None:
+        if driver := native.behind(native.package_of(engine.dialect.dbapi)):
+            observe(lambda: native.verdict(driver))
+
+    _before(base.Engine, "raw_connection", connect)
+
+
 def _watch_grpc(channel: Any) -> None:
     for name, kind in vars(channel).items():
         if name.endswith("MultiCallable"):
@@ -65,15 +79,16 @@ def _grpc_call(_: Any) -> None:
 
 def _remember_maker(made: Any) -> None:
     if (scope := current_scope.get()) and type(made).__hash__ is not None:
-        _makers[made] = scope.run.job.id
+        _makers[made] = scope.run.job.id, scope.key
 
 
 def _hand_over(shared: Any) -> Contact | None:
-    """Whoever reads a queue from outside the job may act at any time, even after the job has left memory."""
+    """A reader that this call did not start may act at any time, even after the job has left memory."""
     scope = current_scope.get()
     # A LifoQueue is how connection pools keep what is idle.
     if scope is None or isinstance(shared, queue.LifoQueue):
         return None
-    if type(shared).__hash__ is not None and _makers.get(shared) == scope.run.job.id:
+    job, call = _makers.get(shared, ("", "")) if type(shared).__hash__ is not None else ("", "")
+    if job == scope.run.job.id and (call == scope.key or not scope.run.handed_over):
         return None
-    return Contact("thread", "put work on a queue that outlives the job")
+    return Contact("thread", "put work on the queue of a background thread")

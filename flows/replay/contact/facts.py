@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 #: The conduct of a tool of which nothing was declared.
 UNDECLARED = Conduct("effect")
+_RECOVERABLE = "@effect(reconcile=...) or @effect(idempotent=True)"
+TOOL_REMEDIES = f"declare it @read_only if it changes nothing, or else {_RECOVERABLE}"
 
 
 class Contact(NamedTuple):
@@ -52,9 +54,9 @@ def remedy(record: Record) -> str:
     """The one line that would let this work go on by itself after a crash."""
     contact = contact_of(record)
     if record.kind == "effect" and (contact is None or contact.safe) and record.body.get("undeclared"):
-        return "if it changes nothing, declare it @read_only"
+        return TOOL_REMEDIES
     if record.kind == "effect":
-        return "declare it @effect(reconcile=...) or @effect(idempotent=True)"
+        return f"declare it {_RECOVERABLE}"
     if contact and contact.safe:
         return "if that may be done again, mark the function that does it @resumable"
     return "move that into an @effect, or mark the function that does it @resumable if it may be done again"

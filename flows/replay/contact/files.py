@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from crewledger.flows.replay.contact import databases, native
+from crewledger.flows.replay.contact import callers, databases, native
 from crewledger.flows.replay.contact.facts import Contact
 from crewledger.flows.replay.contact.noting import observe
 from crewledger.flows.replay.run import live_runs
@@ -93,7 +93,10 @@ def _signal(process: int, number: int) -> Contact | None:
 
 
 def _load(module: str, *_: Any) -> Contact | None:
-    return native.verdict(module) if native.is_unknown(module.partition(".")[0]) else None
+    """pandas, say, loads pyarrow for its own use."""
+    package = module.partition(".")[0]
+    for_library = callers.is_beneath(tuple(f"{name}." for name in native.HARMLESS - {"sqlalchemy", "google"}))
+    return native.verdict(package) if native.is_unknown(package) and not for_library else None
 
 
 def _own_files() -> set[str]:

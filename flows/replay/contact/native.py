@@ -13,7 +13,7 @@ HARMLESS = frozenset(
     """
     numpy pandas scipy sklearn matplotlib contourpy kiwisolver PIL numexpr bottleneck
     pydantic pydantic_core jiter orjson ujson simplejson msgpack msgspec ormsgpack yaml _yaml ruamel _ruamel_yaml tomli
-    rpds jsonschema_rs regex re2 rapidfuzz markupsafe charset_normalizer chardet pendulum fastuuid uuid_utils
+    rpds jsonschema_rs regex re2 rapidfuzz markupsafe charset_normalizer chardet lxml pendulum fastuuid uuid_utils
     tiktoken tokenizers sentencepiece google pypdfium2 pypdfium2_raw xxhash mmh3 pybase64 zstandard brotli _brotli lz4
     cryptography bcrypt nacl _cffi_backend wrapt greenlet psutil coverage hypothesis librt
     aiohttp multidict yarl frozenlist propcache httptools websockets tornado sqlalchemy
@@ -23,8 +23,8 @@ HARMLESS = frozenset(
 WATCHED = frozenset({"psycopg", "psycopg_binary", "psycopg_c", "grpc"})
 #: What these load, they load for themselves.
 FRAMEWORK = frozenset({"crewai", "crewai_core", "crewledger"})
-# These hand their work to a C library without raising an audit event.
-_UNSEEN = frozenset({"ctypes", "_ctypes", "cffi", "OpenSSL", "dbm", "_dbm", "_gdbm"})
+#: Code that uses one of these itself can do I/O through a C library, whatever has been loaded so far.
+UNSEEN = frozenset({"ctypes", "_ctypes", "cffi", "OpenSSL", "shelve", "dbm", "_dbm", "_gdbm", "lxml", "pyarrow"})
 _SUFFIXES = tuple(EXTENSION_SUFFIXES)
 
 
@@ -41,7 +41,7 @@ def is_unknown(package: str) -> bool:
 
 def behind(package: str) -> str | None:
     """An unknown native package that this one is, or has imported by way of any other unknown packages."""
-    if package in _UNSEEN:
+    if package in UNSEEN:
         return package
     return _loaded.behind(package) if is_unknown(package) else None
 

@@ -29,12 +29,18 @@ def observe(describe: Callable[[], Contact | None], *, through_imports: bool = F
     scope = current_scope.get()
     if scope is None or scope.run not in live_runs:
         _observe_background_thread(describe)
+    elif scope.parent is None and scope in scope.run.handed_over:
+        # The job's factory started this thread.
+        _observe_background_thread(describe)
     elif scope.kind != "model" and (owner := owner_of(scope)):
         who = callers.caller(through_imports=through_imports)
         if (who == "user" or (who == "library" and scope.kind in USER_CODE)) and (contact := describe()):
             # A resumable tool's own scope is a "delegation".
             declared = scope.kind == "delegation" or (scope is not owner and callers.is_in_resumable_function())
             note(contact, scope, declared=declared)
+            if owner.record and owner.record.finished:
+                # A thread or task that outlives its call may be working for a later one.
+                note_outside_job(contact)
             for observer in observers:
                 observer(scope, contact)
 
@@ -98,7 +104,7 @@ def _record(owner: Scope, contact: Contact, *, repeatable: bool) -> None:
             run.in_contact.add(owner)
             if exposes and record.kind in PLAIN_CODE and not record.finished:
                 run.control.exposed.add(owner)
-        if exposes or (news and record.body.get("undeclared")):
+        if exposes or (news and record.kind == "effect"):
             run.recorder.save()
         elif run.recorder.lost and not record.repeatable:
             raise run.recorder.lost

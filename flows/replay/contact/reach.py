@@ -39,7 +39,7 @@ _MOST_OBJECTS = 2000
 #: How many objects deep a library's object is searched.
 _DEPTH = 6
 # Whatever these do is seen as it happens, or is no contact, and their objects lead to the whole process.
-_CLOSED = (native.HARMLESS - {"sqlalchemy"}) | native.WATCHED | {
+_CLOSED = (native.HARMLESS - native.UNSEEN - {"sqlalchemy"}) | native.WATCHED | {
     *("logging", "loguru", "structlog", "rich", "tqdm", "opentelemetry", "threading", "concurrent", "asyncio"),
     *("_asyncio", "_contextvars", "weakref", "typing", "socket", "ssl", "pathlib", "re", "datetime", "decimal"),
     *("requests", "urllib3", "httpx", "httpcore", "openai", "anthropic", "boto3", "botocore", "pytest", "_pytest"),
@@ -151,7 +151,8 @@ class _Search:
         self._add(map(sys.modules.get, imports))
         self._add(gc.get_referents(*function.__closure__ or ()))
         self._add([function.__defaults__, function.__kwdefaults__])
-        return None
+        unseen = native.UNSEEN.intersection(name.partition(".")[0] for name in imports)
+        return native.verdict(min(unseen)) if unseen else None
 
     def _object(self, value: Any, depth: int) -> Contact | None:
         kind, package = type(value), native.package_of(value)

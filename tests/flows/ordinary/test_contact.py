@@ -19,13 +19,15 @@ from pathlib import Path
 import pytest
 from crewai.events import TaskStartedEvent, crewai_event_bus
 from crewai.flow.flow import Flow, start
-from crewai.flow.persistence import persist
+from crewai.flow.persistence import SQLiteFlowPersistence, persist
 from crewai.hooks import register_before_tool_call_hook
 from crewai.tools import tool
 
 from crewledger.flows import resumable
 from crewledger.flows.testing import call
 from support.ordinary import crew_of, deeds, did, effect, flow_of, pause, paused, ways
+
+pytestmark = pytest.mark.slow
 
 
 def then_pause(work):
@@ -80,6 +82,25 @@ def test_a_flow_that_persists_itself_inside_a_step_is_no_contact():
             self.state["count"] = 1
 
     return then_pause(lambda: Inner().kickoff())
+
+
+@ways("kill")
+def test_the_users_own_backend_for_persist_is_no_contact():
+    class InFiles(SQLiteFlowPersistence):
+        def save_state(self, flow_uuid, method_name, state_data):
+            Path(f"{method_name}.saved").write_text(flow_uuid)
+
+    return persist(InFiles("unused.db"))(flow_of(lambda flow: 1, lambda flow: (pause(), Path("one.saved").exists())))
+
+
+@ways("kill")
+def test_what_a_harmless_library_loads_for_itself_is_no_contact():
+    def work():
+        import pandas
+
+        return pandas.DataFrame({"name": ["a"]}).name.str.upper()
+
+    return then_pause(work)
 
 
 @ways("kill", "wait", held=False)
@@ -212,7 +233,7 @@ def background_thread(take):
     return done
 
 
-@ways("kill", "wait", stops="a queue that outlives the job", held=True)
+@ways("kill", "wait", stops="the queue of a background thread", held=True)
 def test_a_step_puts_work_on_the_queue_of_a_background_thread():
     outbox = queue.Queue()
     done = background_thread(outbox.get)
@@ -224,6 +245,23 @@ def test_a_step_wakes_a_background_thread():
     wanted = threading.Event()
     done = background_thread(wanted.wait)
     return then_pause(lambda: (wanted.set(), done.wait()))
+
+
+@ways("kill", stops="on the background thread 'mailer'")
+def test_a_step_wakes_a_thread_that_the_factory_started():
+    def factory():
+        wanted = threading.Event()
+        done = background_thread(wanted.wait)
+        return then_pause(lambda: (wanted.set(), done.wait()))()
+
+    return factory
+
+
+@ways("kill", stops="step 'two', which had made contact")
+def test_a_step_wakes_a_thread_that_an_earlier_step_started():
+    wanted, done = threading.Event(), threading.Event()
+    worker = threading.Thread(target=lambda: (wanted.wait(), did("mail"), done.set()), daemon=True)
+    return flow_of(lambda flow: worker.start(), lambda flow: (wanted.set(), done.wait(), pause()))
 
 
 # Hooks and listeners
@@ -305,15 +343,25 @@ def test_a_tool_that_raised_after_a_change_is_uncertain(change, open_runtime, tm
     assert (tmp_path / "orders").read_text() == "row"
 
 
-@ways("kill", stops="had made no contact with the outside world; to spare this stop, if it changes nothing, declare")
+@ways("kill", stops="to spare this stop, declare it @read_only if it changes nothing")
 def test_a_tool_that_is_cut_short_says_how_to_declare_it():
     @tool("think")
     def think() -> str:
         """Think."""
-        effect(lambda: None)()
         return str(pause())
 
     return lambda: crew_of([call("think"), "Done."], think)
+
+
+@ways("kill", stops="'send' had made contact with the outside world (append to deeds); to spare this stop, declare it")
+def test_a_tool_that_is_cut_short_says_what_it_had_done():
+    @tool("send")
+    def send() -> str:
+        """Send."""
+        did("mail")
+        return str(pause())
+
+    return lambda: crew_of([call("send"), "Done."], send)
 
 
 @ways("wait", held=False)

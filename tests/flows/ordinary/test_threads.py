@@ -66,6 +66,13 @@ def test_contact_on_a_thread_is_its_steps():
     return flow_of(lambda flow: (pool.submit(did, "line").result(), pause()))
 
 
+@ways("wait", held=True)
+def test_work_that_has_yet_to_get_a_thread_holds_its_job():
+    pool, free = ThreadPoolExecutor(1), threading.Event()
+    pool.submit(free.wait)
+    return flow_of(lambda flow: [pool.submit(did, "mail"), pause(), free.set()][0].result())
+
+
 @ways("live")
 def test_the_users_own_context_stays_behind():
     tenant = contextvars.ContextVar("tenant", default="nobody")
@@ -113,6 +120,6 @@ def test_an_effect_in_a_forked_child_is_refused_and_leaves_the_stores_alone(lab)
     job = lab.start(flow_of(work))
     assert answer(job) == "(['NoRunInScope', 'NoRunInScope'], 3, 4)"
     assert [(entry.kind, entry.contact) for entry in job.timeline if entry.kind in ("step", "effect")] == [
-        ("step", "fork a process"),
+        ("step", "start a process"),
         ("effect", None),
     ]
