@@ -155,6 +155,8 @@ class JobState(BaseModel):
     waived: list[str] = Field(default_factory=list)
     waiting_for: list[dict[str, Any]] = Field(default_factory=list)
     held: str | None = None
+    #: Whether it is held only for a step that runs beside the wait, such as a timer, which replay would start again.
+    held_for_step: bool = False
     #: False once the input and the journal are gone.
     replayable: bool = True
     content_removed: Removal | None = None
@@ -190,9 +192,9 @@ class JobState(BaseModel):
         self.barren_attempts += 1
         self._run_clock()
 
-    def hold(self, phase: Phase, reason: str) -> None:
+    def hold(self, phase: Phase, reason: str, *, for_step: bool) -> None:
         """Wait for a person without ending the attempt."""
-        self.phase, self.held, self.barren_attempts = phase, reason, 0
+        self.phase, self.held, self.held_for_step, self.barren_attempts = phase, reason, for_step, 0
         self._stop_clock(time.time())
 
     def wake(self) -> None:

@@ -172,7 +172,9 @@ class Jobs:
             self.decisions.catch_up()
             job = self.states.get(action_id)
         if job.held and self.database.owners.dead(job.owner):
-            job = self.states.change(action_id, "release", partial(_no_longer_held, job.owner))
+            goes_on = job.held_for_step and not self._assess(job).error()
+            job = self.states.change(action_id, "release", partial(_no_longer_held, job.owner, goes_on))
+            auto_resume |= goes_on
         if job.phase not in OWNED or self.database.owners.alive(job.owner):
             return job
         if job.phase == "cancelling":
@@ -392,10 +394,12 @@ def _cancel_instead(
     return [Event("cancelling", {"status": job.status, "cause": "cancel"})]
 
 
-def _no_longer_held(dead_owner: str | None, job: JobState, _: Transaction) -> Sequence[Event] | None:
+def _no_longer_held(dead_owner: str | None, goes_on: bool, job: JobState, _: Transaction) -> Sequence[Event] | None:
     if job.owner != dead_owner:
         return None
     job.held = None
+    if goes_on and job.phase in WAITING:
+        job.wake()
     return []
 
 

@@ -17,7 +17,7 @@ from crewledger.flows.store.states import States, Transition
 from crewledger.receipts.db.database import Transaction
 from crewledger.receipts.errors import Fenced
 
-_CHANGED_BY_WAITS = ("phase", "waiting_for", "held", "deadline", "seconds_left")
+_CHANGED_BY_WAITS = ("phase", "waiting_for", "held", "held_for_step", "deadline", "seconds_left")
 
 
 class SharedJob:
@@ -33,7 +33,12 @@ class SharedJob:
         return self._adopt(self._states.get(self._job.action_id))
 
     def list_waits(
-        self, entries: list[dict[str, Any]], answered: Collection[str] = (), held: str | None = None
+        self,
+        entries: list[dict[str, Any]],
+        answered: Collection[str] = (),
+        held: str | None = None,
+        *,
+        for_step: bool = False,
     ) -> JobState:
         """Store these as the job's waits. With a reason in `held` the job waits for them, and otherwise it executes."""
         wanted = {entry["request_id"] for entry in entries}
@@ -49,7 +54,7 @@ class SharedJob:
             just_answered = self.listed - set(waits.request_ids(job))
             job.waiting_for = [entry for entry in entries if entry["request_id"] not in just_answered]
             if held and job.waiting_for == entries:
-                job.hold(waits.phase_of(entries), held)
+                job.hold(waits.phase_of(entries), held, for_step=for_step)
                 events.append(waits.announcement(job))
             elif job.phase != "executing":
                 waits.wake(job, transaction)

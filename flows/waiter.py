@@ -190,6 +190,9 @@ class Waiter:
         held = self.held_since and stored and stored.phase != "executing"
         if run.job.overdue():
             control.stop(TAKEN)
+        elif held and stored and stored.held_for_step and control.draining:
+            # It stays stored as it is, and whoever finds its owner gone starts that step again.
+            control.stop(TAKEN)
         elif held and blocked and (self._must_leave or control.draining):
             control.stop(_parked(_entries(blocked)))
         elif held and stored and stored.phase in waits.WAITING and not (moved or settled):
@@ -230,12 +233,14 @@ class Waiter:
                 wait.over.set_result("settled")
 
     def _come_to_rest(self, run: Run, entries: list[dict[str, Any]], blocked: list[_Wait], others: set[Scope]) -> None:
-        reason = holding.reason_to_stay(run) or _reason_beside(blocked, others)
+        unreplayable = holding.reason_to_stay(run)
+        reason = unreplayable or _reason_beside(blocked, others)
         if reason is None or self._control.draining or not self.may_hold:
             self._control.stop(_parked(entries))
             return
         self.was_held = True
-        if self._share(run).list_waits(entries, held=reason).phase in waits.WAITING:
+        stored = self._share(run).list_waits(entries, held=reason, for_step=bool(others) and not unreplayable)
+        if stored.phase in waits.WAITING:
             self.held_since, self._has_slot = time.monotonic(), False
             self._on_held()
 

@@ -22,7 +22,7 @@ from crewledger.server.workers.supervisor import Supervisor
 log = logging.getLogger("crewledger")
 
 _BACK_OFF_SECONDS = 1.0
-#: How often jobs that are held elsewhere are checked for a dead owner. Only their `held` field depends on it.
+#: How often jobs that are held elsewhere are checked for a dead owner.
 _CHECK_HELD_SECONDS = 30.0
 
 

@@ -384,6 +384,16 @@ def test_either_side_can_win_a_race_with_a_person(open_runtime, monkeypatch, per
     assert ((job := ended(runtime)).output["raw"], job.waiting_for) == (winner, [])
 
 
+def test_a_race_that_loses_its_process_is_run_again(open_runtime, monkeypatch, elsewhere):
+    monkeypatch.setattr("crewledger.flows.waiter.IDLE_SECONDS", 0.2)
+    monkeypatch.setattr("crewledger.flows.attempts._DRAIN_SECONDS", 0.3)
+    with open_runtime(flow := race(asks(), rule_decides := threading.Event())) as runtime:
+        assert runtime.start("it", action_id="job").held
+    rule_decides.set()
+    wait_until(lambda: elsewhere.database.owners.dead(elsewhere.find("job").owner))
+    assert open_runtime(flow).recover("job").output["raw"] == "by rule"
+
+
 def test_input_history_outlasts_replay(open_runtime):
     class Answers:
         def request_input(self, message, flow, metadata=None):
