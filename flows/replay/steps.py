@@ -166,7 +166,9 @@ class Steps:
         async def call() -> Any:
             if asyncio.iscoroutinefunction(method):
                 return await body()
-            threaded.append(asyncio.get_running_loop().run_in_executor(None, contextvars.copy_context().run, body))
+            start = partial(asyncio.get_running_loop().run_in_executor, None, contextvars.copy_context().run, body)
+            # Outside the step's scope, or its own thread would count as one that the step has handed work to.
+            threaded.append(contextvars.Context().run(start))
             result = await asyncio.shield(threaded[0])
             return await result if inspect.iscoroutine(result) else result
 
