@@ -6,7 +6,7 @@ from crewai.flow import Flow, HumanFeedbackPending, and_, human_feedback, listen
 from crewai.hooks import register_before_tool_call_hook, unregister_before_tool_call_hook
 from crewai.tools import tool
 
-from crewledger.flows import Runtime, resumable
+from crewledger.flows import Runtime
 from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
 from support.world import script
 
@@ -140,17 +140,18 @@ def test_parallel_steps_each_get_their_own_answer(tmp_path):
 
 
 def test_an_answer_is_not_used_for_another_question(tmp_path):
-    amounts = iter([5, 500])
+    (amount := tmp_path / "amount").write_text("5")
 
-    @resumable
     class Paying(Flow):
         @start()
         def confirm(self):
-            return self.ask(f"Pay {next(amounts)}?")
+            return self.ask(f"Pay {amount.read_text()}?")
 
-    with Runtime({"flow": Paying}, tmp_path) as runtime:
-        job = answer(runtime, runtime.start("flow"), "yes")
-    assert (job.phase, job.error.type) == ("needs_review", "ReplayDrift")
+    with Runtime({"flow": Paying}, tmp_path / "state", max_held_jobs=0) as runtime:
+        job = runtime.start("flow")
+        amount.write_text("500")
+        job = answer(runtime, job, "yes")
+    assert (job.phase, job.waiting_for[0]["message"]) == ("awaiting_feedback", "Pay 500?")
 
 
 def test_a_question_whose_time_is_up_gets_none(tmp_path):
