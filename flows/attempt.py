@@ -110,6 +110,8 @@ class Attempt:
         if halt is TAKEN:
             return
         receipts = doubt.uncertain(self.jobs.ledger.of_job(run.job.id)) if run.journal.holds_effects else []
+        if not halt and not isinstance(self._outcome, BaseException):
+            receipts = [receipt for receipt in receipts if not doubt.stayed_in_process(receipt, run.journal)]
         with run.lock:
             run.job.uncertain_effects = doubt.listed([*receipts, *(halt.receipts if halt else ())])
             if event := self._stopped(halt) if halt else self._ended(receipts):

@@ -73,6 +73,17 @@ def uncertain(receipts: list[Receipt]) -> list[Receipt]:
     return [receipt for receipt in receipts if receipt.status in ("pending", "uncertain")]
 
 
+def stayed_in_process(receipt: Receipt, journal: Journal) -> bool:
+    """Whether an effect's only try raised before any contact or call, which leaves a person nothing to look for."""
+    record = journal.records.get(receipt.call_key or "")
+    if receipt.recoverable or not record or record.format == 1 or record.status != "raised":
+        return False
+    raised_by_itself = (receipt.error or "").startswith(f"{record.body['error']['type']}:")
+    return raised_by_itself and not (
+        contact_of(record) or record.body.get("cancelled") or journal.children.get(record.key)
+    )
+
+
 def listed(receipts: list[Receipt]) -> list[UncertainEffect]:
     unique = {receipt.receipt_id: receipt for receipt in receipts}.values()
     return [UncertainEffect(receipt_id=r.receipt_id, operation_id=r.operation_id, name=r.name) for r in unique]

@@ -233,7 +233,7 @@ class Ledger:
     ) -> Procedure[Receipt]:
         if not callable(perform) or not (reconcile is None or callable(reconcile)):
             raise TypeError("perform, and reconcile if it is given, must be a function of the operation id")
-        tree = codec.encode(payload, "payload", finite=True)
+        tree = codec.encode_payload(payload, finite=True)
 
         def keyed(function: Callable[[str], Any]) -> Procedure[Any]:
             result = yield partial(function, operation_id)

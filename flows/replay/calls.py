@@ -188,13 +188,15 @@ def open_kickoff(
     else:
         # Crews that are built from different texts often have no inputs, and all have the same name.
         work = [[task._original_description or task.description, task.agent and task.agent.role] for task in tasks]
-        asked = fingerprint([Identity(journal, inputs).text()], hint=codec.digest(work)[:12] if work else "")
+        identity = Identity(journal, inputs)
+        asked = fingerprint([identity.text()], hint=codec.digest(work)[:12] if work else "")
         stem = ".".join(filter(None, [slug(name), asked.loose, files]))
 
         def in_format_1() -> str:
             return f"{slug(name)}.{fingerprint([codec.canonical(codec.encode_as_format_1(inputs))]).loose}"
 
         scope, record, _ = yield from open_container(parent, kind, name, stem, asked, in_format_1)
+        journal.unrecognisable += [] if identity.is_recognisable else [record]
     scope.subject = subject
     return scope, record
 

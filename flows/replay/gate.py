@@ -40,7 +40,7 @@ def is_gated(parent: Scope, call: Call, earlier: Record | None) -> Procedure[boo
             )
     if gated:
         try:
-            codec.encode(call.arguments.named, "payload")
+            codec.encode_payload(call.arguments.named)
         except UnstorableValue:
             message = (
                 f"{call.name!r} needs approval, but one of its arguments has no stored form, so nobody could be shown "

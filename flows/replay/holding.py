@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from crewledger.flows.replay.contact.facts import contact_of
 from crewledger.flows.replay.run import Run
+from crewledger.flows.store.records import SKIPPED, enclosing
 
 
 def reason_to_stay(run: Run) -> str | None:
     """Why the job could not be replayed faithfully from here, in words for its view. None if it could."""
-    return _contact_that_would_repeat(run)
+    return _contact_that_would_repeat(run) or _call_that_would_not_match(run)
 
 
 def _contact_that_would_repeat(run: Run) -> str | None:
@@ -24,4 +25,12 @@ def _contact_that_would_repeat(run: Run) -> str | None:
             return f"{record.kind} {record.name!r} has a thread at work"
         if scope in run.performing and not record.body.get("undeclared"):
             return f"{record.kind} {record.name!r} is halfway through"
+    return None
+
+
+def _call_that_would_not_match(run: Run) -> str | None:
+    for record in list(run.journal.unrecognisable):
+        around = filter(None, map(run.journal.records.get, enclosing(record.key)))
+        if not any(outer.finished and outer.kind in SKIPPED for outer in around):
+            return f"{record.kind} {record.name!r} took an argument that replay could not recognise"
     return None

@@ -24,7 +24,9 @@ from crewledger.flows.replay.journal import Journal, Match
 from crewledger.flows.store.records import Record
 from crewledger.receipts import Receipt, codec
 
-_RECEIVER, _CLASSES = "receiver", "classes"
+_RECEIVER = "receiver"
+#: What else a payload's hash leaves out: the names of classes, and the attributes of dataclasses that are no fields.
+_CLASSES, _UNDECLARED = "classes", "undeclared"
 #: How many values are read for one field. A receiver's larger field is left out, and a larger argument matches nothing.
 _BUDGET = {True: 2_000, False: 1_000_000}
 _NUMBER = "n"
@@ -104,11 +106,15 @@ class _Encoder(codec.Encoder):
         super().__init__(finite=False, stand_in=self._keep)
         self.unstorable: list[Any] = []
         self.classes: set[str] = set()
+        self.undeclared: list[codec.Tree] = []
 
     def instance(self, value: Any, kind: type) -> codec.Tree:
         tree = super().instance(value, kind)
         if type(tree) is dict and "class" in tree and tree[codec.FORM] in ("model", "dataclass", "enum", "namedtuple"):
             self.classes.add(kind.__name__)
+            # A cached property follows from the fields, and may or may not have been read yet.
+            names = [name for name in tree.get("undeclared", ()) if not hasattr(getattr(kind, name, None), "__get__")]
+            self.undeclared += [tree["v"][name] for name in names]
         return tree
 
     def _keep(self, value: Any) -> codec.Tree:
@@ -128,6 +134,8 @@ class Identity:
         if receiver is not None and not _is_known_by_its_scope(receiver):
             self._objects[_RECEIVER] = _Object(receiver, True, journal.opened_at)
         self._stored: dict[str, Any] = {_CLASSES: sorted(encoder.classes)} if encoder.classes else {}
+        if encoder.undeclared:
+            self._stored[_UNDECLARED] = codec.digest(encoder.undeclared)[:16]
         for label, each in list(self._objects.items()):
             each.before = each.read()
             if each.is_receiver and not (each.before or each.credentials) and _crewai_base(type(each.value)):
@@ -156,7 +164,7 @@ class Identity:
 
     def text(self) -> str:
         """All of it, for the inputs of a kickoff, which are compared as a prompt is."""
-        rest = [self._stored.get(_CLASSES), *(each.before for each in self._objects.values())]
+        rest = [*map(self._stored.get, (_CLASSES, _UNDECLARED)), *(each.before for each in self._objects.values())]
         return codec.canonical(self.payload) + (codec.digest(rest) if self._stored else "")
 
     def hash_in_format_1(self) -> str:
@@ -186,7 +194,7 @@ class Identity:
         # A payload without objects has none, or is of format 1, which knew them by their types alone.
         if (stored := _objects_in(payload)) is None:
             return Match.SAME
-        if whole and stored.get(_CLASSES) != self._stored.get(_CLASSES):
+        if whole and any(stored.get(label) != self._stored.get(label) for label in (_CLASSES, _UNDECLARED)):
             return Match.NO
         match = Match.SAME
         for label, each in self._objects.items():
@@ -208,7 +216,7 @@ class Identity:
             changed = defaultdict(set)
             for record in list(self._journal.records.values()):
                 for label, each in (_objects_in(record.body.get("arguments")) or {}).items():
-                    if label != _CLASSES:
+                    if label not in (_CLASSES, _UNDECLARED):
                         changed[each["type"]].update(each["changing"])
             _changed_earlier[self._journal] = changed
         return _changed_earlier[self._journal].get(type_name, set())

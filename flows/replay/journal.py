@@ -42,6 +42,8 @@ class Journal:
         #: When this attempt began, and the ids and dates that CrewAI has made up in it. A prompt may differ in those.
         self.opened_at = time.time()
         self.generated: set[str] = set()
+        #: The calls of this attempt with an argument that no other attempt could recognise.
+        self.unrecognisable: list[Record] = []
         self.clock = max((max(record.began, record.ended or 0) for record in records), default=0)
         for record in records:
             if record.status != "superseded" and record.kind != "note":

@@ -13,7 +13,7 @@ from crewledger.receipts.codec.classes import (
     subclasses,
 )
 from crewledger.receipts.codec.decoding import decode
-from crewledger.receipts.codec.encoding import Encoder, encode, encode_as_format_1, opaque
+from crewledger.receipts.codec.encoding import Encoder, encode, encode_as_format_1, encode_payload, opaque
 from crewledger.receipts.codec.forms import FORM, MAX_DEPTH, NEVER_STORED, Tree
 from crewledger.receipts.codec.registered import is_registered, register_type
 from crewledger.receipts.codec.text import canonical, digest, dumps, plain
@@ -31,6 +31,7 @@ __all__ = [
     "dumps",
     "encode",
     "encode_as_format_1",
+    "encode_payload",
     "find_class",
     "is_registered",
     "is_written_in_python",

@@ -161,6 +161,19 @@ class _FirstFormat(Encoder):
         return self.tree(float(value)) if isinstance(value, float) else opaque(value)
 
 
+class _Payload(Encoder):
+    def instance(self, value: Any, kind: type) -> Tree:
+        if dataclasses.is_dataclass(kind) and kind not in registered.TYPES and (names := undeclared(value)):
+            fields = {name: member for name, member in members(value).items() if name not in names}
+            return {FORM: "dataclass", "class": class_name(kind), "v": self.fields(fields)}
+        return super().instance(value, kind)
+
+
+def encode_payload(value: Any, *, finite: bool = False) -> Tree:
+    """Only what a payload's hash covers must be storable. Of a dataclass, that is its fields."""
+    return _encode(_Payload(finite=finite, stand_in=None), value, "payload")
+
+
 def encode_as_format_1(value: Any) -> Tree:
     """The tree by whose digest a record or a receipt of format 1 knows `value`."""
     return _FirstFormat(finite=False, stand_in=opaque).tree(value)
@@ -170,8 +183,12 @@ def encode(
     value: Any, name: str = "value", *, finite: bool = False, stand_in: Callable[[Any], Tree] | None = None
 ) -> Tree:
     """Return the tree for `value`. A part with no stored form is refused, or replaced by `stand_in(part)`."""
+    return _encode(Encoder(finite=finite, stand_in=stand_in), value, name)
+
+
+def _encode(encoder: Encoder, value: Any, name: str) -> Tree:
     try:
-        return Encoder(finite=finite, stand_in=stand_in).tree(value)
+        return encoder.tree(value)
     except _Refusal as refusal:
         place = name + "".join(reversed(refusal.place[-12:]))
         raise UnstorableValue(f"{place} is {refusal.what}, which cannot be stored") from None

@@ -255,3 +255,11 @@ def test_a_registered_type():
 def test_a_bad_registration_is_refused(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         register_type(*arguments)
+
+
+def test_a_payload_needs_only_the_fields_of_a_dataclass():
+    quote = Quote(10)
+    quote.client = object()
+    assert codec.digest(codec.encode_payload([quote])) == digest([Record(10)])
+    with pytest.raises(UnstorableValue, match="client"):
+        codec.encode(quote)

@@ -120,7 +120,7 @@ def test_a_message_does_not_take_the_record_of_another():
     return step(lambda: [(send(mail_to(address)), pause()) for address in "ab" if address not in deeds()])
 
 
-@ways("kill", stops="called with other arguments")
+@ways("wait", "kill", stops="called with other arguments", held=True)
 def test_a_generator_cannot_be_known_to_be_the_same():
     send = effect(lambda rows: did(list(rows)))
     return step(lambda: (send(row for row in "ab"), pause()))
@@ -145,6 +145,22 @@ def test_a_nested_flow_is_known_by_an_input_that_cannot_be_stored():
     send = effect(lambda address: did(address))
     inner = flow_of(lambda flow: send(str(flow.state["message"]["To"])))
     return step(lambda: [(inner().kickoff({"message": mail_to(to)}), pause()) for to in "ab" if to not in deeds()])
+
+
+@ways("live")
+def test_a_message_that_is_refused_before_any_contact_leaves_the_others_and_no_doubt():
+    @effect
+    def send(message):
+        if message["To"] == "bad":
+            raise ValueError("no such address")
+        did(message["To"])
+
+    def work():
+        for address in ("a", "bad", "b"):
+            with suppress(ValueError):
+                send(mail_to(address))
+
+    return step(work)
 
 
 def asks_about(first, later):
@@ -269,3 +285,18 @@ def test_no_credential_of_a_receiver_is_stored(tmp_path):
 
     assert outcomes_of(tmp_path, lambda: asyncio.run(Client().send())) == "sent"
     assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_an_effect_that_raised_after_contact_is_listed_though_the_job_completes(tmp_path):
+    @flows.effect
+    def send():
+        (tmp_path / "outbox").write_text("sent")
+        raise TimeoutError
+
+    def work(flow):
+        with suppress(TimeoutError):
+            send()
+
+    with flows.Runtime({"case": flow_of(work)}, tmp_path / "state") as runtime:
+        job = runtime.start("case", {})
+    assert (job.status, [each.name for each in job.uncertain_effects]) == ("completed", ["send"])
