@@ -20,6 +20,8 @@ def test_every_row_names_tests_that_exist_and_kill_a_process():
     ]
     tests = dict(re.findall(r"^def (test_\w+)(.*?)(?=^\S|\Z)", "".join(map(Path.read_text, files)), re.M | re.S))
     killers = {name for name, body in tests.items() if re.search(r"kill=|kill_the_worker|restarted", body)}
+    cases = "".join(map(Path.read_text, (TESTS / "flows/ordinary").glob("test_*.py")))
+    killers |= set(re.findall(r'^@ways\(.*"kill".*\ndef (test_\w+)', cases, re.M))
 
     assert all(ROWS)
     assert {name for name in NAMES if not name.startswith("[")} - killers == set()
