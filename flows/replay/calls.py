@@ -196,7 +196,7 @@ def open_kickoff(
             return f"{slug(name)}.{fingerprint([codec.canonical(codec.encode_as_format_1(inputs))]).loose}"
 
         scope, record, _ = yield from open_container(parent, kind, name, stem, asked, in_format_1)
-        journal.unrecognisable += [] if identity.is_recognisable else [record]
+        identity.note_if_unmatchable(parent.key, record)
     scope.subject = subject
     return scope, record
 

@@ -17,6 +17,7 @@ _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct",
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _EPOCH = re.compile(r"\d{10}\.\d+")
 _COMPACT = re.compile(r"(\d{4})(\d\d)(\d\d)[T_-]?(\d\d)(\d\d)(\d\d)")
+_MOMENT = re.compile(r"\b(?:1\d{9}\.\d+|20\d\d-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:\d\d)?)")
 _CLOCK = re.compile(r"T?(\d\d?):(\d\d)(?::(\d\d)(?:\.\d+)?)? ?([AP]M)?(?:(Z)|([+-])(\d\d):?(\d\d))?$")
 
 
@@ -53,6 +54,10 @@ def is_current(text: str, since: float) -> bool:
     first_second, last_second = reading.seconds or (0, _DAY_SECONDS)
     spans = _spans(since, int(time.time()), reading.zone)
     return any(first < last_second and first_second <= last and reading.names(day) for day, first, last in spans)
+
+
+def mentions_current_time(text: str, since: float) -> bool:
+    return any(is_current(found[0], since) for found in _MOMENT.finditer(text))
 
 
 def has_clock(text: str) -> bool:

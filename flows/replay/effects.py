@@ -120,7 +120,9 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
         if call.conduct is UNDECLARED and not (earlier and earlier.format == 1 and earlier.body.get("happened")):
             record.body["undeclared"] = True
         _count_in_rounds(parent, call, key, operation_id)
-        run.journal.unrecognisable += [] if call.identity.is_recognisable else [record]
+        # An agent's tool gets its arguments from a recorded answer.
+        if parent.kind not in ("answer", "model"):
+            call.identity.note_if_unmatchable(parent.key, record)
     _announce(parent, record, new=earlier is None)
     scope = call.scope(parent, record)
     scope.operation_id = operation_id

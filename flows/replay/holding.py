@@ -29,8 +29,8 @@ def _contact_that_would_repeat(run: Run) -> str | None:
 
 
 def _call_that_would_not_match(run: Run) -> str | None:
-    for record in list(run.journal.unrecognisable):
-        around = filter(None, map(run.journal.records.get, enclosing(record.key)))
-        if not any(outer.finished and outer.kind in SKIPPED for outer in around):
-            return f"{record.kind} {record.name!r} took an argument that replay could not recognise"
+    for key, reason in run.journal.unmatchable.copy().items():
+        around = filter(None, map(run.journal.records.get, (key, *enclosing(key))))
+        if not any(record.finished and record.kind in SKIPPED for record in around):
+            return reason
     return None

@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 from pydantic import BaseModel
 
 from crewledger.flows.replay import contents
-from crewledger.flows.replay.current_time import is_current_timestamp
+from crewledger.flows.replay.current_time import is_current_timestamp, mentions_current_time
 from crewledger.flows.replay.journal import Journal, Match
 from crewledger.flows.store.records import Record
 from crewledger.receipts import Receipt, codec
@@ -157,10 +157,15 @@ class Identity:
             and all(each.repeats(other._objects[label]) for label, each in self._objects.items())
         )
 
-    @property
-    def is_recognisable(self) -> bool:
-        """Whether another attempt could tell that it is making this call again."""
-        return all(each.readable for each in self._objects.values())
+    def note_if_unmatchable(self, scope: str, record: Record) -> None:
+        """Its job then waits in place, since another attempt might not know that it is making this call again."""
+        if not all(each.readable for each in self._objects.values()):
+            why = "an argument that replay could not recognise"
+        elif record.kind == "effect" and mentions_current_time(codec.dumps(self.payload), self._journal.opened_at):
+            why = "the current time, which replay might read anew"
+        else:
+            return
+        self._journal.unmatchable.setdefault(scope, f"{record.kind} {record.name!r} took {why}")
 
     def text(self) -> str:
         """All of it, for the inputs of a kickoff, which are compared as a prompt is."""

@@ -42,8 +42,8 @@ class Journal:
         #: When this attempt began, and the ids and dates that CrewAI has made up in it. A prompt may differ in those.
         self.opened_at = time.time()
         self.generated: set[str] = set()
-        #: The calls of this attempt with an argument that no other attempt could recognise.
-        self.unrecognisable: list[Record] = []
+        #: By scope: why its calls might not match their records if it were entered again.
+        self.unmatchable: dict[str, str] = {}
         self.clock = max((max(record.began, record.ended or 0) for record in records), default=0)
         for record in records:
             if record.status != "superseded" and record.kind != "note":

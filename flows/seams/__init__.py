@@ -20,7 +20,7 @@ SEAMS = (
     "internal_flow",
     "contact",
     "credentials",
-    "injected_date",
+    "generated_values",
     "model_calls",
     "model_usage",
     "token_counts",

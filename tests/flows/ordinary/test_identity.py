@@ -163,6 +163,34 @@ def test_a_message_that_is_refused_before_any_contact_leaves_the_others_and_no_d
     return step(work)
 
 
+@ways("wait", held=True)
+def test_a_new_id_in_a_prompt_outlives_a_wait():
+    pay = tool("pay")(effect(_pay))
+    return step(
+        lambda: crew_of([call("pay", name="a"), paused("{results}")], pay, text=uuid.uuid4().hex[:8]).kickoff().raw
+    )
+
+
+@ways("wait", held=True)
+def test_the_current_time_in_an_effects_arguments_outlives_a_wait():
+    stamp = effect(lambda at: did("stamped"))
+    return step(lambda: (stamp(datetime.now()), pause()))
+
+
+@ways("wait", held=False)
+def test_an_id_that_a_finished_step_made_holds_nothing():
+    stamp = effect(lambda reference: did("stamped"))
+    return flow_of(
+        lambda flow: flow.state.update(ref=str(uuid.uuid4())), lambda flow: (stamp(flow.state["ref"]), pause())
+    )
+
+
+def _pay(name: str) -> str:
+    """Pay."""
+    did(name)
+    return "paid"
+
+
 def asks_about(first, later):
     def work():
         subject = later if way() != "kill" else first

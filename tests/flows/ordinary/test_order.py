@@ -215,3 +215,52 @@ def test_a_call_that_was_in_time_does_not_wait_for_its_timeout():
         return await asyncio.wait_for(asyncio.gather(*(asyncio.to_thread(quote, name) for name in "abc")), 600)
 
     return async_step(work)
+
+
+def test_an_effect_that_was_cancelled_is_cancelled_again_and_stays_uncertain(tmp_path):
+    tries = []
+
+    @flows.effect
+    async def charge():
+        tries.append("charge")
+        await asyncio.sleep(60)
+
+    @flows.effect(approval=True)
+    async def apologise():
+        return "sorry"
+
+    class Pays(Flow):
+        @start()
+        async def work(self):
+            try:
+                return await asyncio.wait_for(charge(), 1)
+            except TimeoutError:
+                return await apologise()
+
+    with flows.Runtime({"case": Pays}, tmp_path, max_held_jobs=0) as runtime:
+        runtime.start("case", {})
+        [request] = runtime.approvals()
+        job = runtime.approve(request.approval_id, request.payload_hash, approver="tester")
+
+    assert (job.attempt, job.output["raw"], tries) == (2, "sorry", ["charge"])
+    assert [each.name for each in job.uncertain_effects] == ["charge"]
+
+
+def test_a_job_that_failed_over_a_timeout_makes_the_call_again_when_it_is_resumed(tmp_path):
+    outage = tmp_path / "outage"
+    outage.touch()
+
+    @flows.read_only
+    async def fetch():
+        await asyncio.sleep(60 * outage.exists())
+        return "fetched"
+
+    class Fetches(Flow):
+        @start()
+        async def work(self):
+            return await asyncio.wait_for(fetch(), 0.1 if outage.exists() else 60)
+
+    with flows.Runtime({"case": Fetches}, tmp_path / "state") as runtime:
+        assert runtime.start("case", {}, action_id="job").error.type == "TimeoutError"
+        outage.unlink()
+        assert runtime.resume("job").output["raw"] == "fetched"
