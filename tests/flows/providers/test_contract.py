@@ -276,3 +276,26 @@ def test_a_chained_conversation_goes_on_after_a_kill(server, lab, name):
     lab.start(at(url, lambda: one_step(work)()), kill="before-model", nth=2)
     answer(lab.recover())
     assert [body.get("previous_response_id") for body in server.asked(url)] == [None, "resp+"]
+
+
+@on(["responses", "azure-responses"])
+def test_a_chained_conversation_outlives_a_skipped_step(server, lab, name):
+    @resumable
+    class Talk(Flow):
+        def __init__(self):
+            super().__init__()
+            self.llm = model(name, url, auto_chain=True)
+
+        @start()
+        def introduce(self):
+            self.llm.call("<<answer>> My name is Ada.")
+
+        @listen(introduce)
+        def ask(self):
+            send("introduced")
+            return self.llm.call("<<answer>> Who am I?")
+
+    url = server.url()
+    lab.start(at(url, Talk), kill="after-receipt:send")
+    answer(lab.recover())
+    assert [body.get("previous_response_id") for body in server.asked(url)] == [None, "resp+"]
