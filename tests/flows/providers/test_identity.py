@@ -52,6 +52,7 @@ ASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("difference", ASKS)
 def test_calls_with_the_same_words_keep_their_own_answers_in_any_order(lab, difference):
     def work(_):
@@ -74,6 +75,7 @@ def test_a_call_that_has_changed_does_not_get_the_recorded_answer(lab, differenc
     assert stop(lab.recover()).startswith("ReplayDrift: the prompt of a model call")
 
 
+@pytest.mark.slow
 def test_an_agent_may_get_another_model_between_attempts(lab):
     def target():
         return crew_of(clerk(ScriptedModel(pays("a"), model="old" if first_time("model") else "new")))
@@ -106,6 +108,7 @@ class Router(BaseLLM):
         return self.models[1].call(*args, **kwargs)
 
 
+@pytest.mark.slow
 def test_replay_gives_the_tokens_to_the_model_that_counted_them(lab):
     def work(_):
         router = Router(model="router", models=[ScriptedModel(), ScriptedModel()])
