@@ -11,7 +11,7 @@ from crewledger.flows.replay.contact import callers
 from crewledger.flows.replay.contact.facts import Contact, contact_of
 from crewledger.flows.replay.run import label, live_runs
 from crewledger.flows.replay.scope import Scope, current_scope
-from crewledger.flows.store.records import PLAIN_CODE, USER_CODE
+from crewledger.flows.store.records import USER_CODE
 from crewledger.receipts import StoreError
 from crewledger.receipts.errors import Fenced
 
@@ -102,7 +102,7 @@ def _record(owner: Scope, contact: Contact, *, repeatable: bool) -> None:
                 run.recorder.put(record)
         with run.control.changed:
             run.in_contact.add(owner)
-            if exposes and record.kind in PLAIN_CODE and not record.finished:
+            if exposes and not record.finished:
                 run.control.exposed.add(owner)
         if exposes or (news and record.kind == "effect"):
             run.recorder.save()
