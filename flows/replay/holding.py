@@ -21,7 +21,7 @@ def _contact_that_would_repeat(run: Run) -> str | None:
             continue
         if contact := contact_of(record):
             return f"{record.kind} {record.name!r} has reached the outside world ({contact})"
-        if scope in run.handed_over:
+        if run.has_thread_at_work(scope):
             return f"{record.kind} {record.name!r} has a thread at work"
         if scope in run.performing and not record.body.get("undeclared"):
             return f"{record.kind} {record.name!r} is halfway through"

@@ -38,10 +38,11 @@ class Run:
         self.control = control
         self.limits = Limits(self)
         self._observer = observer
-        #: The idents of the job's own thread, and of those that are doing work which its code has handed them.
-        self.threads: set[int] = set()
-        #: The scope that each piece of such work was handed over in.
+        #: The scope of each piece of unfinished work that the job's code has handed to a thread.
         self.handed_over: list[Scope] = []
+        #: The same, for the executors' threads that have begun theirs, and the call that each thread began last.
+        self.pool_threads: dict[int, Scope] = {}
+        self._latest_calls: dict[int, Record] = {}
         #: Whether the job's code has come to its end without being stopped.
         self.ran_to_end = False
         #: The calls of this attempt that have made contact, less those whose end is known to be on disk.
@@ -71,7 +72,6 @@ class Run:
     def root(self) -> Iterator[Scope]:
         scope = Scope(self)
         live_runs.add(self)
-        self.threads.add(threading.get_ident())
         try:
             with scope.current():
                 yield scope
@@ -101,6 +101,7 @@ class Run:
             if earlier and not earlier.attempt:
                 record.began = earlier.began
             self.journal.add(record)
+            self._latest_calls[threading.get_ident()] = record
             self.recorder.put(record)
             return record
 
@@ -129,6 +130,18 @@ class Run:
             self.recorder.save()
         except (Fenced, StoreError):
             scope.abort(TAKEN)
+
+    def has_thread_at_work(self, scope: Scope) -> bool:
+        """An executor's thread that is inside a call does not count: a stop reaches it there, and unwinds it."""
+        in_calls = [
+            ident
+            for ident, owner in self.pool_threads.copy().items()
+            if owner is scope
+            and (call := self._latest_calls.get(ident))
+            and not call.finished
+            and call.key.startswith(f"{scope.key}/")
+        ]
+        return self.handed_over.count(scope) > len(in_calls)
 
     def save_ended_contact(self, scope: Scope) -> None:
         """Work that made contact is not run again unasked, so a crash must not find it unfinished once it has ended."""

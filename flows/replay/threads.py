@@ -136,8 +136,9 @@ class _Work:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         run, ident = self._scope.run, threading.get_ident()
-        joins = ident not in run.threads
-        run.threads.add(ident)
+        joins = ident not in run.pool_threads and not getattr(threading.current_thread(), "crewledger_plain", False)
+        if joins:
+            run.pool_threads[ident] = self._scope
         run.handed_over.append(self._scope)
         self.drop()
         try:
@@ -146,7 +147,7 @@ class _Work:
         finally:
             run.handed_over.remove(self._scope)
             if joins:
-                run.threads.discard(ident)
+                del run.pool_threads[ident]
 
 
 def _leave_jobs() -> None:

@@ -83,9 +83,7 @@ def test_killed_in_a_tool_waits_until_its_receipt_is_resolved(restarted, world):
     assert ("interrupted" in names, "failed" in names) == (True, False)
 
 
-def test_a_plain_flow_resumes_on_request_inside_its_loop(restarted, world):
-    assert restarted.settled("in-loop", 120)["phase"] == "needs_review"
-    restarted.http.post("/jobs/in-loop/resume").raise_for_status()
+def test_a_plain_flow_goes_on_by_itself_inside_its_loop(restarted, world):
     view = restarted.settled("in-loop", 120)
 
     assert view["output"]["raw"].split("|") == [world.answers[f"in-loop-{number}"][-1] for number in range(3)]

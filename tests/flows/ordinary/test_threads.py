@@ -34,11 +34,13 @@ def test_a_thread():
     return paying(lambda pay: joined(threading.Thread(target=pay, args="a")))
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_timer():
     return paying(lambda pay: joined(threading.Timer(0, pay, "a")))
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_pool_of_the_module():
     pool = ThreadPoolExecutor(2)
@@ -46,11 +48,13 @@ def test_a_pool_of_the_module():
     return paying(lambda pay: list(pool.map(pay, "abc")))
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_run_in_executor():
     return paying(lambda pay: asyncio.run(in_executor(pay)))
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_thread_pool_of_multiprocessing():
     def hand_over(pay):
@@ -60,12 +64,26 @@ def test_a_thread_pool_of_multiprocessing():
     return paying(hand_over)
 
 
+@pytest.mark.slow
 @ways("kill", "wait", stops="append to deeds", held=True)
 def test_contact_on_a_thread_is_its_steps():
     pool = ThreadPoolExecutor(1)
     return flow_of(lambda flow: (pool.submit(did, "line").result(), pause()))
 
 
+@pytest.mark.slow
+@ways("wait", held=False)
+def test_a_job_leaves_memory_from_an_executors_thread():
+    return flow_of(lambda flow: asyncio.run(asyncio.to_thread(pause)))
+
+
+@pytest.mark.slow
+@ways("wait", held=True)
+def test_a_plain_thread_waits_in_place():
+    return flow_of(lambda flow: joined(threading.Thread(target=pause)))
+
+
+@pytest.mark.slow
 @ways("wait", held=True)
 def test_work_that_has_yet_to_get_a_thread_holds_its_job():
     pool, free = ThreadPoolExecutor(1), threading.Event()
@@ -73,6 +91,7 @@ def test_work_that_has_yet_to_get_a_thread_holds_its_job():
     return flow_of(lambda flow: [pool.submit(did, "mail"), pause(), free.set()][0].result())
 
 
+@pytest.mark.slow
 @ways("live")
 def test_the_users_own_context_stays_behind():
     tenant = contextvars.ContextVar("tenant", default="nobody")
