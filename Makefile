@@ -4,7 +4,8 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 	$$name -c '$(SUPPORTED)' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 READY := .venv/.ready
-API_TESTS := $(patsubst %,tests/server/test_%.py,gateway jobs_api bad_input operations stopping authority)
+API_TESTS := $(patsubst %,tests/server/http/test_%.py,gateway jobs_api bad_input operations access) \
+	tests/server/dispatch/test_stopping.py
 STRICT_WARNINGS := 'ignore::DeprecationWarning:crewai\..*' 'error:::crewledger\..*'
 
 .PHONY: demo test test-slow test-strict test-browser test-cluster test-crewai lint lock bench

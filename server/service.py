@@ -18,17 +18,17 @@ from crewledger.flows.errors import Conflict, RegistryError
 from crewledger.flows.jobs import Jobs
 from crewledger.flows.upkeep.legacy_import import import_journal
 from crewledger.receipts.db.files import open_private
-from crewledger.server.api.app import build_app
-from crewledger.server.api.changes import Changes
-from crewledger.server.api.connections import listening
-from crewledger.server.api.context import Context
-from crewledger.server.api.tls import tls_context
+from crewledger.server.changes import Changes
+from crewledger.server.dispatch.local_queue import LocalDispatcher
+from crewledger.server.dispatch.pruner import pruning
+from crewledger.server.dispatch.supervisor import Supervisor
+from crewledger.server.dispatch.workers.worker import open_jobs
+from crewledger.server.http.app import build_app
+from crewledger.server.http.connections import listening
+from crewledger.server.http.context import Context
+from crewledger.server.http.tls import tls_context
 from crewledger.server.logs import configure_logging
-from crewledger.server.pruner import pruning
 from crewledger.server.settings import MAX_TOKEN_BYTES, BadSetting, Settings
-from crewledger.server.workers.dispatcher import LocalDispatcher
-from crewledger.server.workers.supervisor import Supervisor
-from crewledger.server.workers.worker import open_jobs
 
 log = logging.getLogger("crewledger")
 
@@ -78,7 +78,7 @@ async def _join(
 ) -> tuple[LocalDispatcher, Callable[[], Awaitable[str | None]] | None]:
     if not settings.database_url:
         return LocalDispatcher(settings, jobs, supervisor, changes), None
-    from crewledger.server.cluster.node import Node
+    from crewledger.server.dispatch.cluster.node import Node
 
     node = Node(settings, jobs, supervisor, changes)
     return await stack.enter_async_context(node.joined()), node.trouble

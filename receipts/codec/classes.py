@@ -14,8 +14,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from crewledger.receipts.codec.forms import Inexact
+from crewledger.receipts.codec.own_classes import PACKAGE, find_own, is_own
 from crewledger.receipts.errors import UnstorableValue
-from crewledger.receipts.own_classes import PACKAGE, find_own, is_own
 
 _HEAP_TYPE = 1 << 9
 

@@ -23,8 +23,8 @@ from crewledger.receipts.errors import Fenced
 from crewledger.receipts.intents import Intent
 from crewledger.receipts.procedure import drive
 from crewledger.receipts.receipt import Origin
-from crewledger.server.cluster.dispatcher import TemporalDispatcher
-from crewledger.server.commands.upkeep import cancel
+from crewledger.server.cli.commands.maintenance import cancel
+from crewledger.server.dispatch.cluster.dispatcher import TemporalDispatcher
 from support.freezing import frozen
 from support.waiting import wait_until
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from crewledger.server.cluster.temporal import Temporal, connect
+from crewledger.server.dispatch.cluster.temporal import Temporal, connect
 
 pytestmark = pytest.mark.cluster
 

@@ -9,7 +9,7 @@ import pytest
 
 from crewledger import flows, receipts
 from crewledger.receipts import UnstorableValue, codec
-from crewledger.receipts.own_classes import is_own
+from crewledger.receipts.codec.own_classes import is_own
 from support.programs import python
 
 READER = """

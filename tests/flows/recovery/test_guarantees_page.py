@@ -16,7 +16,7 @@ def test_every_row_names_tests_that_exist_and_kill_a_process():
     files = [
         *Path(__file__).parent.glob("test_*.py"),
         TESTS / "flows/providers/test_contract.py",
-        TESTS / "server/test_recovery.py",
+        TESTS / "server/dispatch/test_recovery.py",
     ]
     tests = dict(re.findall(r"^def (test_\w+)(.*?)(?=^\S|\Z)", "".join(map(Path.read_text, files)), re.M | re.S))
     killers = {name for name, body in tests.items() if re.search(r"kill=|kill_the_worker|restarted", body)}

@@ -1,0 +1,174 @@
+"""`crewledger doctor`: would a server with these settings start, and is what it keeps sound and private?"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import click
+
+from crewledger.flows import seams
+from crewledger.flows.errors import Refusal
+from crewledger.flows.project import find_project
+from crewledger.flows.registry import Registry
+from crewledger.receipts import StoreError
+from crewledger.receipts.db.database import require_cluster_extra
+from crewledger.server.cli.display import Exit, print_json, print_table, reserve_stdout
+from crewledger.server.cli.options import Store, json_option, remote_client
+from crewledger.server.cli.registries import DEMO_REGISTRY
+from crewledger.server.http.tls import tls_context
+from crewledger.server.settings import (
+    DEFAULT_STATE_DIR,
+    PREFIX,
+    is_loopback,
+    read_settings,
+    server_options,
+    state_directory,
+)
+
+Verdict = tuple[Literal["ok", "warning", "failed"], str]
+
+_LOW_DISK_BYTES = 1 << 30
+
+
+class _Setup(NamedTuple):
+    options: dict[str, Any]
+    store: Store
+
+
+@click.command()
+@click.option("--demo", is_flag=True, help="Check the bundled demo's registry.")
+@click.option("--url", help="Ask the server at this address whether it is ready, in place of the checks made here.")
+@click.option("--token", help="For --url, in place of the server's own.")
+@click.option("--token-file", type=click.Path(path_type=Path), help="An owner-only file that holds that token.")
+@server_options(host="127.0.0.1")
+@json_option
+def doctor(demo: bool, as_json: bool, **options: Any) -> Exit:
+    """Check settings, permissions, databases, CrewAI, the registry and egress. Takes the settings of `serve`."""
+    if as_json:
+        reserve_stdout()
+    options["registry"] = DEMO_REGISTRY if demo else options["registry"] or find_project()
+    directory = state_directory(options["state_dir"], options["state_file"]) or DEFAULT_STATE_DIR
+    setup = _Setup(options, Store(directory.absolute(), options["database_url"]))
+    checks = {"server": _server} if options["url"] else _CHECKS
+    findings = [(name, *_run(check, setup)) for name, check in checks.items()]
+    healthy = all(status != "failed" for _, status, _ in findings)
+    if as_json:
+        rows = [dict(zip(("name", "status", "detail"), finding, strict=True)) for finding in findings]
+        print_json({"ok": healthy, "checks": rows})
+    else:
+        print_table(("CHECK", "STATUS", "DETAIL"), findings)
+    return Exit.DONE if healthy else Exit.FAILED
+
+
+def _run(check: Callable[[_Setup], Verdict], setup: _Setup) -> Verdict:
+    try:
+        return check(setup)
+    except (click.ClickException, Refusal, StoreError, OSError) as error:
+        return "failed", str(error)
+
+
+def _server(setup: _Setup) -> Verdict:
+    url, token, token_file = (setup.options[name] for name in ("url", "token", "token_file"))
+    if token is None and token_file is None:
+        token, token_file = setup.options["bearer_token"], setup.options["bearer_token_file"]
+    health = remote_client(url, token, token_file).health()
+    return "ok", f"{url} is ready, can use both databases, and has {', '.join(health['crews'])}"
+
+
+def _settings(setup: _Setup) -> Verdict:
+    with _making_nothing(setup) as options:
+        settings = read_settings(options, fallback_dir=options["state_dir"], scratch=Path)
+    if not tls_context(settings) and not is_loopback(settings.host):
+        return "warning", f"{settings.host} is served without TLS; set {PREFIX}TLS_CERT_FILE, or put a proxy in front"
+    kept = f"for {settings.retention_days:g} days" if settings.retention_days else "for ever"
+    return "ok", f"{settings.host}:{settings.port}; content is kept {kept}"
+
+
+@contextmanager
+def _making_nothing(setup: _Setup) -> Iterator[dict[str, Any]]:
+    """Reading the settings makes the folders and the token that are missing. Those go to a scratch folder."""
+    with tempfile.TemporaryDirectory(prefix="crewledger-") as name:
+        options = setup.options | {"state_dir": Path(name), "state_file": None}
+        options["registry"] = options["registry"] or DEMO_REGISTRY
+        if options["training_dir"] and not options["training_dir"].exists():
+            options["training_dir"] = Path(name)
+        yield options
+
+
+def _permissions(setup: _Setup) -> Verdict:
+    folder = setup.store.directory
+    if not folder.exists():
+        parent = next(parent for parent in folder.parents if parent.exists())
+        if not (parent.is_dir() and os.access(parent, os.W_OK)):
+            return "failed", f"{folder} cannot be made in {parent}"
+        return "ok", f"{folder} will be made for its owner alone"
+    if folder.is_symlink() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        return "failed", f"{folder} must be a folder that this user can write in, and not a link"
+    private = [folder, *folder.glob("*.sqlite3*"), *folder.glob("token")]
+    if exposed := [str(path) for path in private if path.stat().st_mode & 0o077]:
+        return "failed", f"others have access to {', '.join(exposed)}; run chmod go= on each"
+    return "ok", f"only its owner can read {folder}"
+
+
+def _disk(setup: _Setup) -> Verdict:
+    folder = setup.store.directory
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    return "ok" if free >= _LOW_DISK_BYTES else "warning", f"{free >> 20:,} MiB free"
+
+
+def _databases(setup: _Setup) -> Verdict:
+    if not setup.store.exists():
+        return "ok", "none yet"
+    jobs = setup.store.open()
+    for database in (jobs.database, jobs.ledger.database):
+        database.verify()
+    if jobs.ledger.receipts(status="uncertain", limit=1):
+        return "warning", "intact, but effects wait to be resolved; see crewledger receipts --status uncertain"
+    return "ok", "intact, and a matching pair"
+
+
+def _temporal(setup: _Setup) -> Verdict:
+    if not (address := setup.options["temporal_address"]):
+        return "ok", "not used"
+    require_cluster_extra("temporalio")
+    from crewledger.server.dispatch.cluster.temporal import connect
+
+    return "ok", f"{address} has the namespace {asyncio.run(connect(address)).namespace}"
+
+
+def _seams(_: _Setup) -> Verdict:
+    seams.install()
+    return "ok", f"all {len(seams.SEAMS)} fit CrewAI {version('crewai')}"
+
+
+def _registry(setup: _Setup) -> Verdict:
+    if not (reference := setup.options["registry"]):
+        return "warning", f"none is named, and a server needs one; set {PREFIX}REGISTRY"
+    return "ok", f"{reference} has {', '.join(Registry.load(reference).entries)}"
+
+
+def _egress(_: _Setup) -> Verdict:
+    if turned_on := seams.egress_turned_on():
+        return "warning", f"CrewAI may send data of its own accord, because of {', '.join(turned_on)}"
+    return "ok", "CrewAI's telemetry, tracing and version check are off"
+
+
+#: Permissions come before the databases, since opening those tightens them. A registry may change the environment.
+_CHECKS = {
+    "settings": _settings,
+    "permissions": _permissions,
+    "disk": _disk,
+    "database integrity": _databases,
+    "Temporal": _temporal,
+    "CrewAI seams": _seams,
+    "registry": _registry,
+    "egress": _egress,
+}

@@ -1,0 +1,121 @@
+"""`crewledger inspect`, `list` and `resolve`. None of them runs a job, or imports CrewAI."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from crewledger.flows.job import OWNED, Phase, Status
+from crewledger.server.cli import job_text
+from crewledger.server.cli.display import local_time, print_fields, print_json, print_table, say
+from crewledger.server.cli.inputs import parse_json
+from crewledger.server.cli.job_ids import job_argument
+from crewledger.server.cli.options import Word, client_options, json_option, page_options
+from crewledger.server.cli.registries import unused_registry_options
+
+if TYPE_CHECKING:
+    from crewledger.server.cli.client import Client
+
+
+_OUTCOME = Word(["applied", "not_applied"])
+
+
+@click.command()
+@job_argument
+@client_options
+@unused_registry_options
+@json_option
+def inspect(client: Client, job_id: str, as_json: bool) -> None:
+    """Show a job's state, timeline and effects. JOB_ID is its action id or state id."""
+    job = client.inspect(job_id)
+    if as_json:
+        print_json(job)
+        return
+    job_text.print_job(job)
+    job_text.print_state(job)
+    job_text.print_timeline(job)
+    job_text.print_effects(job)
+    job_text.print_failure(job, traceback=True)
+    job_text.print_output(job)
+    job_text.print_next_steps(job)
+
+
+@click.command("list")
+@click.option("--status", type=Word(get_args(Status)), help="Only jobs with this status.")
+@click.option("--phase", type=Word(get_args(Phase)), help="Only jobs in this phase.")
+@click.option("--crew", "--crew-id", "crew_id", help="Only jobs of this crew or Flow.")
+@page_options(most=100_000)
+@client_options
+@unused_registry_options
+@json_option
+def list_jobs(client: Client, as_json: bool, **filters: Any) -> None:
+    """List jobs, newest first."""
+    page = client.list_jobs(**filters | {"crew_id": filters["crew_id"] and filters["crew_id"].strip()})
+    if as_json:
+        print_json(page)
+        return
+    print_table(
+        ("JOB", "CREW", "STATUS", "PHASE", "CREATED", "STATE ID"),
+        (
+            (
+                job["action_id"],
+                job["crew_id"],
+                "interrupted" if _interrupted(client, job) else job["status"],
+                job["phase"],
+                local_time(job["created_at"]),
+                job["state_id"],
+            )
+            for job in page["jobs"]
+        ),
+        empty="No jobs.",
+    )
+    if page["next_cursor"]:
+        say(f"There are more; add --cursor {page['next_cursor']}", err=True)
+
+
+@click.command()
+@click.argument("receipt_id")
+@click.argument("word", metavar="[applied|not_applied]", type=_OUTCOME, required=False)
+@click.option("--outcome", type=_OUTCOME, help="The outcome, as an option.")
+@click.option("--applied", is_flag=True, help="The effect happened.")
+@click.option("--not-applied", is_flag=True, help="It did not, so a resume may perform it.")
+@click.option("--result", help="What the effect would have returned: JSON, or else plain text.")
+@click.option("--note", help="How you know.")
+@client_options
+@unused_registry_options
+@json_option
+def resolve(
+    client: Client, receipt_id: str, result: str | None, note: str | None, as_json: bool, **said: str | bool | None
+) -> None:
+    """Say whether an uncertain effect happened. RECEIPT_ID may also be its operation id."""
+    outcomes = {name if value is True else value for name, value in said.items() if value}
+    if len(outcomes) != 1:
+        raise click.UsageError("give one outcome: applied or not_applied")
+    applied = outcomes == {"applied"}
+    if result is not None and not applied:
+        raise click.UsageError("an effect that was not applied has no --result")
+    receipt = client.resolve(receipt_id, "applied" if applied else "not_applied", _result(result), note)
+    if as_json:
+        print_json(receipt)
+    else:
+        print_fields({"Receipt": receipt["receipt_id"], "Effect": receipt["name"], "Status": receipt["status"]})
+
+
+def _interrupted(client: Client, job: job_text.Document) -> bool:
+    """A job whose process died is stored as running. A server takes such jobs over by itself."""
+    from crewledger.server.cli.client import LocalClient
+
+    if job["phase"] not in OWNED or not isinstance(client, LocalClient):
+        return False
+    return not client.jobs.database.owners.alive(client.jobs.find(job["action_id"]).owner)
+
+
+def _result(text: str | None) -> Any:
+    try:
+        return text and parse_json(text, "--result")
+    except click.UsageError:
+        # What opens as JSON and is broken is a slip, and a resolution cannot be taken back.
+        if text and text.lstrip().startswith(("{", "[", '"')):
+            raise
+        return text

@@ -1,0 +1,123 @@
+"""`crewledger cancel`, `receipts`, `erase`, `backup` and `prune`. None of them runs a job, or imports CrewAI."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from crewledger.receipts.receipt import Status
+from crewledger.server.cli import job_text
+from crewledger.server.cli.display import brief, harmless, local_time, print_fields, print_json, print_table, say
+from crewledger.server.cli.job_ids import job_argument
+from crewledger.server.cli.options import Word, client_options, json_option, page_options
+from crewledger.server.cli.registries import unused_registry_options
+from crewledger.server.settings import retention_option
+
+if TYPE_CHECKING:
+    from crewledger.server.cli.client import Client, Document
+
+
+@click.command()
+@job_argument
+@click.option("--reason", help="Kept with the job.")
+@client_options
+@unused_registry_options
+@json_option
+def cancel(client: Client, job_id: str, reason: str | None, as_json: bool) -> None:
+    """Stop a job, and wait until its work has stopped."""
+    (print_json if as_json else job_text.print_job)(client.cancel(job_id, reason))
+
+
+@click.command()
+@click.argument("receipt_id", required=False)
+@click.option("--status", type=Word(get_args(Status)), help="Only receipts with this status.")
+@page_options(most=100_000)
+@client_options
+@unused_registry_options
+@json_option
+def receipts(client: Client, receipt_id: str | None, as_json: bool, **filters: Any) -> None:
+    """List effects, newest first, or show one. RECEIPT_ID may also be its operation id."""
+    if receipt_id is None:
+        (print_json if as_json else _print_receipts)(client.list_receipts(**filters))
+    else:
+        (print_json if as_json else _print_receipt)(client.receipt(receipt_id))
+
+
+@click.command()
+@job_argument
+@click.option("--yes", "-y", "--force", is_flag=True, help="Do not ask first. Only a terminal is ever asked.")
+@client_options
+@unused_registry_options
+@json_option
+def erase(client: Client, job_id: str, yes: bool, as_json: bool) -> None:
+    """Remove the content of a finished job, and of its forks, for good. Ids and hashes stay."""
+    if not yes and sys.stdin.isatty():
+        click.confirm(f"Erase the content of {harmless(job_id)} and of its forks for good?", abort=True, err=True)
+    erased = client.erase(job_id)
+    if as_json:
+        print_json(erased)
+        return
+    say(f"Erased {', '.join([erased['action_id'], *erased['forks']])}. Backups made before now still hold the content.")
+    if erased["forked_from"]:
+        say(f"It was made from {erased['forked_from']}, which has the same input and was not touched.")
+
+
+@click.command()
+@click.argument("destination", type=click.Path(path_type=Path), required=False)
+@click.option("--output", "-o", "--to", type=click.Path(path_type=Path), help="The destination, as an option.")
+@client_options
+@unused_registry_options
+@json_option
+def backup(client: Client, destination: Path | None, output: Path | None, as_json: bool) -> None:
+    """Copy the state into a new folder, while the server runs. To restore, use the copy as the state directory."""
+    if not (folder := destination or output) or (destination and output):
+        raise click.UsageError("name one new folder to back up into")
+    made = client.back_up(folder) | {"path": str(folder.absolute())}
+    if as_json:
+        print_json(made)
+    else:
+        print_fields({"Backup": made["path"], "Jobs": made["jobs"], "Held for review": len(made["unfinished"])})
+
+
+@click.command()
+@retention_option
+@client_options
+@unused_registry_options
+@json_option
+def prune(client: Client, retention_days: float, as_json: bool) -> None:
+    """Take the content out of old finished jobs. A server does this by itself."""
+    answer = client.prune(retention_days)
+    if as_json:
+        print_json(answer)
+    else:
+        print_fields({"Jobs pruned": answer["pruned"]})
+
+
+def _print_receipts(page: Document) -> None:
+    rows = (
+        (r["receipt_id"], r["name"], r["status"], r["action_id"], local_time(r["updated_at"]), brief(r["payload"]))
+        for r in page["receipts"]
+    )
+    print_table(("RECEIPT", "EFFECT", "STATUS", "JOB", "WHEN", "PAYLOAD"), rows, empty="No receipts.")
+    if page["next_cursor"]:
+        say(f"There are more; add --cursor {page['next_cursor']}", err=True)
+
+
+def _print_receipt(receipt: Document) -> None:
+    print_fields(
+        {
+            "Receipt": receipt["receipt_id"],
+            "Effect": receipt["name"],
+            "Status": receipt["status"],
+            "When": local_time(receipt["updated_at"]),
+            "Job": receipt["action_id"],
+            "Operation": receipt["operation_id"],
+            **{name.title(): json.dumps(receipt[name], ensure_ascii=False) for name in ("payload", "result")},
+            "Error": receipt["error"],
+            "Note": receipt["note"],
+        }
+    )

@@ -1,0 +1,55 @@
+"""`crewledger start`, `resume` and `fork`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from crewledger.server.cli.display import Exit
+from crewledger.server.cli.inputs import FREE_FLAGS, input_options
+from crewledger.server.cli.job_ids import job_argument
+from crewledger.server.cli.options import server_address_options
+from crewledger.server.cli.running import Runner, runner_options
+
+if TYPE_CHECKING:
+    from crewledger.server.cli.remote_client import RemoteClient
+
+
+@click.command(context_settings=FREE_FLAGS)
+@input_options
+@click.option("--action-id", help="Names the job. The same id and inputs give the same job again.")
+@click.option("--timeout-ms", type=click.IntRange(min=1), help="Stop the job after this long. There is no default.")
+@runner_options
+def start(runner: Runner, crew_id: str | None, inputs: dict[str, Any], **options: Any) -> Exit:
+    """Run a crew or a Flow until it ends or waits for a person.
+
+    \b
+    crewledger start publish --topic "Durable agents" --operation-id post-1
+    crewledger start onboard --registry app:registry --inputs inputs.json
+    """
+    return runner.start(crew_id, inputs, **options)
+
+
+@click.command()
+@job_argument
+@runner_options
+@server_address_options
+def resume(runner: Runner, remote: RemoteClient | None, job_id: str) -> Exit:
+    """Go on with an interrupted or failed job. JOB_ID is its action id or state id."""
+    if remote:
+        return runner.elsewhere(lambda: remote.go_on("resume", job_id))
+    return runner.go_on(job_id, lambda runtime: runtime.resume(job_id))
+
+
+@click.command()
+@job_argument
+@click.option("--from-step", "--from", help="Do this step or task, and all that follows it, anew.")
+@click.option("--action-id", help="Names the new job.")
+@runner_options
+@server_address_options
+def fork(runner: Runner, remote: RemoteClient | None, job_id: str, **options: Any) -> Exit:
+    """Run a new job that keeps the work and the receipts of JOB_ID."""
+    if remote:
+        return runner.elsewhere(lambda: remote.go_on("fork", job_id, **options))
+    return runner.go_on(job_id, lambda runtime: runtime.fork(job_id, **options))

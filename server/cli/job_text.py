@@ -1,0 +1,148 @@
+"""A job, laid out for a person. These take the JSON form of a job view or of an inspection."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from crewledger import flows, receipts
+from crewledger.server.cli.display import brief, local_time, print_fields, print_table, say
+
+Document = dict[str, Any]
+
+_ENGINE = "|".join(
+    [
+        r"[^\n]*[/\\](?:crewledger[/\\](?:flows|receipts)|site-packages[/\\]crewai|asyncio)",
+        *(re.escape(str(Path(package.__path__[0]))) for package in (flows, receipts)),
+    ]
+)
+# The frame that raised is followed by no other, and so is always shown.
+_ENGINE_FRAMES = re.compile(rf'^(?:  File "(?:{_ENGINE})[/\\].*\n(?:    .*\n)*){{2,}}(?=  File ")', re.MULTILINE)
+
+
+def print_job(job: Document) -> None:
+    usage = job["usage"]
+    print_fields(
+        {
+            "Job": job["action_id"],
+            "State id": job["state_id"],
+            "Crew": job["crew_id"],
+            "Status": "interrupted" if job.get("interrupted") else job["status"],
+            "Phase": job["phase"],
+            "Held": job.get("held"),
+            "Attempt": job["attempt"],
+            "Forked from": job["forked_from"],
+            "Created": local_time(job["created_at"]),
+            "Content": job["content_removed"],
+            "Tokens": usage["total_tokens"] or None,
+            "Error": job["error"] and f"{job['error']['type']}: {job['error']['message']}",
+        }
+    )
+
+
+def effects(job: Document) -> list[Document]:
+    """An inspection's receipts without their payloads, each saying whether the job reused it."""
+    reused = {entry["receipt_id"] for entry in job["timeline"] if entry["recovered"] or entry["replayed"]}
+    names = ("name", "status", "receipt_id", "operation_id")
+    return [
+        {name: receipt[name] for name in names} | {"recovered": receipt["receipt_id"] in reused}
+        for receipt in job["receipts"]
+    ]
+
+
+def print_effects(job: Document) -> None:
+    if found := effects(job):
+        _heading(f"Effects: {len(found)}")
+        print_table(
+            ("NAME", "STATUS", "RECEIPT", "OPERATION", ""),
+            ((e["name"], e["status"], e["receipt_id"], e["operation_id"], "recovered" * e["recovered"]) for e in found),
+        )
+
+
+def print_state(job: Document) -> None:
+    if isinstance(job["state"], dict) and (fields := {k: brief(v, 100) for k, v in job["state"].items() if k != "id"}):
+        _heading("Flow state")
+        print_fields(fields)
+
+
+def print_timeline(job: Document) -> None:
+    if job["timeline"] and not job["content_removed"]:
+        _heading("Timeline")
+        statuses = {receipt["operation_id"]: receipt["status"] for receipt in job["receipts"]}
+        rows = (_timeline_row(entry, job, statuses) for entry in job["timeline"])
+        print_table(("CALL", "STATUS", "ATTEMPT", "TIME", "TOKENS", "REUSED", "DETAIL"), rows)
+
+
+def print_failure(job: Document, *, traceback: bool) -> None:
+    errors = [entry["error"] for entry in job["timeline"] if entry["kind"] == "note" and entry["error"]]
+    if job["status"] == "failed" and errors and errors[-1]["type"] == job["error"]["type"]:
+        _heading("Exception")
+        say((traceback and _folded(errors[-1]["traceback"]).rstrip()) or _exception(errors[-1]))
+
+
+def print_output(job: Document) -> None:
+    if output := job["output"]:
+        _heading("Output")
+        say(output.get("raw", brief(output, 2000)))
+
+
+def print_next_steps(job: Document) -> None:
+    action_id = shlex.quote(job["action_id"])
+    doubts = job["uncertain_effects"]
+    if job.get("interrupted"):
+        doubts = [each for each in job["receipts"] if each["status"] == "uncertain" and not each["recoverable"]]
+    steps = [
+        f"crewledger resolve {effect['receipt_id']} applied|not_applied   # did {effect['name']} happen?"
+        for effect in doubts
+    ]
+    for entry in job["waiting_for"]:
+        answer = f"feedback {action_id} TEXT" if entry["kind"] == "feedback" else f"approve {entry['request_id']}"
+        steps.append(f"crewledger {answer}")
+    hopeless = job["phase"] == "rejected" or (job["error"] or {}).get("type") in ("PayloadConflict", "InvalidRequest")
+    if job.get("interrupted") or (job["status"] == "failed" and not hopeless and not job["content_removed"]):
+        steps.append(f"crewledger resume {action_id}")
+    if steps:
+        _heading("Next")
+        say("\n".join(steps))
+
+
+def _timeline_row(entry: Document, job: Document, statuses: dict[str, str]) -> tuple[object, ...]:
+    status, seconds = entry["status"], entry["seconds"]
+    if entry["error"] and (status == "started" or entry["kind"] == "note"):
+        status = "raised"
+    elif status == "started" and entry["kind"] == "effect" and entry["ref"] in statuses:
+        status = statuses[entry["ref"]]
+    elif status == "started" and job["waiting_for"]:
+        status = "waiting"
+    elif status == "started":
+        status = "running" if job["phase"] == "executing" and not job["interrupted"] else "interrupted"
+    detail = [
+        brief(entry["arguments"]) if entry["arguments"] else "",
+        "" if entry["result"] is None else f"-> {brief(entry['result'])}",
+        brief(_exception(entry["error"]), 100) if entry["error"] else "",
+    ]
+    return (
+        f"{'  ' * entry['depth']}{entry['kind']} {brief(entry['name'], 40)}",
+        {"returned": "done", "superseded": "tried again"}.get(status, status),
+        entry["attempt"] or "",
+        "" if seconds is None else f"{seconds:.2f} s",
+        entry["usage"].get("total_tokens"),
+        "recovered" if entry["recovered"] else "replayed" * entry["replayed"],
+        " ".join(filter(None, detail)),
+    )
+
+
+def _folded(traceback: str) -> str:
+    """Thirty frames of the engine would bury the user's own."""
+    return _ENGINE_FRAMES.sub("  [frames of crewledger and CrewAI; inspect --json has them]\n", traceback)
+
+
+def _exception(error: Document) -> str:
+    return ": ".join(filter(None, (error["type"], error["text"])))
+
+
+def _heading(text: str) -> None:
+    say()
+    say(text, bold=True)

@@ -1,0 +1,140 @@
+"""The options that commands share. Each decorator hands its command one argument in place of several flags."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from crewledger.server.settings import (
+    DEFAULT_STATE_DIR,
+    PREFIX,
+    Command,
+    database_url_option,
+    is_loopback,
+    read_token,
+    state_dir_option,
+    state_directory,
+    state_file_option,
+)
+
+if TYPE_CHECKING:
+    from crewledger.flows.jobs import Jobs
+    from crewledger.server.cli.remote_client import RemoteClient
+
+Callback = Callable[..., Any]
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
+
+
+class Word(click.Choice[str]):
+    """Takes a dash for an underscore."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(str(value).replace("-", "_"), param, ctx)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where jobs are kept. What it opens is closed when the command ends."""
+
+    directory: Path
+    database_url: str | None = field(default=None, repr=False)
+
+    def exists(self) -> bool:
+        from crewledger.flows.store.directory import LEDGER_FILE, MEMBER_FILE, STATE_FILE
+
+        names = (STATE_FILE, LEDGER_FILE, MEMBER_FILE)
+        return bool(self.database_url) or any((self.directory / name).exists() for name in names)
+
+    def open(self, *, create: bool = False, wanted: str | None = None) -> Jobs:
+        """`wanted` is the id to name if there is no store to look in."""
+        from crewledger.flows.errors import UnknownId
+        from crewledger.flows.jobs import Jobs
+
+        if not create and not self.exists():
+            unknown = "" if wanted is None else f"the id {wanted.strip()[:300]!r} is unknown: "
+            raise UnknownId(f"{unknown}no job is stored in {self.directory}; name the state directory with --state-dir")
+        # Only what may run jobs is a node, and needs a folder for its locks.
+        locks = self.directory if create else None
+        jobs = Jobs.connect(self.database_url, locks) if self.database_url else Jobs.open(self.directory)
+        click.get_current_context().call_on_close(jobs.close)
+        return jobs
+
+
+def store_options(command: Callback) -> Callback:
+    """Gives the command `store`, for work that needs the databases themselves."""
+
+    @state_dir_option
+    @state_file_option
+    @database_url_option
+    @functools.wraps(command)
+    def with_store(*, state_dir: Path | None, state_file: Path | None, database_url: str | None, **others: Any) -> Any:
+        directory = state_directory(state_dir, state_file) or DEFAULT_STATE_DIR
+        return command(store=Store(directory.absolute(), database_url), **others)
+
+    return with_store
+
+
+def server_address_options(command: Callback) -> Callback:
+    """Gives the command `remote`: a client for `--url`, or None. The state directory may hold a token."""
+
+    @click.option("--url", help="Ask the server at this address, in place of the state directory.")
+    @click.option("--token", "--bearer-token", envvar=f"{PREFIX}BEARER_TOKEN", show_envvar=True, help="For --url.")
+    @click.option(
+        "--token-file",
+        "--bearer-token-file",
+        envvar=f"{PREFIX}BEARER_TOKEN_FILE",
+        show_envvar=True,
+        type=click.Path(path_type=Path),
+        help="An owner-only file that holds the token.",
+    )
+    @functools.wraps(command)
+    def with_remote(*, url: str | None, token: str | None, token_file: Path | None, **others: Any) -> Any:
+        typed = click.get_current_context().get_parameter_source
+        given = {name for name in ("token", "token_file") if typed(name) is ParameterSource.COMMANDLINE}
+        if url is None and given:
+            raise click.UsageError("a token counts only with --url; without it you act as the state directory's owner")
+        file = None if "token" in given else token_file
+        return command(remote=None if url is None else remote_client(url, token, file), **others)
+
+    return with_remote
+
+
+def remote_client(address: str, token: str | None, token_file: Path | None) -> RemoteClient:
+    from crewledger.server.cli.remote_client import RemoteClient, checked_url
+
+    url, given = checked_url(address), click.get_current_context().params
+    own = (state_directory(given["state_dir"], given["state_file"]) or DEFAULT_STATE_DIR) / "token"
+    if token is None and not token_file and is_loopback(url.host) and own.exists():
+        token_file = own
+    return RemoteClient(url, read_token(token, token_file))
+
+
+def client_options(command: Callback) -> Callback:
+    """Gives the command `client`, for work that a server could do as well."""
+
+    @store_options
+    @server_address_options
+    @functools.wraps(command)
+    def with_client(*, store: Store, remote: RemoteClient | None, **others: Any) -> Any:
+        if remote:
+            return command(client=remote, **others)
+        from crewledger.server.cli.client import LocalClient
+
+        return command(client=LocalClient(store), **others)
+
+    return with_client
+
+
+def page_options(*, most: int) -> Callable[[Command], Command]:
+    limit = click.option(
+        "--limit", "-n", type=click.IntRange(1, most), default=50, show_default=True, help="The most to show."
+    )
+    cursor = click.option("--cursor", help="Where the previous page ended.")
+    return lambda command: limit(cursor(command))

@@ -1,0 +1,76 @@
+"""Which registry a command runs: the one that is named, the CrewAI project it stands in, or else the demo."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from crewledger.flows import demo
+from crewledger.flows.project import find_project
+from crewledger.receipts.db.database import set_meta_once
+from crewledger.server.cli.options import Callback
+from crewledger.server.settings import BadSetting, registry_option
+
+if TYPE_CHECKING:
+    from crewledger.flows.job import JobState
+    from crewledger.flows.jobs import Jobs
+
+DEMO_REGISTRY = "crewledger.flows.demo:registry"
+
+
+def registry_options(command: Callback) -> Callback:
+    """Gives the command `registry`: a reference, or None."""
+
+    @registry_option
+    @click.option("--demo", "use_demo", is_flag=True, help="Use the bundled demo, which needs no model key.")
+    @functools.wraps(command)
+    def with_registry(*, registry: str | None, use_demo: bool, **others: Any) -> Any:
+        return command(registry=DEMO_REGISTRY if use_demo else registry or find_project(), **others)
+
+    return with_registry
+
+
+def unused_registry_options(command: Callback) -> Callback:
+    """Lets one set of flags serve a whole session of commands."""
+    command = click.option("--registry", hidden=True, expose_value=False)(command)
+    return click.option("--demo", is_flag=True, hidden=True, expose_value=False)(command)
+
+
+def for_new_job(registry: str | None, crew_id: str | None) -> str:
+    if registry or crew_id in (None, *demo.registry):
+        return registry or DEMO_REGISTRY
+    raise _required(crew_id)
+
+
+def for_job(registry: str | None, jobs: Jobs, job: JobState) -> str:
+    """A job of the user's may have the same crew id as one of the demo's, and must never be given the demo's code."""
+    if registry:
+        return registry
+    if job.crew_id in demo.registry:
+        roots = {record.name for record in jobs.records(job) if not record.scope and record.kind != "note"}
+        if roots == {demo.NAMES[job.crew_id]} or _demo_mark(job.id) in jobs.database.meta():
+            return DEMO_REGISTRY
+    raise _required(job.crew_id)
+
+
+def mark_as_demo(jobs: Jobs, state_id: str) -> None:
+    """A job that is killed before its first record is synced has nothing else to show whose it is."""
+    set_meta_once(jobs.database, _demo_mark(state_id), "yes")
+
+
+def _demo_mark(state_id: str) -> str:
+    return f"demo job: {state_id}"
+
+
+def default_crew(reference: str, crew_ids: list[str]) -> str:
+    if reference == DEMO_REGISTRY:
+        return "publish"
+    if crew_ids[1:]:
+        raise click.UsageError(f"name the crew or Flow to run: {', '.join(crew_ids)}")
+    return crew_ids[0]
+
+
+def _required(crew_id: str | None) -> BadSetting:
+    return BadSetting("REGISTRY", f"is required to run {crew_id!r}: name your crews as module:attribute")

@@ -1,0 +1,1 @@
+"""Gets queued jobs run: the queue, the supervisor of each attempt, the worker processes, and pruning."""

@@ -1,0 +1,14 @@
+"""What the fork server imports once, so that a worker starts in milliseconds."""
+
+import signal
+from contextlib import suppress
+
+from crewledger.flows.errors import UnsupportedCrewAI
+from crewledger.flows.preload import preload
+
+# A service manager signals the whole group. The server drains, and this process ends when the server has.
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+# A worker meets the same refusal again, and can report it.
+with suppress(UnsupportedCrewAI):
+    preload("crewledger.server.dispatch.workers.worker")

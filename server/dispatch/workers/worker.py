@@ -1,0 +1,202 @@
+"""A worker process: it runs the attempts that the server sends it, each on a thread, and dies with the server."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+import psutil
+
+from crewledger.flows import seams
+from crewledger.flows.attempt import Attempt
+from crewledger.flows.errors import Refusal
+from crewledger.flows.folders.shared_folders import TRAINING, require_shared
+from crewledger.flows.jobs import Jobs
+from crewledger.flows.operations.slots import Slots
+from crewledger.flows.registry import Registry
+from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Control
+from crewledger.receipts import StoreError
+from crewledger.server.dispatch.workers.baseline import Baseline
+from crewledger.server.logs import configure_logging, current_action
+from crewledger.server.settings import PREFIX, Settings
+
+log = logging.getLogger("crewledger")
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a worker and all that its tools started, whether that stayed in its process group or only its family."""
+    family: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        family = psutil.Process(pid).children(recursive=True)
+    # A tool that outlived its program would go on to its next line, so the worker goes first, unless it is the killer.
+    if pid != os.getpid():
+        _kill_group(pid)
+    for child in family:
+        with suppress(psutil.Error, OSError):
+            if os.getpgid(child.pid) != pid:
+                child.kill()
+    if pid == os.getpid():
+        _kill_group(pid)
+
+
+def _kill_group(pid: int) -> None:
+    for kill in (os.killpg, os.kill):
+        with suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def open_jobs(settings: Settings) -> Jobs:
+    if settings.database_url:
+        # The server's process renews its workers' leases, where no tool can delay that.
+        return Jobs.connect(settings.database_url, settings.state_dir, renew_leases=False)
+    return Jobs.open(settings.state_dir)
+
+
+def work(channel: socket.socket, output: list[Connection], settings: Settings) -> None:
+    os.setsid()
+    channel.setblocking(True)
+    channel.set_inheritable(False)
+    # A handler, unlike an ignored signal, is not passed on to the programs that tools start.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=partial(_detach_child, channel))
+    own_log = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+    for descriptor, pipe in enumerate(output, 1):
+        with pipe:
+            os.dup2(pipe.fileno(), descriptor)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for secret in ("BEARER_TOKEN", "DATABASE_URL"):
+        os.environ.pop(PREFIX + secret, None)
+    os.environ[f"{PREFIX}STATE_DIR"] = str(settings.state_dir)
+    os.environ[f"{PREFIX}TRAINING_DIR"] = str(settings.training_dir or "")
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    configure_logging(settings.log_format, own_log)
+    _Worker(channel).serve(settings)
+
+
+def _detach_child(channel: socket.socket) -> None:
+    """A process that a job forks is no worker: it cannot speak to the server, and SIGTERM ends it."""
+    if (descriptor := channel.detach()) >= 0:
+        os.close(descriptor)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+class _Worker:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._pid = os.getpid()
+        self._baseline: Baseline | None = None
+        self._sending = threading.Lock()
+        self._attempts: dict[int, Attempt] = {}
+        self._orders: SimpleQueue[list[Any]] = SimpleQueue()
+        # Listening starts first, so that the server's death is noticed even while the registry is being imported.
+        threading.Thread(target=self._listen, name="crewledger-orders", daemon=True).start()
+
+    def serve(self, settings: Settings) -> None:
+        try:
+            seams.install()
+            from crewledger.flows.seams.console import silence
+
+            silence()
+            jobs = open_jobs(settings)
+            registry = Registry.load(settings.registry)
+            guided = any(entry.artifact for entry in registry.entries.values())
+            if settings.training_dir and (guided or "train" in settings.allowed_operations):
+                require_shared(jobs.ledger.database, TRAINING, settings.training_dir, claim=guided)
+        except (Refusal, StoreError) as refusal:
+            self._send("refused", str(refusal))
+            return
+        self._send("ready", list(registry.entries))
+        for order, ticket, action_id in iter(self._orders.get, None):
+            if order == "run" and self._report_if_spent():
+                self._send("ended", ticket)
+            elif order == "run":
+                self._baseline = self._baseline or Baseline(settings.max_worker_growth_mb)
+                notify = partial(self._send, "events", ticket)
+                slots = Slots(1, partial(self._send, "borrow", ticket), partial(self._send, "give_back", ticket))
+                control = Control(disposable=True)
+                held, woken = partial(self._send, "held", ticket), partial(self._send, "woken", ticket)
+                attempt = Attempt(
+                    jobs,
+                    registry,
+                    action_id,
+                    control=control,
+                    on_events=notify,
+                    slots=slots,
+                    on_held=held,
+                    ask_for_slot=woken,
+                )
+                attempt.waiter.may_hold = settings.max_held_jobs > 0
+                self._attempts[ticket] = attempt
+                # What the registry set as it was imported, such as CrewAI's RAG configuration, holds for its jobs.
+                threading.Thread(target=copy_context().run, args=(self._run, ticket, attempt), daemon=True).start()
+            elif running := self._attempts.get(ticket):
+                self._obey(order, ticket, running)
+
+    def _obey(self, order: str, ticket: int, attempt: Attempt) -> None:
+        if order == "lend":
+            attempt.slots.lend()
+        elif order == "go":
+            attempt.waiter.grant_slot()
+        elif order == "release":
+            attempt.waiter.release()
+        elif order == "park":
+            attempt.control.draining = True
+        elif order == "stop":
+            attempt.control.stop(TAKEN)
+            threading.Thread(target=self._report_stop, args=(ticket, attempt), daemon=True).start()
+        attempt.waiter.nudge()
+
+    def _run(self, ticket: int, attempt: Attempt) -> None:
+        current_action.set(attempt.action_id)
+        verdict = "broken"
+        try:
+            attempt.execute()
+            verdict = "ended"
+        except (Refusal, StoreError) as error:
+            log.error("job %r could not be recorded: %s", attempt.action_id, error)
+        except Exception:
+            log.exception("job %r met a fault in crewledger", attempt.action_id)
+        finally:
+            del self._attempts[ticket]
+            self._report_if_spent()
+            self._send(verdict, ticket)
+
+    def _report_if_spent(self) -> bool:
+        """A worker that its jobs have changed finishes those, and takes no more."""
+        if reason := self._baseline and self._baseline.difference():
+            self._send("spent", reason)
+        return bool(reason)
+
+    def _report_stop(self, ticket: int, attempt: Attempt) -> None:
+        if attempt.control.wait_until_stopped(GRACE_SECONDS) == "abandoned":
+            self._send("abandoned", [ticket, attempt.owner])
+
+    def _send(self, *message: Any) -> None:
+        # In a forked child the lock may be held by a thread that is not there.
+        if os.getpid() != self._pid:
+            return
+        with self._sending, suppress(OSError):
+            self._channel.sendall(json.dumps(message).encode() + b"\n")
+
+    def _listen(self) -> None:
+        for order in self._read_orders():
+            self._orders.put(order)
+        kill_tree(os.getpid())
+
+    def _read_orders(self) -> Iterator[list[Any]]:
+        with suppress(OSError), self._channel.makefile("rb") as lines:
+            yield from (json.loads(line) for line in lines if line.endswith(b"\n"))

@@ -1,0 +1,133 @@
+"""The HTTP application: its routes, and the status that each refusal gets."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
+from crewledger.receipts import (
+    AlreadySettled,
+    ApprovalConflict,
+    IncompatibleStore,
+    SelfApproval,
+    StoreError,
+    UnknownApproval,
+    UnknownReceipt,
+    UnstorableValue,
+)
+from crewledger.receipts.errors import StoreFull
+from crewledger.server.changes import Closing
+from crewledger.server.http.access import authenticate
+from crewledger.server.http.connections import mark_busy
+from crewledger.server.http.context import CONTEXT, Context
+from crewledger.server.http.messages import MAX_BODY_BYTES, Refused, reply
+from crewledger.server.http.routes import (
+    approvals,
+    audit,
+    console,
+    events,
+    health,
+    identity,
+    jobs,
+    operating,
+    pauses,
+    receipts,
+    start,
+)
+from crewledger.server.http.routing import ROUTES
+
+log = logging.getLogger("crewledger")
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_GROUPS = (
+    console,
+    health,
+    identity,
+    start,
+    jobs,
+    events,
+    receipts,
+    approvals,
+    pauses,
+    audit,
+    operating,
+)
+
+_STATUS: dict[type[Exception], int] = {
+    SelfApproval: 403,
+    UnknownId: 404,
+    UnknownApproval: 404,
+    UnknownReceipt: 404,
+    Conflict: 409,
+    ApprovalConflict: 409,
+    AlreadySettled: 409,
+    IncompatibleStore: 409,
+    TooLarge: 413,
+    InvalidRequest: 422,
+    UnstorableValue: 422,
+    StoreFull: 507,
+    StoreError: 503,
+}
+
+
+def build_app(context: Context) -> web.Application:
+    app = web.Application(
+        middlewares=[mark_busy, _explain_refusals, _hide_unknown_paths], client_max_size=MAX_BODY_BYTES + 1
+    )
+    app[CONTEXT] = context
+    app[ROUTES] = [route for group in _GROUPS for route in group.routes]
+    # aiohttp would invite the body of an `Expect: 100-continue` request before the token has been checked.
+    app.add_routes(
+        web.route(route.method, _pattern(route.path), route.serve, expect_handler=_not_yet) for route in app[ROUTES]
+    )
+    return app
+
+
+def _pattern(path: str) -> str:
+    """aiohttp's plain placeholder matches no id that holds a brace."""
+    return re.sub(r"\{(\w+)\}", r"{\1:[^/]+}", path)
+
+
+async def _not_yet(_: web.Request) -> None:
+    return None
+
+
+@web.middleware
+async def _hide_unknown_paths(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if request.match_info.http_exception:
+        await authenticate(request)
+    return await handler(request)
+
+
+@web.middleware
+async def _explain_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refused as refusal:
+        return reply({"detail": refusal.detail}, refusal.status, refusal.headers)
+    except web.HTTPException as error:
+        allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+        return reply(
+            {"detail": f"{error.reason}: {request.method} {request.rel_url.raw_path[:200]!r}"}, error.status, allow
+        )
+    except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
+        return reply({"detail": "the request's body was cut short or badly framed"}, 400)
+    except Closing:
+        return reply(
+            {"detail": "the server is shutting down; the job is stored, so read its status after the restart"}, 503
+        )
+    except Exception as error:
+        if status := next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), None):
+            if status >= 500:
+                log.error("%s", error)
+            return reply({"detail": str(error)}, status)
+        log.exception("%s %s met a fault in crewledger", request.method, request.match_info.route.resource)
+        return reply(
+            {"detail": f"crewledger met a fault of its own ({type(error).__name__}); see the server's log"}, 500
+        )

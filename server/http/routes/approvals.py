@@ -1,0 +1,70 @@
+"""The inbox of gated effects, and the two decisions."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Literal
+
+from aiohttp import web
+from pydantic import Field
+
+from crewledger.flows.authority.decisions import ApprovalsPage, ApprovalView, approval_view
+from crewledger.flows.request import MAX_NOTE_LENGTH
+from crewledger.receipts.approvals import ApprovalStatus, Verdict
+from crewledger.server.http.access import principal
+from crewledger.server.http.context import CONTEXT
+from crewledger.server.http.messages import Body, Query
+from crewledger.server.http.routing import APPROVERS, Access, Routes
+
+routes = Routes()
+
+_READERS: Access = ("operator", "approver")
+
+
+class ApprovalsQuery(Query):
+    status: ApprovalStatus | Literal["all"] = "pending"
+    action_id: str | None = None
+    cursor: str | None = Field(None, pattern=r"^\w*$")
+    limit: int = Field(50, ge=1, le=1000)
+
+
+class DecisionBody(Body):
+    payload_hash: str
+    note: str | None = Field(None, max_length=MAX_NOTE_LENGTH)
+
+
+@routes.get("/approvals", roles=_READERS, query=ApprovalsQuery, response=ApprovalsPage)
+async def list_approvals(request: web.Request, query: ApprovalsQuery) -> ApprovalsPage:
+    """Approvals with their payloads, newest first."""
+    decisions = request.app[CONTEXT].jobs.decisions
+    return await asyncio.to_thread(decisions.page, crews=principal(request).crews, **dict(query))
+
+
+@routes.get("/approvals/{approval_id}", roles=_READERS, response=ApprovalView)
+async def get_approval(request: web.Request) -> ApprovalView:
+    """One approval."""
+    decisions = request.app[CONTEXT].jobs.decisions
+    return approval_view(await asyncio.to_thread(decisions.get, request.match_info["approval_id"]))
+
+
+@routes.post("/approvals/{approval_id}/approve", roles=APPROVERS, body=DecisionBody, response=ApprovalView)
+async def approve(request: web.Request, body: DecisionBody) -> ApprovalView:
+    """Let the effect happen once, with exactly this payload. Whoever started the job may not."""
+    return await _decide(request, "approved", body)
+
+
+@routes.post("/approvals/{approval_id}/reject", roles=APPROVERS, body=DecisionBody, response=ApprovalView)
+async def reject(request: web.Request, body: DecisionBody) -> ApprovalView:
+    """Refuse the effect, and end its job."""
+    return await _decide(request, "rejected", body)
+
+
+async def _decide(request: web.Request, verdict: Verdict, body: DecisionBody) -> ApprovalView:
+    context = request.app[CONTEXT]
+    approval = await asyncio.to_thread(
+        context.jobs.decisions.decide, request.match_info["approval_id"], verdict, body.payload_hash, body.note
+    )
+    if verdict == "approved" and approval.crew_id in context.crews:
+        context.dispatcher.submit(approval.action_id)
+    context.changes.notify(approval.action_id)
+    return approval_view(approval)

@@ -1,0 +1,17 @@
+"""What a token may do."""
+
+from __future__ import annotations
+
+from aiohttp import web
+
+from crewledger.flows.authority.principal import Principal
+from crewledger.server.http.access import principal
+from crewledger.server.http.routing import ANY_ROLE, Routes
+
+routes = Routes()
+
+
+@routes.get("/whoami", roles=ANY_ROLE, response=Principal)
+async def whoami(request: web.Request) -> Principal:
+    """The name, roles and crews of the token."""
+    return principal(request)

@@ -1,0 +1,69 @@
+"""For those who run the server: its metrics, its OpenAPI document, backups, pruning, inspecting and erasing."""
+
+from __future__ import annotations
+
+import asyncio
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import Field
+
+from crewledger.flows.inspection import Inspection, inspect_job
+from crewledger.flows.upkeep.backup import write_archive
+from crewledger.flows.upkeep.retention import Erased, Pruned, erase, prune_on_request
+from crewledger.server.http.context import CONTEXT
+from crewledger.server.http.messages import Body, reply
+from crewledger.server.http.metrics import StoreCollector
+from crewledger.server.http.openapi import document
+from crewledger.server.http.routing import ANY_ROLE, OPERATORS, ROUTES, Routes
+from crewledger.server.settings import MAX_RETENTION_DAYS
+
+routes = Routes()
+
+
+class PruneBody(Body):
+    #: The server's own period, if none is given.
+    retention_days: float | None = Field(None, ge=0, le=MAX_RETENTION_DAYS)
+
+
+@routes.get("/metrics", roles=ANY_ROLE, all_crews=True, response=None, media_types=("text/plain",))
+async def get_metrics(request: web.Request) -> web.Response:
+    """Metrics in Prometheus's text format."""
+    context = request.app[CONTEXT]
+    body = await asyncio.to_thread(generate_latest, StoreCollector(context.jobs, context.crews))
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+@routes.get("/openapi.json", roles=ANY_ROLE, response=None)
+async def get_openapi(request: web.Request) -> web.Response:
+    """This document."""
+    return reply(await asyncio.to_thread(document, request.app[ROUTES]))
+
+
+@routes.post("/jobs/{action_id}/erase", "/runs/{action_id}/erase", roles=OPERATORS, body=Body, response=Erased)
+async def erase_job(request: web.Request, body: Body) -> Erased:
+    """Remove the content of a finished job and of its forks for good. Ids and hashes stay."""
+    return await asyncio.to_thread(erase, request.app[CONTEXT].jobs, request.match_info["action_id"])
+
+
+@routes.get("/jobs/{action_id}/inspection", "/runs/{action_id}/inspection", roles=OPERATORS, response=Inspection)
+async def get_inspection(request: web.Request) -> Inspection:
+    """A job with its Flow state, its timeline and its receipts."""
+    jobs = request.app[CONTEXT].jobs
+    return await asyncio.to_thread(lambda: inspect_job(jobs, jobs.states.get(request.match_info["action_id"])))
+
+
+@routes.post("/prune", roles=OPERATORS, all_crews=True, body=PruneBody, response=Pruned)
+async def prune_jobs(request: web.Request, body: PruneBody) -> Pruned:
+    """Take the content out of the jobs that ended longer ago than the retention period."""
+    context = request.app[CONTEXT]
+    days = context.settings.retention_days if body.retention_days is None else body.retention_days
+    return await asyncio.to_thread(prune_on_request, context.jobs, days)
+
+
+@routes.post("/backup", roles=OPERATORS, all_crews=True, body=Body, response=None, media_types=("application/x-tar",))
+async def download_backup(request: web.Request, body: Body) -> web.Response:
+    """A backup of both databases, as a tar archive."""
+    context = request.app[CONTEXT]
+    archive = await asyncio.to_thread(write_archive, context.jobs, context.settings.state_dir)
+    return web.Response(body=archive, content_type="application/x-tar")

@@ -1,0 +1,164 @@
+"""Starting a job: blocking, streaming, or with `Prefer: respond-async`."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from aiohttp import web
+from pydantic import BaseModel, Field, RootModel
+
+from crewledger.flows.errors import UnknownId
+from crewledger.flows.job import Job, JobState
+from crewledger.flows.operations.inputs import CONTROL_OPERATIONS, INPUTS
+from crewledger.flows.replay.control import GRACE_SECONDS
+from crewledger.flows.request import MAX_ID_LENGTH, Request, checked_input
+from crewledger.server.changes import Watcher
+from crewledger.server.http.access import principal, require_own_operation, require_own_states
+from crewledger.server.http.context import CONTEXT, Context
+from crewledger.server.http.messages import Body, Refused, reply, validated
+from crewledger.server.http.routes.events import first_unseen, stream_events
+from crewledger.server.http.routing import CALLERS, Routes
+
+routes = Routes()
+
+DEFAULT_TIMEOUT_MS = 600_000
+MAX_KEY_BYTES = 512
+#: How long a request waits for work to stop: the grace of a tool in flight, and the killing of its worker.
+STOP_SECONDS = GRACE_SECONDS + 3
+
+Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
+
+
+class StartBody(Body):
+    crew_id: Id
+    action_id: Id
+    operation: str = Field("run", pattern=f"^({'|'.join([*INPUTS, *CONTROL_OPERATIONS])})$")
+    input: dict[str, Any] = Field(default_factory=dict)
+    timeout_ms: int | None = Field(None, ge=1, le=3_600_000)
+
+
+class Output(RootModel[dict[str, Any]]):
+    """What the operation produced."""
+
+
+class Failure(BaseModel):
+    detail: str
+    error_type: str | None = None
+    uncertain_outcome: bool | None = None
+
+
+_KEY = {"Idempotency-Key": "Required. Part of the request that the action id is bound to."}
+
+
+@routes.post(
+    "/jobs",
+    "/runs",
+    roles=CALLERS,
+    body=StartBody,
+    response=Output,
+    other_responses={202: Job, 502: Failure, 504: Failure},
+    headers=_KEY | {"Prefer": "With respond-async, the answer is 202 as soon as the job is stored."},
+)
+async def start_job(request: web.Request, body: StartBody) -> web.Response:
+    """Start a job and wait for its output."""
+    context = request.app[CONTEXT]
+    respond_async = bool(
+        re.search(r"(^|,)\s*respond-async\s*($|[,;])", ",".join(request.headers.getall("Prefer", [])), re.I)
+    )
+    wanted = _checked(request, body, respond_async=respond_async, stream=respond_async)
+    with context.changes.watch(wanted.action_id) as watcher:
+        job = await _admit(request, wanted)
+        if not respond_async:
+            return await _result(context, job, watcher)
+    location = f"{request.path}/{quote(job.action_id, safe='')}"
+    return reply(job.view(), 202, {"Location": location, "Preference-Applied": "respond-async"})
+
+
+@routes.post(
+    "/jobs/stream",
+    "/runs/stream",
+    roles=CALLERS,
+    body=StartBody,
+    response=None,
+    media_types=("text/event-stream",),
+    headers=_KEY | {"Last-Event-ID": "The last event that an earlier stream of this job delivered."},
+)
+async def stream_job(request: web.Request, body: StartBody) -> web.StreamResponse:
+    """Start a job and stream its events."""
+    wanted = _checked(request, body, respond_async=False, stream=True)
+    # A refusal must mean that nothing was started, so only a job that exists can be read from its middle.
+    if cursor := first_unseen(request):
+        await asyncio.to_thread(request.app[CONTEXT].jobs.states.get, wanted.action_id)
+    return await stream_events(request, await _admit(request, wanted), cursor)
+
+
+def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stream: bool) -> Request:
+    """The checks, in the order in which the gateway contract makes them."""
+    context = request.app[CONTEXT]
+    checked_input(body.input)
+    if request.path.startswith("/runs") and body.operation != "run":
+        raise Refused(400, f"/runs takes only the run operation; send {body.operation} to /jobs")
+    if body.operation in CONTROL_OPERATIONS:
+        raise Refused(403, f"{body.operation} starts no job; it has a route of its own under /jobs/{{action_id}}")
+    if body.operation not in context.settings.allowed_operations:
+        raise Refused(403, f"the operation {body.operation} is off; AIP_CREWAI_ALLOWED_OPERATIONS turns it on")
+    key = request.headers.get("Idempotency-Key", "").encode(errors="surrogateescape").strip()
+    if not key:
+        raise Refused(428, "the Idempotency-Key header is required")
+    if len(key) > MAX_KEY_BYTES or min(key) < 0x20:
+        raise Refused(400, f"the Idempotency-Key must be at most {MAX_KEY_BYTES} bytes, without control characters")
+    validated(INPUTS[body.operation], body.input, "body", "input")
+    allowed = context.settings.allowed_eval_llms
+    if body.operation == "test" and allowed and body.input["eval_llm"] not in allowed:
+        raise Refused(403, f"this eval_llm is off; AIP_CREWAI_ALLOWED_EVAL_LLMS allows {', '.join(allowed)}")
+    if body.crew_id not in context.crews or not principal(request).reaches(body.crew_id):
+        raise UnknownId(f"no crew has the id {body.crew_id!r}")
+    return Request(
+        **dict(body),
+        idempotency_key=key.decode("latin-1"),
+        default_timeout_ms=DEFAULT_TIMEOUT_MS,
+        clock="executing" if respond_async else "wall",
+        stream=stream,
+        trace_context=_trace_context(request),
+    )
+
+
+def _trace_context(request: web.Request) -> dict[str, str]:
+    """The W3C says to ignore a header that cannot be read, and to keep at least 512 characters of one."""
+    headers = {name: ",".join(request.headers.getall(name, [])) for name in ("traceparent", "tracestate")}
+    return {name: value for name, value in headers.items() if re.fullmatch(r"[ -~]{1,512}", value)}
+
+
+async def _admit(request: web.Request, wanted: Request) -> JobState:
+    context, who = request.app[CONTEXT], principal(request)
+    if who.crews is not None:
+        require_own_operation(who, wanted.operation)
+        await asyncio.to_thread(require_own_states, context.jobs, who, wanted)
+
+    def admit() -> JobState:
+        context.require_room(wanted.crew_id, wanted.action_id)
+        return context.jobs.admit(wanted)
+
+    job = await asyncio.to_thread(admit)
+    if job.phase == "queued":
+        context.dispatcher.submit(job.action_id)
+    return job
+
+
+async def _result(context: Context, job: JobState, watcher: Watcher) -> web.Response:
+    patience = time.monotonic() + (job.timeout_ms or DEFAULT_TIMEOUT_MS) / 1000 + STOP_SECONDS
+    while job.status == "running" and time.monotonic() < patience:
+        await watcher.wait()
+        job = await watcher.read(context.jobs.states.get, job.action_id)
+    if job.status == "completed":
+        return reply(job.output)
+    if job.status == "cancelled":
+        raise Refused(409, f"job {job.action_id!r} was cancelled")
+    if job.error is None:
+        raise Refused(504, f"job {job.action_id!r} is still {job.phase}; read its status for the outcome")
+    body = {"detail": job.error.message, "error_type": job.error.type, "uncertain_outcome": job.uncertain_outcome}
+    return reply(body, 504 if job.timed_out else 502)

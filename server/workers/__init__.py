@@ -1,1 +1,0 @@
-"""The worker processes of one machine, and the queue that feeds them."""
