@@ -84,6 +84,8 @@ def perform(
         run.control.exposed.discard(scope)
     finally:
         run.control.leave(scope)
+    if record.kind != "memo":
+        scope.turns.note_return(scope, record)
     if error:
         raise error
     return result
@@ -170,7 +172,10 @@ def enter_container(
             yield from scope.turns.take_turn(scope, record)
         finally:
             scope.turns.end_container(record)
+    is_new = record.status != "returned"
     end(result, {})
+    if is_new:
+        scope.turns.note_return(scope, record)
     return result
 
 

@@ -298,6 +298,7 @@ class _Performance:
         self.run.save(self.scope)
         self.run.control.exposed.discard(self.scope)
         self.run.boundary("after-save", self.record)
+        self.scope.turns.note_return(self.scope, self.record)
 
 
 def _journal_answers(parent: Scope, record: Record) -> bool:

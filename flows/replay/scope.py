@@ -165,9 +165,8 @@ class Scope:
             from crewai.hooks.dispatch import HookAborted
 
             raise HookAborted("the agent has run out of time")
-        if guard and not (yield from self.wait_until(lambda: not self._missed())) and (missed := self._missed()):
-            prompts = [r for each in self._unreached.values() for r in each.values() if r.kind == kind == "model"]
-            self.abort(review("ReplayDrift", _drift(kind, name, [*prompts, missed][0], self.place())))
+        if guard and self._missed():
+            yield from self._wait_for_missed_effects(kind, name)
         yield from self.turns.wait(self, kind, stem, None)
         self.run.limits.admit(self, kind, name)
         with self.run.lock:
@@ -183,6 +182,9 @@ class Scope:
             return True
         ending = yield from self.turns.pauses.pause(condition, Reason.MISSING_CALL)
         self.check()
+        if ending is Ending.GAVE_UP:
+            message = f"{self.place()} has waited too long for work of an earlier attempt to be reached again"
+            self.abort(review("ReplayDrift", f"{message}; resume the job to try again, or fork from before it"))
         return ending is Ending.MET
 
     def close(self) -> None:
@@ -239,6 +241,15 @@ class Scope:
                     self._add_unreached(record)
                 self.turns.forget([record])
             raise
+
+    def _wait_for_missed_effects(self, kind: Kind, name: str) -> Procedure[None]:
+        yield from self.turns.pauses.pause(lambda: not self._missed(), Reason.MISSING_CALL)
+        self.check()
+        with self.run.lock:
+            missed = self._missed()
+            prompts = [r for each in self._unreached.values() for r in each.values() if r.kind == kind == "model"]
+        if missed:
+            self.abort(review("ReplayDrift", _drift(kind, name, [*prompts, missed][0], self.place())))
 
     def _missed_here(self) -> Record | None:
         with self.run.lock:

@@ -43,7 +43,7 @@ def _patch(owner: type, name: str, replacement: Callable[..., Any]) -> None:
 def _start(scope: Scope, original: Callable[..., Any], thread: threading.Thread) -> Any:
     if not thread.name.startswith("crewledger"):
         scope.turns.pauses.activity.adopt(thread)
-        vars(threading.current_thread())[_DELEGATES] = scope.turns
+        vars(threading.current_thread())[_DELEGATES] = scope.turns.pauses.activity
     return original(thread)
 
 
@@ -55,7 +55,7 @@ def _submit(scope: Scope, original: Callable[..., Any], pool: Any, function: Any
         activity.count_queued(pool, -1)
         return function(*args, **kwargs)
 
-    vars(threading.current_thread())[_DELEGATES] = scope.turns
+    vars(threading.current_thread())[_DELEGATES] = scope.turns.pauses.activity
     activity.count_queued(pool, 1)
     return original(pool, work, *args, **kwargs)
 
@@ -71,7 +71,8 @@ def _wait(scope: Scope, original: Callable[..., Any], condition: Any, timeout: f
 def _timed(scope: Scope, timeout: float | None, wait: Callable[[], bool]) -> bool:
     """`wait` returns False if its time ran out."""
     turns = scope.turns
-    if timeout is None or vars(threading.current_thread()).get(_DELEGATES) is not turns or not (place := _place(scope)):
+    delegates = timeout is not None and vars(threading.current_thread()).get(_DELEGATES) is turns.pauses.activity
+    if not (delegates and (place := _place(scope))):
         return wait()
     number, expected = turns.begin_timed_wait(place)
     if expected:

@@ -89,7 +89,7 @@ class Pauses:
 
     def _watch(self) -> None:
         last: Look | None = None
-        still_since = inf
+        still_since, rest = inf, _LOOK_SECONDS[0]
         while True:
             self._nudged.clear()
             with self._lock:
@@ -117,7 +117,7 @@ class Pauses:
                     self._end([min(paused, key=lambda pause: pause.rank)], Ending.GAVE_UP)
             except Exception as fault:
                 self._end(paused, fault)
-            self._nudged.wait(min(max(_LOOK_SECONDS[0], (time.monotonic() - self._moved_at) / 4), _LOOK_SECONDS[1]))
+            rest = _LOOK_SECONDS[0] if self._nudged.wait(rest) else min(2 * rest, _LOOK_SECONDS[1])
 
     def _is_stall(self, state: State, paused: list[_Pause], still_for: float) -> bool:
         if state is State.BUSY:
@@ -128,10 +128,16 @@ class Pauses:
         return state is not State.SEEMS_BLOCKED or still_for >= _CONFIRM_SECONDS
 
     def _has_waited_too_long(self, now: float) -> bool:
+        run = self._run
+        for scope in run.control.in_flight.copy():
+            # A call that is really being made will end, however long it takes.
+            is_call = scope.kind in ("model", "effect", "read") and not run.journal.children.get(scope.key)
+            if is_call and scope.turns.pauses is self:
+                self._moved_at = now
         return now - self._moved_at > GIVE_UP_SECONDS + 2 * self.longest_gap
 
     def _end(self, pauses: list[_Pause], ending: Ending | Exception) -> None:
-        self._moved_at = time.monotonic()
+        self.note_progress()
         for pause in pauses:
             with self._lock:
                 self._paused.pop(pause, None)

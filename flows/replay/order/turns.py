@@ -43,6 +43,8 @@ class Turns:
         self._passed_over: dict[str, Ending] = {}
         self._previous: Record | None = None
         self._last_write = 0
+        #: By scope: the call that was made in it and returned last, and when.
+        self._returned: dict[str, tuple[Record, float]] = {}
         #: By the place of a timed wait in the code: how many have begun, and the recorded timeouts, the next one last.
         self._waits: Counter[str] = Counter()
         self._timeouts: dict[str, list[Record]] = {}
@@ -114,6 +116,24 @@ class Turns:
         self._previous = record
         if record.body.get("writes"):
             self._last_write = max(self._last_write, ended)
+
+    def note_return(self, scope: Scope, record: Record) -> None:
+        """A call that was made is returning to the user's code, which may care which of several comes first."""
+        if not (caller := scope.parent) or caller.kind not in SKIPPED:
+            return
+        run, now = self._run, time.monotonic()
+        with run.lock:
+            previous, returned_at = self._returned.get(caller.key, (None, 0.0))
+            self._returned[caller.key] = record, now
+            if not (previous and previous.ended and record.ended and record.began < previous.ended):
+                return
+            if record.ended < previous.ended and not record.body.get("writes"):
+                # The other overtook it while both waited for the disk.
+                record.ended = run.journal.tick()
+                run.recorder.put(record)
+            if now - returned_at < _HANDOVER_SECONDS:
+                reason = f"calls in {caller.place()} ended too close together to tell which result was taken first"
+                run.journal.unmatchable.setdefault(caller.key, reason)
 
     def end_container(self, record: Record) -> None:
         if self._due:

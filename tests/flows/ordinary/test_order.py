@@ -264,3 +264,21 @@ def test_a_job_that_failed_over_a_timeout_makes_the_call_again_when_it_is_resume
         assert runtime.start("case", {}, action_id="job").error.type == "TimeoutError"
         outage.unlink()
         assert runtime.resume("job").output["raw"] == "fetched"
+
+
+def test_the_order_of_calls_that_end_together_outlives_a_wait(tmp_path):
+    together, confirmed = threading.Barrier(4), []
+    quote = flows.read_only(lambda number: (together.wait(), number)[1])
+    confirm = flows.effect(approval=True)(lambda order: confirmed.append(order))
+
+    def work(flow):
+        with ThreadPoolExecutor(4) as pool:
+            order = [done.result() for done in as_completed([pool.submit(quote, number) for number in range(4)])]
+        confirm(order)
+
+    with flows.Runtime({"case": flow_of(work)}, tmp_path) as runtime:
+        runtime.start("case", {})
+        [request] = runtime.approvals()
+        job = runtime.approve(request.approval_id, request.payload_hash, approver="tester")
+
+    assert (job.status, confirmed) == ("completed", [request.payload["order"]])
