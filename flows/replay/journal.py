@@ -18,7 +18,7 @@ class Weight(IntFlag):
 
     NONE = 0
     EFFECT = 1
-    MODEL = ANY = EFFECT
+    ANY = EFFECT
 
 
 class Match(IntEnum):

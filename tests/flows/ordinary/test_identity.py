@@ -11,6 +11,7 @@ from datetime import datetime
 from email.message import EmailMessage
 
 import numpy
+import pytest
 import requests
 from crewai.tools import BaseTool, tool
 from pydantic import Field
@@ -60,6 +61,7 @@ def test_one_account_does_not_take_the_record_of_another():
     return step(work)
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_accounts_find_their_records_in_any_order_with_new_tokens_and_sessions():
     account = account_class()
@@ -80,6 +82,7 @@ def test_a_receiver_whose_counter_stood_elsewhere_finds_its_records():
     return step(lambda: ([shared.withdraw(cents) for cents in (1, 2)], pause(), shared.withdraw(3)))
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_tool_that_is_made_anew_finds_its_records():
     class Pay(BaseTool):
@@ -114,18 +117,21 @@ def test_messages_clients_and_connections_are_known_by_their_contents():
     return step(work)
 
 
+@pytest.mark.slow
 @ways("kill", stops="called with other arguments")
 def test_a_message_does_not_take_the_record_of_another():
     send = effect(lambda message: did(message["To"]))
     return step(lambda: [(send(mail_to(address)), pause()) for address in "ab" if address not in deeds()])
 
 
+@pytest.mark.slow
 @ways("wait", "kill", stops="called with other arguments", held=True)
 def test_a_generator_cannot_be_known_to_be_the_same():
     send = effect(lambda rows: did(list(rows)))
     return step(lambda: (send(row for row in "ab"), pause()))
 
 
+@pytest.mark.slow
 @ways("kill", stops="called with other arguments")
 def test_records_of_two_classes_with_equal_fields_are_two_calls():
     @dataclass
@@ -140,6 +146,7 @@ def test_records_of_two_classes_with_equal_fields_are_two_calls():
     return step(lambda: [(carry_out(kind(5)), pause()) for kind in (Charge, Refund) if kind.__name__ not in deeds()])
 
 
+@pytest.mark.slow
 @ways("kill", stops="called with other arguments")
 def test_a_nested_flow_is_known_by_an_input_that_cannot_be_stored():
     send = effect(lambda address: did(address))
@@ -147,6 +154,7 @@ def test_a_nested_flow_is_known_by_an_input_that_cannot_be_stored():
     return step(lambda: [(inner().kickoff({"message": mail_to(to)}), pause()) for to in "ab" if to not in deeds()])
 
 
+@pytest.mark.slow
 @ways("live")
 def test_a_message_that_is_refused_before_any_contact_leaves_the_others_and_no_doubt():
     @effect
@@ -163,6 +171,7 @@ def test_a_message_that_is_refused_before_any_contact_leaves_the_others_and_no_d
     return step(work)
 
 
+@pytest.mark.slow
 @ways("wait", held=True)
 def test_a_new_id_in_a_prompt_outlives_a_wait():
     pay = tool("pay")(effect(_pay))
@@ -171,12 +180,14 @@ def test_a_new_id_in_a_prompt_outlives_a_wait():
     )
 
 
+@pytest.mark.slow
 @ways("wait", held=True)
 def test_the_current_time_in_an_effects_arguments_outlives_a_wait():
     stamp = effect(lambda at: did("stamped"))
     return step(lambda: (stamp(datetime.now()), pause()))
 
 
+@pytest.mark.slow
 @ways("wait", held=False)
 def test_an_id_that_a_finished_step_made_holds_nothing():
     stamp = effect(lambda reference: did("stamped"))
@@ -201,11 +212,13 @@ def asks_about(first, later):
     return step(work)
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_prompt_with_another_date_as_data_is_new_work():
     return asks_about("the invoices of 2019-03-01", "the invoices of 2019-03-02")
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_prompt_with_another_id_or_hash_is_new_work():
     return asks_about(f"{uuid.UUID(int=1)} 0xdeadbeef01", f"{uuid.UUID(int=1)} 0xdeadbeef02")
@@ -228,6 +241,7 @@ def test_the_current_time_and_crewais_own_ids_may_differ():
     return step(work)
 
 
+@pytest.mark.slow
 @ways("kill", stops="the prompt of a model call")
 def test_a_finished_task_is_not_asked_anew_if_a_later_one_paid():
     @tool("pay")

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+import pytest
 from crewai.flow.flow import Flow, start
 from crewai.tools import tool
 
@@ -48,6 +49,7 @@ def on_replay(seconds):
     return seconds if way() == "recover" else 0
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_effects_on_threads_end_in_their_order_though_the_first_is_slow_on_replay():
     turns, collected = backwards()
@@ -82,6 +84,7 @@ def test_crews_end_in_their_order():
     return async_step(work)
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_new_effect_waits_for_a_sibling_that_is_slow_on_replay():
     pay, paid = effect(lambda name: did(name)), threading.Event()
@@ -101,6 +104,7 @@ def test_a_new_effect_waits_for_a_sibling_that_is_slow_on_replay():
     return flows.resumable(flow_of(lambda flow: work()))
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_lock_that_is_taken_in_another_order_holds_nothing_up():
     pay, lock, first_done = effect(lambda name: (did(name), name)[1]), threading.Lock(), threading.Event()
@@ -138,6 +142,7 @@ def test_a_model_call_that_timed_out_does_so_again():
     return async_step(work)
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_the_loser_of_a_race_is_cancelled_again():
     async def work():
@@ -179,6 +184,7 @@ def test_a_future_that_was_too_late_is_too_late_again():
     return step(work)
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_thread_that_was_not_joined_in_time_is_not_again():
     fetch, give_up = outlasting()
@@ -191,6 +197,7 @@ def test_a_thread_that_was_not_joined_in_time_is_not_again():
     return step(work)
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_an_abandoned_crew_is_too_late_again():
     given_up, ended = threading.Event(), threading.Event()
@@ -207,6 +214,7 @@ def test_an_abandoned_crew_is_too_late_again():
     return async_step(work)
 
 
+@pytest.mark.slow
 @ways("kill")
 def test_a_call_that_was_in_time_does_not_wait_for_its_timeout():
     quote = effect(lambda name: (did(name), name)[1])
