@@ -18,4 +18,4 @@ def crew() -> Crew:
 
 
 if __name__ == "__main__":
-    print(sweep(crew).summary())
+    print(sweep(crew, waits=False, plain=False).summary())

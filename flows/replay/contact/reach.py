@@ -31,6 +31,7 @@ from crewledger.flows.replay.scope import Scope
 from crewledger.flows.store.records import USER_CODE
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 #: A larger container is taken for a table, whose other items are like these.
 _ITEMS = 200
@@ -69,8 +70,7 @@ _IMPLICIT = frozenset(
 
 def look_ahead(scope: Scope, body: Any) -> None:
     """Call this before the user's code in `scope` runs."""
-    record = scope.record
-    if record and scope.kind in USER_CODE and (contact := _Search().find(body)):
+    if scope.kind in USER_CODE and (contact := _Search().find(body)):
         note(contact, scope)
 
 
@@ -95,7 +95,8 @@ class _Search:
             start = searched if names == len(self._names) else 0
             searched, names = len(self._namespaces), len(self._names)
             for namespace in self._namespaces[start:]:
-                self._add([namespace.get(name) for name in self._names.intersection(namespace)])
+                if named := self._names.intersection(namespace):
+                    self._add(map(namespace.get, named))
         if "uvloop" in sys.modules and native.package_of(asyncio.get_event_loop_policy()) == "uvloop":
             return native.verdict("uvloop")
         return None
@@ -103,10 +104,12 @@ class _Search:
     def _add(self, values: Any, depth: int = 0) -> None:
         for value in values:
             kind = type(value)
-            if kind in _SCALARS or id(value) in self._seen or (kind in (dict, tuple) and not _may_hold_objects(value)):
+            if kind in _SCALARS or (identity := id(value)) in self._seen:
+                continue
+            if kind in (dict, tuple, list) and not _may_hold_objects(value):
                 continue
             if len(self._seen) < _MOST_OBJECTS or kind in (FunctionType, ModuleType, type):
-                self._seen[id(value)] = value
+                self._seen[identity] = value
                 self._waiting.append((value, depth))
 
     def _visit(self, value: Any, depth: int) -> Contact | None:
@@ -122,8 +125,8 @@ class _Search:
             self._add([value.func, *value.args, *value.keywords.values()], depth)
         elif kind in (staticmethod, classmethod, property):
             self._add(gc.get_referents(value), depth)
-        elif issubclass(kind, dict | list | tuple | set | frozenset | deque):
-            base = next(base for base in kind.__mro__ if base in (dict, list, tuple, set, frozenset, deque))
+        elif issubclass(kind, _CONTAINERS):
+            base: Any = next(base for base in kind.__mro__ if base in _CONTAINERS)
             self._add(list(islice(dict.values(value) if base is dict else base.__iter__(value), _ITEMS)), depth)
             self._add([kind] if kind is not base else [], depth)
         else:
@@ -133,6 +136,8 @@ class _Search:
     def _function(self, function: FunctionType, depth: int) -> Contact | None:
         package, attributes = native.package_of(function), vars(function)
         if self._home and getattr(attributes.get(MARK), "kind", "resumable") != "resumable":
+            return None
+        if self._home and package == "crewai":
             return None
         self._add([attributes.get("__wrapped__")], depth)
         code = function.__code__
