@@ -1,13 +1,18 @@
-"""Durable crews and Flows. Importing this does not import CrewAI; running a job does."""
+"""Durable crews and Flows. Each name is imported on first use, and only running a job imports CrewAI."""
 
-from crewledger.flows.authority.policy import Policy
-from crewledger.flows.declarations import effect, idempotency_key, read_only, resumable
-from crewledger.flows.errors import Conflict, InvalidRequest, NoRunInScope, RegistryError, UnknownId
-from crewledger.flows.job import Job
-from crewledger.flows.registry import Entry
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from crewledger.flows.replay.contact import databases as _databases
-from crewledger.flows.runtime import Runtime
-from crewledger.receipts.codec import register_type
+
+if TYPE_CHECKING:
+    from crewledger.flows.declarations import effect, idempotency_key, read_only, resumable
+    from crewledger.flows.model.errors import Conflict, InvalidRequest, NoRunInScope, RegistryError, UnknownId
+    from crewledger.flows.model.job import Job
+    from crewledger.flows.model.policy import Policy
+    from crewledger.flows.registry.entries import Entry
+    from crewledger.flows.runtime import Runtime
+    from crewledger.receipts.codec import register_type
 
 # A SQLite connection can only be watched from its start, and programs open theirs at import.
 _databases.install()
@@ -28,3 +33,25 @@ __all__ = [
     "register_type",
     "resumable",
 ]
+_MODULES = {
+    ".declarations": ("effect", "idempotency_key", "read_only", "resumable"),
+    ".model.errors": ("Conflict", "InvalidRequest", "NoRunInScope", "RegistryError", "UnknownId"),
+    ".model.job": ("Job",),
+    ".model.policy": ("Policy",),
+    ".registry.entries": ("Entry",),
+    ".runtime": ("Runtime",),
+    "crewledger.receipts.codec": ("register_type",),
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(module, __name__), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,20 +12,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from crewledger.flows import doubt, output, seams, spans, waits
-from crewledger.flows.errors import Refusal, UnknownId
+from crewledger.flows import output, seams, spans
 from crewledger.flows.failures import chain, classify
-from crewledger.flows.job import Event, JobError, JobState
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.model.errors import Refusal, UnknownId
+from crewledger.flows.model.job import Event, JobError, JobState
 from crewledger.flows.operations.slots import Slots
 from crewledger.flows.operations.work import Operation, Work
-from crewledger.flows.registry import Registry
-from crewledger.flows.replay import outcomes
+from crewledger.flows.registry.entries import Registry
+from crewledger.flows.replay import outcomes, uncertainty
 from crewledger.flows.replay.boundary import Observer
 from crewledger.flows.replay.control import TAKEN, Control, Halt
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.run import Run, label
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.store import waits
 from crewledger.flows.waiter import Waiter
 from crewledger.receipts import Receipt, StoreError
 from crewledger.receipts.errors import Fenced
@@ -109,11 +110,11 @@ class Attempt:
         self.waiter.close()
         if halt is TAKEN:
             return
-        receipts = doubt.uncertain(self.jobs.ledger.of_job(run.job.id)) if run.journal.holds_effects else []
+        receipts = uncertainty.uncertain(self.jobs.ledger.of_job(run.job.id)) if run.journal.holds_effects else []
         if not halt and not isinstance(self._outcome, BaseException):
-            receipts = [receipt for receipt in receipts if not doubt.stayed_in_process(receipt, run.journal)]
+            receipts = [receipt for receipt in receipts if not uncertainty.stayed_in_process(receipt, run.journal)]
         with run.lock:
-            run.job.uncertain_effects = doubt.listed([*receipts, *(halt.receipts if halt else ())])
+            run.job.uncertain_effects = uncertainty.listed([*receipts, *(halt.receipts if halt else ())])
             if event := self._stopped(halt) if halt else self._ended(receipts):
                 run.recorder.emit(event.name, event.data)
         if not halt:
@@ -202,7 +203,7 @@ class Attempt:
         causes = {run.effect_errors[id(error)][1] for error in chain(outcome) if id(error) in run.effect_errors}
         if blocking := [receipt for receipt in uncertain if receipt.operation_id in causes and not receipt.recoverable]:
             run.job.stopped_by = [receipt.receipt_id for receipt in blocking]
-            return run.job.fail(doubt.unresolved(blocking).model_copy(update={"type": name}), "needs_review")
+            return run.job.fail(uncertainty.unresolved(blocking).model_copy(update={"type": name}), "needs_review")
         message = (
             str(outcome) if isinstance(outcome, Refusal) else f"the job raised {name}; its timeline has the details"
         )

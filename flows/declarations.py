@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast, overload
 from pydantic import BaseModel
 
 from crewledger.flows import seams
-from crewledger.flows.errors import NoRunInScope
+from crewledger.flows.model.errors import NoRunInScope
 from crewledger.flows.replay.conduct import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL, MARK, Conduct
 from crewledger.flows.replay.contact.callers import resumable_code
 from crewledger.flows.replay.effects import tool_call

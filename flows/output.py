@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from crewledger.flows import wire
-from crewledger.flows.errors import TooLarge
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.errors import TooLarge
 
 MAX_ANSWER_BYTES = 4 * 1024 * 1024
 #: Of a whole output, with every task's copy of its answer. The gateway reads 64 MiB.
@@ -18,7 +18,7 @@ def checked(output: dict[str, Any]) -> dict[str, Any]:
     if any(len(answer.get("raw", "").encode()) > MAX_ANSWER_BYTES for answer in output.get("results", [output])):
         raise TooLarge(f"the answer is over {MAX_ANSWER_BYTES} bytes; the timeline holds it")
     for candidate in (output, _without_task_copies(output)):
-        if wire.size(candidate) <= MAX_OUTPUT_BYTES:
+        if gateway_json.size(candidate) <= MAX_OUTPUT_BYTES:
             return candidate
     raise TooLarge(f"the output is over {MAX_OUTPUT_BYTES} bytes; the timeline holds its parts")
 
@@ -38,7 +38,7 @@ def within_frame(output: dict[str, Any]) -> dict[str, Any]:
 def _fits(value: Any, limit: int) -> bool:
     """An answer that is too long by itself need not be encoded to tell."""
     answer = value.get("raw") if isinstance(value, dict) else value
-    return not (isinstance(answer, str) and len(answer) > limit) and wire.size(value) <= limit
+    return not (isinstance(answer, str) and len(answer) > limit) and gateway_json.size(value) <= limit
 
 
 def _without_task_copies(output: dict[str, Any]) -> dict[str, Any]:

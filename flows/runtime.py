@@ -13,23 +13,23 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from crewledger.flows.attempt import Attempt
-from crewledger.flows.attempts import Attempts
-from crewledger.flows.authority.decisions import ApprovalView
-from crewledger.flows.errors import InvalidRequest
-from crewledger.flows.feedback import expire_questions, give_feedback
-from crewledger.flows.inspection import Inspection, inspect_job
-from crewledger.flows.job import OWNED, Job, JobState, Phase, Status
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.listings import jobs_page
+from crewledger.flows.model.errors import InvalidRequest
+from crewledger.flows.model.job import OWNED, Job, JobState, Phase, Status
+from crewledger.flows.model.request import Request, checked_id, checked_input
 from crewledger.flows.operations.inputs import require_valid
-from crewledger.flows.registry import Registry
+from crewledger.flows.registry.entries import Registry
 from crewledger.flows.replay.boundary import Observer
 from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN
-from crewledger.flows.request import Request, checked_id, checked_input
+from crewledger.flows.runner.async_methods import raise_if_cancelled, twin
+from crewledger.flows.runner.attempts import Attempts
+from crewledger.flows.service.access.decisions import ApprovalView
+from crewledger.flows.service.feedback import expire_questions, give_feedback
+from crewledger.flows.service.inspection import Inspection, inspect_job
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.listings import jobs_page
 from crewledger.flows.store import index
 from crewledger.flows.store.directory import DEFAULT_NAME
-from crewledger.flows.twins import raise_if_cancelled, twin
-from crewledger.flows.waits import MAX_HELD_JOBS
+from crewledger.flows.store.waits import MAX_HELD_JOBS
 from crewledger.receipts import Receipt
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
 from crewledger.receipts.db.database import is_url

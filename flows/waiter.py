@@ -18,13 +18,13 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal
 
-from crewledger.flows import waits
-from crewledger.flows.errors import UnknownId
-from crewledger.flows.feedback import expire_questions
-from crewledger.flows.job import JobState
+from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.job import JobState
 from crewledger.flows.replay import holding
 from crewledger.flows.replay.control import TAKEN, Control, Halt
-from crewledger.flows.shared_job import SharedJob
+from crewledger.flows.replay.shared_job import SharedJob
+from crewledger.flows.service.feedback import expire_questions
+from crewledger.flows.store import waits
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.flows.store.state_json import DamagedState
 from crewledger.receipts import StoreError
@@ -32,9 +32,9 @@ from crewledger.receipts.errors import Fenced
 from crewledger.receipts.procedure import Procedure, blocking
 
 if TYPE_CHECKING:
-    from crewledger.flows.jobs import Jobs
     from crewledger.flows.replay.run import Run
     from crewledger.flows.replay.scope import Scope
+    from crewledger.flows.service.jobs import Jobs
 
 log = logging.getLogger("crewledger")
 

@@ -14,9 +14,9 @@ from typing import cast
 import portalocker
 from aiohttp import web
 
-from crewledger.flows.errors import Conflict, RegistryError
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.upkeep.legacy_import import import_journal
+from crewledger.flows.model.errors import Conflict, RegistryError
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.maintenance.legacy_import import import_journal
 from crewledger.receipts.db.files import open_private
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.local_queue import LocalDispatcher

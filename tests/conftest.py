@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import settings
 
-from crewledger.flows.jobs import Jobs
 from crewledger.flows.seams import keep_crewai_offline
+from crewledger.flows.service.jobs import Jobs
 from support.lab import Lab
 from support.servers import Postgres, Temporal
 from support.sidecar import Sidecar

@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 SQL = re.compile(r"\b(SELECT\b.*\bFROM|INSERT INTO|UPDATE \w+ SET|DELETE FROM)\b")
 #: The last two have databases of their own, which hold no jobs.
-MAY_HOLD_SQL = ("flows/store/", "flows/postgres_persistence.py", "flows/folders/knowledge_store.py")
+MAY_HOLD_SQL = ("flows/store/", "flows/postgres_persistence.py", "flows/crew_files/knowledge_store.py")
 
 
 def test_the_sql_of_jobs_is_in_the_store():

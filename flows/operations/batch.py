@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from crewledger.flows.errors import Refusal
-from crewledger.flows.job import Usage
+from crewledger.flows.model.errors import Refusal
+from crewledger.flows.model.job import Usage
 from crewledger.flows.operations.items import Item
 from crewledger.flows.operations.run import describe, kick_off
 from crewledger.flows.operations.work import Work

@@ -9,7 +9,7 @@ from typing import Any
 from crewai import LLM, Crew
 from crewai.utilities.evaluators.crew_evaluator_handler import CrewEvaluator
 
-from crewledger.flows import wire
+from crewledger.flows.model import gateway_json
 from crewledger.flows.operations.items import Item
 from crewledger.flows.operations.run import kick_off
 from crewledger.flows.operations.work import Work
@@ -37,7 +37,7 @@ def evaluate(work: Work) -> dict[str, Any]:
         "status": "completed",
         "n_iterations": iterations,
         "eval_llm": model,
-        **wire.coerce(summary),
+        **gateway_json.coerce(summary),
         **work.usage(),
     }
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, RootModel, ValidationError
 
-from crewledger.flows.errors import InvalidRequest
-from crewledger.flows.folders.artifacts import NAME_PATTERN
+from crewledger.flows.crew_files.artifacts import NAME_PATTERN
+from crewledger.flows.model.errors import InvalidRequest
 
 _ADDRESS_OR_CREDENTIAL = re.compile(
     r"""

@@ -12,8 +12,8 @@ from crewai.flow.async_feedback.types import HumanFeedbackPending
 from crewai.lite_agent_output import LiteAgentOutput
 from pydantic import BaseModel, RootModel
 
-from crewledger.flows import wire
-from crewledger.flows.errors import Conflict
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.state_ids import settle_state_id
 from crewledger.flows.operations.work import Work
 from crewledger.receipts.codec import NEVER_STORED
@@ -43,10 +43,10 @@ def kick_off(work: Work, target: Any, inputs: dict[str, Any], state_id: str | No
 def describe(result: Any) -> dict[str, Any]:
     if isinstance(result, CrewOutput | TaskOutput | LiteAgentOutput):
         tasks = [describe_task(task) for task in getattr(result, "tasks_output", ())]
-        return {"raw": wire.text(result.raw), **_structured(result), "tasks_output": tasks}
-    value = wire.coerce(_without_prompts(result))
+        return {"raw": gateway_json.text(result.raw), **_structured(result), "tasks_output": tasks}
+    value = gateway_json.coerce(_without_prompts(result))
     return {
-        "raw": "" if value is None else value if isinstance(value, str) else wire.dumps(value),
+        "raw": "" if value is None else value if isinstance(value, str) else gateway_json.dumps(value),
         "pydantic": value if isinstance(result, BaseModel) and isinstance(value, dict) else None,
         "json_dict": value if isinstance(value, dict) else None,
         "tasks_output": [],
@@ -54,11 +54,11 @@ def describe(result: Any) -> dict[str, Any]:
 
 
 def describe_task(task: TaskOutput) -> dict[str, Any]:
-    return {name: wire.coerce(getattr(task, name)) for name in _TASK_FIELDS} | _structured(task)
+    return {name: gateway_json.coerce(getattr(task, name)) for name in _TASK_FIELDS} | _structured(task)
 
 
 def _structured(result: Any) -> dict[str, Any]:
-    values = {name: wire.coerce(getattr(result, name, None)) for name in ("pydantic", "json_dict")}
+    values = {name: gateway_json.coerce(getattr(result, name, None)) for name in ("pydantic", "json_dict")}
     return {name: value if isinstance(value, dict) else None for name, value in values.items()}
 
 
@@ -68,7 +68,7 @@ def _without_prompts(value: Any, depth: int = 0) -> Any:
         return describe(value)
     if not NEVER_STORED.isdisjoint(type(value).__mro__):
         return f"<{type(value).__name__}>"
-    if depth > wire.MAX_DEPTH or not (parts := _parts(value)):
+    if depth > gateway_json.MAX_DEPTH or not (parts := _parts(value)):
         return value
     private = _PRIVATE_FIELDS if parts.keys() >= {"raw", *_PRIVATE_FIELDS} else ()
     clean = {key: _without_prompts(part, depth + 1) for key, part in parts.items() if key not in private}

@@ -8,10 +8,10 @@ from typing import Any
 
 from crewai import Agent, Crew
 
-from crewledger.flows import wire
-from crewledger.flows.errors import Conflict
-from crewledger.flows.folders.crew_storage import folder_of
-from crewledger.flows.folders.shared_folders import STORAGE, stop_unless_shared
+from crewledger.flows.crew_files.crew_storage import folder_of
+from crewledger.flows.crew_files.shared_folders import STORAGE, stop_unless_shared
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
 from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.seams.knowledge import erase_knowledge
@@ -21,7 +21,7 @@ from crewledger.flows.store.tasks import forget_tasks
 
 def knowledge_query(work: Work) -> dict[str, Any]:
     found = work.target.query_knowledge(**work.input) if isinstance(work.target, Crew) else None
-    return {"results": wire.coerce(found or [])}
+    return {"results": gateway_json.coerce(found or [])}
 
 
 def memory_reset(work: Work) -> dict[str, Any]:

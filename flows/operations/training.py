@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows import wire
-from crewledger.flows.copies import fresh_copy
-from crewledger.flows.errors import Conflict
-from crewledger.flows.folders import artifacts
+from crewledger.flows.crew_files import artifacts
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
+from crewledger.flows.registry.crew_copy import fresh_copy
 from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.seams.task_feedback import trainer
 from crewledger.flows.seams.training_files import train_in_memory
@@ -23,7 +23,7 @@ def train(work: Work) -> dict[str, Any]:
     path = work.artifact_path(name)
     crew.stream = False
     trainer.set(work.entry.feedback)
-    learned = wire.coerce(train_in_memory(crew, iterations, work.input.get("inputs") or {}))
+    learned = gateway_json.coerce(train_in_memory(crew, iterations, work.input.get("inputs") or {}))
     file = _publish(work, path, learned)
     return {"status": "completed", "artifact_name": name, "n_iterations": iterations, **file, **work.usage()}
 

@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows.errors import InvalidRequest
-from crewledger.flows.folders import artifacts
-from crewledger.flows.folders.shared_folders import TRAINING, stop_unless_shared
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.crew_files import artifacts
+from crewledger.flows.crew_files.shared_folders import TRAINING, stop_unless_shared
+from crewledger.flows.model.errors import InvalidRequest
 from crewledger.flows.operations.slots import Slots
-from crewledger.flows.registry import Entry, Registry
+from crewledger.flows.registry.entries import Entry, Registry
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts.procedure import drive
 
 _BUDGETS = ("max_tool_calls", "max_tokens", "max_cost")

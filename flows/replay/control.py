@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from crewledger.flows.job import JobError, Phase
-from crewledger.flows.waits import phase_of
+from crewledger.flows.model.job import JobError, Phase
+from crewledger.flows.store.waits import phase_of
 from crewledger.receipts import Receipt
 
 if TYPE_CHECKING:

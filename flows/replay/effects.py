@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from crewledger.flows import doubt
-from crewledger.flows.replay import calls, gate, outcomes
+from crewledger.flows.replay import calls, gate, outcomes, uncertainty
 from crewledger.flows.replay.conduct import Arguments, Conduct
 from crewledger.flows.replay.contact.facts import UNDECLARED, contact_of, may_have_changed_world
 from crewledger.flows.replay.control import TAKEN, Halt, review
@@ -280,7 +279,7 @@ class _Performance:
             why = (
                 gate.left_halfway(error.receipt)
                 if left
-                else doubt.unresolved([error.receipt], {self.record.key: earlier} if earlier else None)
+                else uncertainty.unresolved([error.receipt], {self.record.key: earlier} if earlier else None)
             )
             scope.abort(Halt("failed", "needs_review", why, (error.receipt,)))
         happened = not (isinstance(error, NotApplied) or self.harmless) if own else isinstance(error, OutcomeUncertain)
@@ -338,7 +337,7 @@ def _hold_in_doubt(scope: Scope, call: Call, operation_id: str, error: BaseExcep
         run.raised_effects[call.name, call.identity] = operation_id
         run.effect_errors[id(error)] = (error, operation_id)
         if receipt.status == "uncertain" and all(e.receipt_id != receipt.receipt_id for e in run.job.uncertain_effects):
-            run.job.uncertain_effects = [*run.job.uncertain_effects, *doubt.listed([receipt])]
+            run.job.uncertain_effects = [*run.job.uncertain_effects, *uncertainty.listed([receipt])]
 
 
 def _derived_id(parent: Scope, call: Call, key: str) -> str:

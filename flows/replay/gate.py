@@ -7,12 +7,12 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from crewledger.flows import wire
-from crewledger.flows.authority.decisions import refusal
-from crewledger.flows.authority.principal import SYSTEM, is_local
-from crewledger.flows.job import JobError, moment
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.job import JobError, moment
+from crewledger.flows.model.principal import SYSTEM, is_local
 from crewledger.flows.replay.control import Halt, review
 from crewledger.flows.replay.scope import Scope
+from crewledger.flows.service.access.decisions import refusal
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.receipts import Receipt, UnstorableValue, codec
 from crewledger.receipts.approvals import Approval
@@ -118,4 +118,4 @@ def _entry(scope: Scope, approval: Approval) -> dict[str, Any]:
         "task_id": scope.task.get("task_id"),
         "expires_at": moment(approval.expires_at),
     }
-    return dict(wire.coerce(entry))
+    return dict(gateway_json.coerce(entry))

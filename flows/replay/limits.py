@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NoReturn
 
-from crewledger.flows.authority.policy import DEFAULT_POLICY
-from crewledger.flows.job import JobError
+from crewledger.flows.model.job import JobError
+from crewledger.flows.model.policy import DEFAULT_POLICY
 from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.replay.control import Halt
 

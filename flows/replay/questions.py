@@ -7,8 +7,8 @@ import uuid
 from functools import partial
 from typing import Any
 
-from crewledger.flows import wire
-from crewledger.flows.job import moment
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.job import moment
 from crewledger.flows.replay import outcomes
 from crewledger.flows.replay.control import TAKEN
 from crewledger.flows.replay.journal import Weight
@@ -39,7 +39,7 @@ def ask(
         answer: str | None = outcomes.replay(scope, record)
         return answer
     request_id = f"fb_{uuid.uuid5(uuid.UUID(run.job.id), key).hex}"
-    texts = {"message": wire.text(message), "output": output and wire.text(output)}
+    texts = {"message": gateway_json.text(message), "output": output and gateway_json.text(output)}
     expires = record and record.attempt and record.body.get("expires")
     if timeout is not None and not expires:
         expires = time.time() + timeout
@@ -57,7 +57,7 @@ def ask(
         "expires_at": moment(expires or None),
     }
     waiter = run.control.waiter
-    yield from waiter.wait(scope, wire.coerce(entry))
+    yield from waiter.wait(scope, gateway_json.coerce(entry))
     try:
         given: str | None = (yield from blocking(partial(waiter.stored_record, run, record))).body["result"]
     except StoreError as error:

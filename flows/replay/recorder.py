@@ -10,8 +10,8 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
-from crewledger.flows import wire
-from crewledger.flows.job import Event, JobState
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.store.counters import Counts
 from crewledger.flows.store.records import Record, count_replays, write_records
 from crewledger.flows.store.states import States
@@ -84,7 +84,7 @@ class Recorder:
 
     def stream(self, call_id: str, text: str, fields: dict[str, Any]) -> None:
         """Add a model's text to the log, merged with the text of the same call that has no number yet."""
-        text = wire.text(text)
+        text = gateway_json.text(text)
         with self.lock:
             for start in range(0, len(text), _CHUNK_CHARACTERS):
                 chunk = self._open_chunks.get(call_id)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from crewledger.flows import wire
+from crewledger.flows.model import gateway_json
 from crewledger.flows.replay.boundary import Boundary, Observer
 from crewledger.flows.replay.control import TAKEN, Control
 from crewledger.flows.replay.journal import Journal
@@ -159,7 +159,7 @@ class Run:
 
 def label(name: str) -> str:
     """A name that any database stores and any log line can carry."""
-    return "".join(char if char.isprintable() else " " for char in wire.text(name[:200]))
+    return "".join(char if char.isprintable() else " " for char in gateway_json.text(name[:200]))
 
 
 def gated_in_some_run(*names: str) -> bool:

@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from crewledger.flows.authority.policy import DEFAULT_POLICY
+from crewledger.flows.model.policy import DEFAULT_POLICY
 from crewledger.flows.replay.contact import callers
 from crewledger.flows.replay.control import TAKEN
 from crewledger.flows.replay.run import live_runs, parents_runs

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from crewledger.flows.errors import UnsupportedCrewAI
+from crewledger.flows.model.errors import UnsupportedCrewAI
 
 SEAMS = (
     # Before "contact", whose wrappers of the same functions look at their callers.

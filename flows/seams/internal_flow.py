@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from crewai.flow.flow import Flow
 from crewai_core.printer import set_suppress_console_output
 
-from crewledger.flows.job import JobState
+from crewledger.flows.model.job import JobState
 from crewledger.flows.seams.patching import require_private
 from crewledger.flows.seams.speed.flow_loop import run_flow
 from crewledger.flows.seams.speed.flow_wiring import find_triggered

@@ -20,8 +20,8 @@ from crewai.rag.embeddings.factory import build_embedder
 from crewai_core.paths import db_storage_path
 from pydantic import BaseModel
 
-from crewledger.flows.folders.crew_storage import folder_of
-from crewledger.flows.folders.knowledge_store import Embed, SharedKnowledge, erase, reading_sources
+from crewledger.flows.crew_files.crew_storage import folder_of
+from crewledger.flows.crew_files.knowledge_store import Embed, SharedKnowledge, erase, reading_sources
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import around, instead
 from crewledger.receipts.procedure import Procedure

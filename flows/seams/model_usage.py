@@ -14,7 +14,7 @@ from crewai.flow.flow_context import current_flow_id
 from crewai.llms.base_llm import BaseLLM
 from crewai.types.usage_metrics import UsageMetrics
 
-from crewledger.flows.job import Usage
+from crewledger.flows.model.job import Usage
 from crewledger.flows.replay import outcomes
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.replay.models import ModelCall

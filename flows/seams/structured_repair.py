@@ -8,7 +8,7 @@ from typing import Any
 
 from crewai.utilities.internal_instructor import InternalInstructor
 
-from crewledger.flows.job import Usage
+from crewledger.flows.model.job import Usage
 from crewledger.flows.replay.models import ModelCall, Prompt, model_call
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.scope import Scope

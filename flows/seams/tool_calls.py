@@ -17,7 +17,7 @@ from crewai.tools.structured_tool import CrewStructuredTool
 from crewai.tools.tool_usage import ToolUsage
 from crewai.utilities.string_utils import sanitize_tool_name
 
-from crewledger.flows.errors import NoRunInScope
+from crewledger.flows.model.errors import NoRunInScope
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.conduct import MARK, Conduct, conduct_of
 from crewledger.flows.replay.contact.facts import UNDECLARED, Contact

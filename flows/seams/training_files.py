@@ -13,7 +13,7 @@ from crewai.utilities.constants import TRAINED_AGENTS_DATA_FILE, TRAINING_DATA_F
 from crewai.utilities.evaluators.task_evaluator import TaskEvaluator
 from crewai.utilities.training_handler import CrewTrainingHandler
 
-from crewledger.flows.folders import artifacts
+from crewledger.flows.crew_files import artifacts
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import instead, require_private

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 
-from crewledger.flows.job import Event, JobState
+from crewledger.flows.model.job import Event, JobState
 from crewledger.receipts.db.database import Database, Transaction
 
 #: The upper bounds, in seconds, under which waits and durations are counted.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from crewledger.flows import wire
-from crewledger.flows.job import Event
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.job import Event
 from crewledger.receipts.db.database import Database, Transaction
 
 
@@ -23,7 +23,7 @@ class StoredEvent(NamedTuple):
         return self.name in ("completed", "failed", "cancelled")
 
     def to_json(self) -> str:
-        name = wire.dumps(self.name)
+        name = gateway_json.dumps(self.name)
         return f'{{"event":{name},"sequence":{self.sequence},"time":"{self.time}","data":{self.data_json}}}'
 
     def to_dict(self) -> dict[str, Any]:
@@ -35,7 +35,10 @@ def append_events(transaction: Transaction, state_id: str, first: int, events: S
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         transaction.executemany(
             "INSERT INTO events (state_id, sequence, name, time, data_json) VALUES (?, ?, ?, ?, ?)",
-            [(state_id, first + index, event.name, now, wire.dumps(event.data)) for index, event in enumerate(events)],
+            [
+                (state_id, first + index, event.name, now, gateway_json.dumps(event.data))
+                for index, event in enumerate(events)
+            ],
         )
 
 

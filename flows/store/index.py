@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from crewledger.flows.errors import UnknownId
+from crewledger.flows.model.errors import UnknownId
 from crewledger.receipts.db.database import Database, Row, storable, where
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from crewledger.flows.errors import InvalidRequest
+from crewledger.flows.model.errors import InvalidRequest
 
 T = TypeVar("T")
 #: More than any store holds, and less than a database's largest integer.

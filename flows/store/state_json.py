@@ -6,8 +6,8 @@ import json
 
 from pydantic import ValidationError
 
-from crewledger.flows.errors import InvalidRequest
-from crewledger.flows.job import SCHEMA_VERSION, JobError, JobState
+from crewledger.flows.model.errors import InvalidRequest
+from crewledger.flows.model.job import SCHEMA_VERSION, JobError, JobState
 from crewledger.receipts import IncompatibleStore, StoreError
 from crewledger.receipts.db.database import Row, created_at
 

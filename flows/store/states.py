@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from crewledger.flows import wire
-from crewledger.flows.authority.principal import current_actor
-from crewledger.flows.errors import Conflict, UnknownId
-from crewledger.flows.job import Event, JobState
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.errors import Conflict, UnknownId
+from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.principal import current_actor
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
 from crewledger.flows.store.state_json import brief_json, checked_json, parse, parse_for_listing
-from crewledger.flows.waits import answer_due
+from crewledger.flows.store.waits import answer_due
 from crewledger.receipts import audit
 from crewledger.receipts.db.database import Database, Transaction, storable, where
 from crewledger.receipts.errors import Fenced
@@ -139,7 +139,7 @@ class States:
     ) -> JobState:
         """Store a new job, or return the one that already has its action id."""
         job.event_count = len(events)
-        state_json, input_json = checked_json(job), wire.dumps(caller_input)
+        state_json, input_json = checked_json(job), gateway_json.dumps(caller_input)
 
         def write(transaction: Transaction) -> JobState:
             if not transaction.execute(

@@ -2,7 +2,7 @@
 
 import time
 
-from crewledger.flows.errors import UnknownId
+from crewledger.flows.model.errors import UnknownId
 from crewledger.receipts.db.database import Database
 
 

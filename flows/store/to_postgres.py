@@ -8,7 +8,7 @@ from pathlib import Path
 
 from psycopg import sql
 
-from crewledger.flows.errors import Conflict
+from crewledger.flows.model.errors import Conflict
 from crewledger.flows.store.directory import (
     LEDGER_FILE,
     MEMBER_FILE,

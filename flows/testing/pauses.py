@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from crewledger.flows.declarations import effect
-from crewledger.flows.job import Job
+from crewledger.flows.model.job import Job
 from crewledger.flows.replay.boundary import Boundary
 from crewledger.flows.replay.scope import current_scope
 from crewledger.flows.replay.unwinding import Stopped

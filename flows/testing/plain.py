@@ -6,9 +6,9 @@ import os
 from typing import Any
 
 from crewledger.flows import declarations
-from crewledger.flows.errors import NoRunInScope
+from crewledger.flows.model.errors import NoRunInScope
 from crewledger.flows.operations.run import describe
-from crewledger.flows.registry import Registry
+from crewledger.flows.registry.entries import Registry
 
 
 def output_of(target: Any, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import sys
 from multiprocessing.connection import Connection
 
-from crewledger.flows.preload import preload
+from crewledger.flows.runner.preload import preload
 from crewledger.flows.testing.processes import serve
 
 if __name__ == "__main__":

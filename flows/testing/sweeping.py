@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows.job import Job
-from crewledger.flows.registry import Registry
-from crewledger.flows.request import checked_input
+from crewledger.flows.model.job import Job
+from crewledger.flows.model.request import checked_input
+from crewledger.flows.registry.entries import Registry
 from crewledger.flows.testing import pauses
 from crewledger.flows.testing.points import Point, named, respelled
 from crewledger.flows.testing.processes import ProcessFailed, each_in_clean_process, in_clean_process

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows.job import Job
+from crewledger.flows.model.job import Job
 from crewledger.flows.replay.boundary import Boundary, Observer
 from crewledger.flows.runtime import Runtime
 from crewledger.flows.testing import pauses

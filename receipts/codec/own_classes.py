@@ -7,7 +7,7 @@ import sys
 
 PACKAGE = "crewledger"
 #: Where to look in a process that has not loaded the class, such as one that only reads the ledger. Cheapest first.
-_LOADED_ON_DEMAND = ("crewledger.flows", "crewledger.flows.seams.speed.state_classes")
+_LOADED_ON_DEMAND = ("crewledger.flows.runtime", "crewledger.flows.seams.speed.state_classes")
 
 
 def is_own(module: str) -> bool:
@@ -20,8 +20,7 @@ def find_own(name: str, base: type) -> type | None:
     for module in _LOADED_ON_DEMAND:
         if found:
             break
-        # Asking for the name also loads a lazy export.
-        getattr(importlib.import_module(module), name, None)
+        importlib.import_module(module)
         found = _defined_in_loaded_modules(name, base)
     return found.pop() if len(found) == 1 else None
 

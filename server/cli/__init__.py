@@ -111,7 +111,7 @@ def _run(command: click.Command) -> None:
     except click.Abort:
         sys.exit(Exit.INTERRUPTED)
     except Exception as error:
-        from crewledger.flows.errors import Refusal
+        from crewledger.flows.model.errors import Refusal
         from crewledger.receipts import StoreError, UnknownReceipt, UnstorableValue
         from crewledger.receipts.errors import ApprovalError, ReceiptError
 

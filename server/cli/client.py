@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from crewledger.flows.authority.decisions import approval_view
-from crewledger.flows.authority.trail import trail
-from crewledger.flows.errors import Conflict
-from crewledger.flows.inspection import inspect_job
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.listings import jobs_page, receipts_page
-from crewledger.flows.timeline import receipt_view
+from crewledger.flows.model.errors import Conflict
+from crewledger.flows.service.access.audit_trail import trail
+from crewledger.flows.service.access.decisions import approval_view
+from crewledger.flows.service.inspection import inspect_job
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.listings import jobs_page, receipts_page
+from crewledger.flows.service.timeline import receipt_view
 from crewledger.receipts.approvals import Verdict
 from crewledger.receipts.receipt import Status
 from crewledger.server.cli.display import say
@@ -103,17 +103,17 @@ class LocalClient:
         return job.view().model_dump(mode="json")
 
     def erase(self, job_id: str) -> Document:
-        from crewledger.flows.upkeep.retention import erase
+        from crewledger.flows.service.maintenance.retention import erase
 
         return erase(self.jobs, job_id).model_dump(mode="json")
 
     def prune(self, days: float) -> Document:
-        from crewledger.flows.upkeep.retention import prune_on_request
+        from crewledger.flows.service.maintenance.retention import prune_on_request
 
         return prune_on_request(self.jobs, days).model_dump(mode="json")
 
     def back_up(self, destination: Path) -> Document:
-        from crewledger.flows.upkeep.backup import back_up
+        from crewledger.flows.service.maintenance.backup import back_up
 
         return back_up(self.jobs, destination).model_dump(mode="json")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from crewledger.flows.request import MAX_INPUT_BYTES, checked_input
+from crewledger.flows.model.request import MAX_INPUT_BYTES, checked_input
 from crewledger.server.cli.options import Callback
 
 #: For a command that takes its inputs as flags of their own names.

@@ -14,7 +14,7 @@ _NEWEST = 200
 
 
 def _job_ids(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    from crewledger.flows.errors import Refusal
+    from crewledger.flows.model.errors import Refusal
     from crewledger.receipts import StoreError
 
     with suppress(Refusal, StoreError, click.ClickException), context:

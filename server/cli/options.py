@@ -24,7 +24,7 @@ from crewledger.server.settings import (
 )
 
 if TYPE_CHECKING:
-    from crewledger.flows.jobs import Jobs
+    from crewledger.flows.service.jobs import Jobs
     from crewledger.server.cli.remote_client import RemoteClient
 
 Callback = Callable[..., Any]
@@ -54,8 +54,8 @@ class Store:
 
     def open(self, *, create: bool = False, wanted: str | None = None) -> Jobs:
         """`wanted` is the id to name if there is no store to look in."""
-        from crewledger.flows.errors import UnknownId
-        from crewledger.flows.jobs import Jobs
+        from crewledger.flows.model.errors import UnknownId
+        from crewledger.flows.service.jobs import Jobs
 
         if not create and not self.exists():
             unknown = "" if wanted is None else f"the id {wanted.strip()[:300]!r} is unknown: "

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from crewledger.flows import demo
-from crewledger.flows.project import find_project
+from crewledger.flows.registry.project import find_project
 from crewledger.receipts.db.database import set_meta_once
 from crewledger.server.cli.options import Callback
 from crewledger.server.settings import BadSetting, registry_option
 
 if TYPE_CHECKING:
-    from crewledger.flows.job import JobState
-    from crewledger.flows.jobs import Jobs
+    from crewledger.flows.model.job import JobState
+    from crewledger.flows.service.jobs import Jobs
 
 DEMO_REGISTRY = "crewledger.flows.demo:registry"
 

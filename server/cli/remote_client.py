@@ -94,7 +94,7 @@ class RemoteClient:
         return self._post("prune", retention_days=days if typed else None)
 
     def back_up(self, destination: Path) -> Document:
-        from crewledger.flows.upkeep.backup import filling, read_archive
+        from crewledger.flows.service.maintenance.backup import filling, read_archive
 
         with filling(destination) as scratch, tempfile.TemporaryFile(dir=scratch) as download:
             with self._request("POST", "backup") as response:
@@ -127,7 +127,7 @@ class RemoteClient:
         return self._get("audit", **filters)
 
     def feedback(self, job_id: str, request_id: str | None, feedback: str) -> Document:
-        from crewledger.flows.feedback import only_question
+        from crewledger.flows.service.feedback import only_question
 
         job = self._job(job_id)
         request_id = only_question(job) if request_id is None else request_id

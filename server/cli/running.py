@@ -12,10 +12,10 @@ from typing import Any
 import click
 
 from crewledger.flows import Job, Runtime, seams
-from crewledger.flows.inspection import inspect_job
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.registry import Registry
+from crewledger.flows.registry.entries import Registry
 from crewledger.flows.replay.boundary import Boundary
+from crewledger.flows.service.inspection import inspect_job
+from crewledger.flows.service.jobs import Jobs
 from crewledger.server.cli import job_text, registries
 from crewledger.server.cli.crashing import Crash, crash_option
 from crewledger.server.cli.display import Exit, print_json, reserve_stdout, say

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
-from crewledger.flows.errors import UnknownId
-from crewledger.flows.feedback import expire_questions
-from crewledger.flows.job import OWNED, JobState
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.job import OWNED, JobState
+from crewledger.flows.service.feedback import expire_questions
+from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.receipts.errors import StoreFull
 from crewledger.server.changes import Changes

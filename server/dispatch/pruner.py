@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.upkeep.backup import PARTIAL
-from crewledger.flows.upkeep.retention import prune
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.maintenance.backup import PARTIAL
+from crewledger.flows.service.maintenance.retention import prune
 from crewledger.receipts import StoreError
 
 log = logging.getLogger("crewledger")

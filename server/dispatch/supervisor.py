@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
-from crewledger.flows.errors import UnknownId
-from crewledger.flows.job import JobState
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.job import JobState
 from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.flows.seams import keep_crewai_offline
+from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.job_slots import JobSlots

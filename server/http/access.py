@@ -10,10 +10,10 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from crewledger.flows.authority.principal import ANONYMOUS, BEARER, Principal, Role
-from crewledger.flows.errors import UnknownId
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
+from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.principal import ANONYMOUS, BEARER, Principal, Role
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store.tokens import PREFIX
 from crewledger.server.http.context import CONTEXT
 from crewledger.server.http.messages import Refused

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from crewledger.flows.errors import Conflict, InvalidRequest, TooLarge, UnknownId
+from crewledger.flows.model.errors import Conflict, InvalidRequest, TooLarge, UnknownId
 from crewledger.receipts import (
     AlreadySettled,
     ApprovalConflict,

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from aiohttp import web
 
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 from crewledger.server.changes import Changes
 from crewledger.server.http.messages import Refused
 from crewledger.server.settings import Settings

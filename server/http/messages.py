@@ -11,7 +11,7 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import to_json
 
-from crewledger.flows import wire
+from crewledger.flows.model import gateway_json
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -57,12 +57,12 @@ async def read_body(request: web.Request, model: type[Model]) -> Model:
             408, f"the body did not arrive within {BODY_SECONDS:g} seconds", {"Connection": "close"}
         ) from None
     except RecursionError:
-        raise Refused(422, f"the body is nested more than {wire.MAX_DEPTH} deep") from None
+        raise Refused(422, f"the body is nested more than {gateway_json.MAX_DEPTH} deep") from None
     except ValueError as error:
         raise Refused(422, f"the body is not valid JSON: {error}") from None
     if len(raw) > MAX_BODY_BYTES:
         raise too_large
-    wire.require_json(value, "body", depth=-1)
+    gateway_json.require_json(value, "body", depth=-1)
     return validated(model, value, "body")
 
 
@@ -82,4 +82,4 @@ def validated(model: type[Model], value: Any, *place: str) -> Model:
         detail = [
             {"loc": [*place, *problem["loc"]], "msg": problem["msg"], "type": problem["type"]} for problem in problems
         ]
-        raise Refused(422, wire.coerce(detail)) from None
+        raise Refused(422, gateway_json.coerce(detail)) from None

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store import index
 from crewledger.flows.store.counters import BUCKETS, read_counters
 

@@ -18,7 +18,7 @@ from typing import Any, Literal, NotRequired, Required, TypedDict, TypeVar, Unpa
 from aiohttp import web
 from pydantic import BaseModel
 
-from crewledger.flows.authority.principal import ROLES, Role, acting_as
+from crewledger.flows.model.principal import ROLES, Role, acting_as
 from crewledger.server.http.access import authorize
 from crewledger.server.http.messages import read_body, read_query, reply
 

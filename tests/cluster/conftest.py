@@ -2,7 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 from support.cluster import Cluster
 
 

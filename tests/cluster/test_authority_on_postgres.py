@@ -4,8 +4,8 @@ from contextlib import suppress
 import pytest
 
 from crewledger.flows import Runtime, effect
-from crewledger.flows.authority.trail import trail
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.access.audit_trail import trail
+from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import ApprovalConflict
 from support.flows import flow_of
 from support.waiting import wait_until

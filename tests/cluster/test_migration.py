@@ -4,12 +4,12 @@ from contextlib import closing
 
 import pytest
 
-from crewledger.flows.errors import Conflict
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
+from crewledger.flows.model.errors import Conflict
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.maintenance import retention
 from crewledger.flows.store import to_postgres
 from crewledger.flows.store.directory import LEDGER_FILE
-from crewledger.flows.upkeep import retention
 from crewledger.receipts import IncompatibleStore, Ledger
 
 pytestmark = pytest.mark.cluster

@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import Ledger, StoreError
 
 SQLITE_ONLY = """
 import sys
 from pathlib import Path
 import crewledger.server.cli, crewledger.server.service
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 Jobs.open(Path("state")).ledger.apply_once("pay", {}, str)
 print(sorted({"psycopg", "temporalio"} & set(sys.modules)))
 """

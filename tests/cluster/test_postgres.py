@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 import pytest
 
 from crewledger.flows import Runtime, demo
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import IncompatibleStore, Ledger, NotApplied, OutcomeUncertain, StoreError
 from crewledger.receipts.errors import StoreUnavailable
 from support.servers import PASSWORD, query

@@ -2,8 +2,8 @@
 
 import pytest
 
-from crewledger.flows.request import Request
-from crewledger.flows.upkeep.restore import Unfinished
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.maintenance.restore import Unfinished
 from crewledger.receipts import IncompatibleStore
 from support.servers import PASSWORD, query
 from support.waiting import wait_until

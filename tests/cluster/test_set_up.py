@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.flows.store.postgres import STATE_SCHEMA
 from crewledger.receipts.db.postgres.database import LEDGER_SCHEMA

@@ -13,10 +13,11 @@ from click.testing import CliRunner
 from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
-from crewledger.flows import Runtime, doubt
-from crewledger.flows.errors import Conflict
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
+from crewledger.flows import Runtime
+from crewledger.flows.model.errors import Conflict
+from crewledger.flows.model.request import Request
+from crewledger.flows.replay import uncertainty
+from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts.db.postgres import node_identity
 from crewledger.receipts.db.postgres.owners import LEASE_SECONDS
 from crewledger.receipts.errors import Fenced
@@ -44,14 +45,14 @@ def silent(connect, tmp_path):
 
 
 def test_an_owner_that_wakes_while_its_journal_is_judged_can_add_nothing_to_it(connect, silent, monkeypatch):
-    (job, woken), assess = silent, doubt.assess
+    (job, woken), assess = silent, uncertainty.assess
 
     def judge(*evidence):
         with pytest.raises(Fenced):
             woken.states.save_attempt(job, "step", [], lambda _: None)
         return assess(*evidence)
 
-    monkeypatch.setattr(doubt, "assess", judge)
+    monkeypatch.setattr(uncertainty, "assess", judge)
     assert connect().recover("job", auto_resume=True).phase == "queued"
 
 

@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from crewledger.flows.job import JobError
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
+from crewledger.flows.model.job import JobError
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.jobs import Jobs
 from support.sidecar import TOKEN
 from support.world import script
 

@@ -15,11 +15,11 @@ from crewai.tools.base_tool import Tool
 from crewai.tools.structured_tool import CrewStructuredTool
 
 from crewledger.flows import Conflict, NoRunInScope, Runtime, effect, read_only, resumable
-from crewledger.flows.authority.principal import acting_as
-from crewledger.flows.authority.trail import trail
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.model.principal import acting_as
+from crewledger.flows.service.access.audit_trail import trail
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.maintenance.backup import back_up
 from crewledger.flows.testing import happened
-from crewledger.flows.upkeep.backup import back_up
 from crewledger.receipts import ApprovalConflict, NotApplied, SelfApproval, StoreError
 from support.flows import flow_of
 from support.waiting import wait_until

@@ -2,8 +2,8 @@ from contextlib import closing
 
 import pytest
 
-from crewledger.flows.authority.trail import trail
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.access.audit_trail import trail
+from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError, audit
 
 

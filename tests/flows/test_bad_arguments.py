@@ -8,12 +8,12 @@ import pytest
 from crewai.flow.flow import Flow, start
 
 from crewledger.flows import InvalidRequest, Runtime, effect
-from crewledger.flows.authority.trail import trail
-from crewledger.flows.errors import Refusal
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.listings import receipts_page
-from crewledger.flows.request import Request
-from crewledger.flows.upkeep.backup import back_up
+from crewledger.flows.model.errors import Refusal
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.access.audit_trail import trail
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.listings import receipts_page
+from crewledger.flows.service.maintenance.backup import back_up
 from crewledger.receipts import StoreError, UnknownReceipt, UnstorableValue
 from crewledger.receipts.errors import ApprovalError
 

@@ -7,7 +7,7 @@ from crewai.hooks import register_before_tool_call_hook, unregister_before_tool_
 from crewai.tools import tool
 
 from crewledger.flows import Runtime
-from crewledger.flows.errors import Conflict, InvalidRequest, UnknownId
+from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
 from support.world import script
 
 

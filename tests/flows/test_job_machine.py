@@ -10,10 +10,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from crewledger.flows.errors import Conflict
-from crewledger.flows.job import OWNED, Event, JobError
-from crewledger.flows.jobs import MAX_BARREN_ATTEMPTS, Jobs
-from crewledger.flows.request import Request
+from crewledger.flows.model.errors import Conflict
+from crewledger.flows.model.job import OWNED, Event, JobError
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.jobs import MAX_BARREN_ATTEMPTS, Jobs
 from crewledger.receipts.errors import Fenced
 
 REQUEST = Request("crew", "job", timeout_ms=600_000)

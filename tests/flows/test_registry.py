@@ -12,7 +12,7 @@ from crewai.tools import tool
 from pydantic import BaseModel
 
 from crewledger.flows import Entry, RegistryError, Runtime
-from crewledger.flows.registry import Registry
+from crewledger.flows.registry.entries import Registry
 
 
 class Parrot(BaseLLM):

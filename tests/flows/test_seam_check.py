@@ -5,7 +5,7 @@ import pkgutil
 import pytest
 
 from crewledger.flows import Runtime, seams
-from crewledger.flows.errors import UnsupportedCrewAI
+from crewledger.flows.model.errors import UnsupportedCrewAI
 from support.programs import python
 
 

@@ -11,8 +11,8 @@ from crewai.flow.persistence.sqlite import SQLiteFlowPersistence
 
 from crewledger.flows import Runtime
 from crewledger.flows.demo import registry
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.receipts import IncompatibleStore, Ledger, StoreError
 

@@ -14,9 +14,9 @@ from crewai.flow.human_feedback import human_feedback
 from crewai.tools import tool
 
 from crewledger.flows import Conflict, Runtime, effect
-from crewledger.flows.feedback import give_feedback
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.feedback import give_feedback
+from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.testing import ScriptedModel, call
 from support.flows import flow_of
 from support.waiting import wait_until
@@ -386,7 +386,7 @@ def test_either_side_can_win_a_race_with_a_person(open_runtime, monkeypatch, per
 
 def test_a_race_that_loses_its_process_is_run_again(open_runtime, monkeypatch, elsewhere):
     monkeypatch.setattr("crewledger.flows.waiter.IDLE_SECONDS", 0.2)
-    monkeypatch.setattr("crewledger.flows.attempts._DRAIN_SECONDS", 0.3)
+    monkeypatch.setattr("crewledger.flows.runner.attempts._DRAIN_SECONDS", 0.3)
     with open_runtime(flow := race(asks(), rule_decides := threading.Event())) as runtime:
         assert runtime.start("it", action_id="job").held
     rule_decides.set()

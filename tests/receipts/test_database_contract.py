@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from crewledger.flows.errors import Conflict
-from crewledger.flows.job import Event
-from crewledger.flows.request import Request
+from crewledger.flows.model.errors import Conflict
+from crewledger.flows.model.job import Event
+from crewledger.flows.model.request import Request
 from crewledger.receipts import IncompatibleStore, NotApplied, OutcomeUncertain, PayloadConflict, StoreError
 from crewledger.receipts import ledger as ledger_module
 from crewledger.receipts.errors import ApprovalConflict, ApprovalRequired, Fenced

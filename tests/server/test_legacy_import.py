@@ -6,9 +6,9 @@ from contextlib import closing
 import portalocker
 import pytest
 
-from crewledger.flows.errors import Conflict, UnknownId
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.upkeep.legacy_import import import_journal
+from crewledger.flows.model.errors import Conflict, UnknownId
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.maintenance.legacy_import import import_journal
 from crewledger.receipts import StoreError
 
 # The gateway contract's test vector: act_1, crew one, key k, input {"q": "hi"}.

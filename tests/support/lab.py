@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 from crewledger.flows import Job, Runtime
-from crewledger.flows.errors import Refusal
+from crewledger.flows.model.errors import Refusal
 from crewledger.flows.testing import processes, review
 from crewledger.flows.testing.points import Passes
 from crewledger.flows.testing.tally import Tally

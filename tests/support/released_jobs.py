@@ -3,6 +3,7 @@ so each of its imports from crewledger must work in both.
 """
 
 import asyncio
+import importlib
 import os
 import signal
 import sys
@@ -23,10 +24,19 @@ from crewai.tools import BaseTool, tool
 from pydantic import BaseModel
 
 from crewledger.flows import Runtime, effect, idempotency_key, read_only, resumable
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
 from crewledger.flows.testing import ScriptedModel, call
 from crewledger.receipts import NotApplied, PayloadConflict
+
+try:  # The names of release 0.1.0.
+    from crewledger.flows.jobs import Jobs
+    from crewledger.flows.request import Request
+
+    PRELOAD = "crewledger.flows.preload"
+except ImportError:
+    from crewledger.flows.model.request import Request
+    from crewledger.flows.service.jobs import Jobs
+
+    PRELOAD = "crewledger.flows.runner.preload"
 
 
 class World:
@@ -481,9 +491,7 @@ def open_jobs(folder, url):
 
 def write_store(folder, url=""):
     """Run by the release. Each case has a process of its own, since most end with SIGKILL."""
-    from crewledger.flows.preload import preload
-
-    preload()
+    importlib.import_module(PRELOAD).preload()
     world.folder, world.outage = Path(folder), True
     for name, case in CASES.items():
         world.job, world.dies_at = name, case.dies_at

@@ -11,7 +11,7 @@ from itertools import count
 
 import pytest
 
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
 from crewledger.receipts import IncompatibleStore
 from crewledger.receipts.db import migrator
@@ -21,7 +21,10 @@ from support.servers import query
 OPEN = """
 import sys
 from pathlib import Path
-from crewledger.flows.jobs import Jobs
+try:  # The name in release 0.1.0.
+    from crewledger.flows.jobs import Jobs
+except ImportError:
+    from crewledger.flows.service.jobs import Jobs
 def open_store(place):
     return Jobs.connect(place) if "://" in place else Jobs.open(Path(place))
 """
@@ -147,7 +150,7 @@ def test_migrating_what_the_release_made_gives_the_schema_of_a_fresh_install(sto
 
 
 def test_our_classes_are_renamed_and_no_hash_or_text_of_the_user_changes(stores, released):
-    from crewledger.flows.job import Usage
+    from crewledger.flows.model.job import Usage
 
     value = [Usage(total_tokens=7), {"class": "crewledger.flows.job:Usage", "$": "model"}]
     with stores.open(stores.new(released)) as jobs:

@@ -15,9 +15,9 @@ from typing import Any, Literal, NamedTuple
 import click
 
 from crewledger.flows import seams
-from crewledger.flows.errors import Refusal
-from crewledger.flows.project import find_project
-from crewledger.flows.registry import Registry
+from crewledger.flows.model.errors import Refusal
+from crewledger.flows.registry.entries import Registry
+from crewledger.flows.registry.project import find_project
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import require_cluster_extra
 from crewledger.server.cli.display import Exit, print_json, print_table, reserve_stdout

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from crewledger.flows.errors import Conflict
-from crewledger.flows.feedback import give_feedback
+from crewledger.flows.model.errors import Conflict
+from crewledger.flows.service.feedback import give_feedback
 from crewledger.server.cli import job_text
 from crewledger.server.cli.display import Exit, print_json, say
 from crewledger.server.cli.job_ids import job_argument

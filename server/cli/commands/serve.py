@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from crewledger.flows.project import find_project
+from crewledger.flows.registry.project import find_project
 from crewledger.server.cli.registries import DEMO_REGISTRY
 from crewledger.server.dispatch.workers.fork_server import start_fork_server
 from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting, read_settings, server_options

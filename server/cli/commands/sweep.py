@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from crewledger.flows import demo, seams
-from crewledger.flows.registry import Registry
+from crewledger.flows.registry.entries import Registry
 from crewledger.server.cli import registries
 from crewledger.server.cli.display import Exit, print_json, print_table, reserve_stdout, say
 from crewledger.server.cli.inputs import FREE_FLAGS, input_options

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from crewledger.flows.authority.principal import ROLES
+from crewledger.flows.model.principal import ROLES
 from crewledger.server.cli.display import local_time, print_json, print_table, say
 from crewledger.server.cli.options import Store, json_option, store_options
 

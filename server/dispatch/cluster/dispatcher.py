@@ -11,9 +11,9 @@ from typing import Self
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from crewledger.flows.errors import UnknownId
-from crewledger.flows.job import OWNED
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.job import OWNED
+from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.cluster.temporal import Temporal

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, cast
 
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store import index
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import require_cluster_extra

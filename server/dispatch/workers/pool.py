@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from crewledger.flows.errors import RegistryError
+from crewledger.flows.model.errors import RegistryError
 from crewledger.server.dispatch.workers.fork_server import processes
 from crewledger.server.dispatch.workers.output_relay import Printing
 from crewledger.server.dispatch.workers.reaper import Reaper

@@ -3,8 +3,8 @@
 import signal
 from contextlib import suppress
 
-from crewledger.flows.errors import UnsupportedCrewAI
-from crewledger.flows.preload import preload
+from crewledger.flows.model.errors import UnsupportedCrewAI
+from crewledger.flows.runner.preload import preload
 
 # A service manager signals the whole group. The server drains, and this process ends when the server has.
 signal.signal(signal.SIGTERM, signal.SIG_IGN)

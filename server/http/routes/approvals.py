@@ -8,8 +8,8 @@ from typing import Literal
 from aiohttp import web
 from pydantic import Field
 
-from crewledger.flows.authority.decisions import ApprovalsPage, ApprovalView, approval_view
-from crewledger.flows.request import MAX_NOTE_LENGTH
+from crewledger.flows.model.request import MAX_NOTE_LENGTH
+from crewledger.flows.service.access.decisions import ApprovalsPage, ApprovalView, approval_view
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
 from crewledger.server.http.access import principal
 from crewledger.server.http.context import CONTEXT

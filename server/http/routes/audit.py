@@ -7,7 +7,7 @@ import asyncio
 from aiohttp import web
 from pydantic import Field
 
-from crewledger.flows.authority.trail import AuditPage, trail
+from crewledger.flows.service.access.audit_trail import AuditPage, trail
 from crewledger.server.http.access import principal
 from crewledger.server.http.context import CONTEXT
 from crewledger.server.http.messages import Query

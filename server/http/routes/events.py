@@ -14,9 +14,9 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel
 
-from crewledger.flows import wire
-from crewledger.flows.errors import UnknownId
-from crewledger.flows.job import JobState, Status
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.job import JobState, Status
 from crewledger.flows.store.events import StoredEvent
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Closing
@@ -73,7 +73,7 @@ async def job_events(request: web.Request, query: EventsQuery) -> web.StreamResp
         return await stream_events(request, job, cursor)
     _check_cursor(job, cursor)
     events = await asyncio.to_thread(context.jobs.events, job, cursor, job.event_count - cursor)
-    head = wire.dumps(
+    head = gateway_json.dumps(
         {"action_id": job.action_id, "cursor": cursor, "next_cursor": job.event_count, "status": job.status}
     )
     body = f'{head[:-1]},"events":[{",".join(event.to_json() for event in events)}]}}'

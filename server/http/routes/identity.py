@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from aiohttp import web
 
-from crewledger.flows.authority.principal import Principal
+from crewledger.flows.model.principal import Principal
 from crewledger.server.http.access import principal
 from crewledger.server.http.routing import ANY_ROLE, Routes
 

@@ -9,12 +9,12 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel, Field
 
-from crewledger.flows.errors import UnknownId
-from crewledger.flows.feedback import give_feedback
-from crewledger.flows.job import Job, JobState, Phase, Status
-from crewledger.flows.listings import JobsPage, jobs_page
-from crewledger.flows.request import MAX_NOTE_LENGTH
-from crewledger.flows.timeline import TimelineEntry, flow_state, timeline
+from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.job import Job, JobState, Phase, Status
+from crewledger.flows.model.request import MAX_NOTE_LENGTH
+from crewledger.flows.service.feedback import give_feedback
+from crewledger.flows.service.listings import JobsPage, jobs_page
+from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
 from crewledger.server.http.access import principal, require_own_operation
 from crewledger.server.http.context import CONTEXT, Context
 from crewledger.server.http.messages import Body, Query, Refused, reply

@@ -8,9 +8,9 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import Field
 
-from crewledger.flows.inspection import Inspection, inspect_job
-from crewledger.flows.upkeep.backup import write_archive
-from crewledger.flows.upkeep.retention import Erased, Pruned, erase, prune_on_request
+from crewledger.flows.service.inspection import Inspection, inspect_job
+from crewledger.flows.service.maintenance.backup import write_archive
+from crewledger.flows.service.maintenance.retention import Erased, Pruned, erase, prune_on_request
 from crewledger.server.http.context import CONTEXT
 from crewledger.server.http.messages import Body, reply
 from crewledger.server.http.metrics import StoreCollector

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from aiohttp import web
 from pydantic import BaseModel
 
-from crewledger.flows.errors import UnknownId
+from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.store.pauses import Pause
 from crewledger.server.http.access import principal
 from crewledger.server.http.context import CONTEXT

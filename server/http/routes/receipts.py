@@ -8,9 +8,9 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import Field
 
-from crewledger.flows.listings import ReceiptsPage, receipts_page
-from crewledger.flows.request import MAX_NOTE_LENGTH
-from crewledger.flows.timeline import ReceiptView, receipt_view
+from crewledger.flows.model.request import MAX_NOTE_LENGTH
+from crewledger.flows.service.listings import ReceiptsPage, receipts_page
+from crewledger.flows.service.timeline import ReceiptView, receipt_view
 from crewledger.receipts.receipt import Status
 from crewledger.server.http.access import principal
 from crewledger.server.http.context import CONTEXT

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pytest
 
 from crewledger.flows import Entry, Job, Policy, Runtime
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
+from crewledger.flows.model.request import Request
+from crewledger.flows.service.jobs import Jobs
 from support import providers
 
 

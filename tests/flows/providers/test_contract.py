@@ -14,7 +14,7 @@ from crewai.tools import tool
 from pydantic import BaseModel
 
 from crewledger.flows import resumable
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.testing import happened
 from support.lab import answer
 from support.providers import ANSWER, NAMES, WORDS, environment, model

@@ -1,7 +1,7 @@
 import pytest
 from crewai import BaseLLM
 
-from crewledger.flows.authority.prices import list_price
+from crewledger.flows.model.prices import list_price
 from crewledger.flows.testing import ScriptedModel
 from support.shapes.parts import one_step
 

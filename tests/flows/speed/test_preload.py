@@ -8,7 +8,7 @@ import pytest
 # The OpenAI SDK does this to each async client that is collected while an event loop runs.
 CLOSING_A_CLIENT = """
 import asyncio, sys
-from crewledger.flows.preload import preload
+from crewledger.flows.runner.preload import preload
 preload()
 import httpx
 before = set(sys.modules)

@@ -12,13 +12,13 @@ from threading import Event
 import portalocker
 import pytest
 
-from crewledger.flows import doubt
-from crewledger.flows.errors import Conflict, UnknownId
-from crewledger.flows.job import JobError
-from crewledger.flows.jobs import Jobs
-from crewledger.flows.request import Request
-from crewledger.flows.upkeep import retention
-from crewledger.flows.upkeep.backup import back_up
+from crewledger.flows.model.errors import Conflict, UnknownId
+from crewledger.flows.model.job import JobError
+from crewledger.flows.model.request import Request
+from crewledger.flows.replay import uncertainty
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.maintenance import retention
+from crewledger.flows.service.maintenance.backup import back_up
 from crewledger.receipts import NotApplied, StoreError
 from crewledger.receipts.db import sqlite as our_sqlite
 from support.sidecar import TOKEN, Sidecar
@@ -193,7 +193,7 @@ def test_a_job_is_kept_while_a_receipt_that_it_does_not_own_leaves_it_in_doubt(j
     receipt = attempt(jobs, "refund:1", TimeoutError)
 
     def fail_in_doubt(job, _):
-        job.uncertain_effects = doubt.listed([receipt])
+        job.uncertain_effects = uncertainty.listed([receipt])
         return [job.fail(JobError(type="TimeoutError", message="late"))]
 
     jobs.states.change(jobs.admit(Request("crew", "job")).action_id, "settle", fail_in_doubt)

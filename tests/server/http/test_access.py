@@ -13,7 +13,7 @@ import pytest
 import trustme
 from click.testing import CliRunner
 
-from crewledger.flows.jobs import Jobs
+from crewledger.flows.service.jobs import Jobs
 from crewledger.server.cli.commands.pauses import pause
 from crewledger.server.http.access import OWNED_BY_A_CREW
 from crewledger.server.http.app import _GROUPS

@@ -1,0 +1,78 @@
+"""A request to start a job, and the hash that binds its action id to it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.errors import InvalidRequest, TooLarge
+
+MAX_INPUT_BYTES = 1024 * 1024
+MAX_ID_LENGTH = 256
+MAX_NOTE_LENGTH = 2048
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+
+
+@dataclass(frozen=True)
+class Request:
+    crew_id: str
+    action_id: str
+    input: dict[str, Any] = field(default_factory=dict)
+    operation: str = "run"
+    idempotency_key: str = ""
+    timeout_ms: int | None = None
+    #: Applies when the request names no timeout, and is no part of its hash.
+    default_timeout_ms: int | None = None
+    clock: Literal["wall", "executing"] = "wall"
+    stream: bool = False
+    trace_context: dict[str, str] = field(default_factory=dict)
+
+    def digest(self) -> str:
+        """The gateway contract's `input_hash`."""
+        names = ("action_id", "crew_id", "idempotency_key", "input", "operation", "timeout_ms")
+        text = json.dumps({name: getattr(self, name) for name in names}, sort_keys=True, separators=(",", ":"))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def checked_id(value: str, name: str = "action_id") -> str:
+    if not isinstance(value, str) or not value.strip() or len(value) > MAX_ID_LENGTH:
+        raise InvalidRequest(f"{name} must be a string of 1 to {MAX_ID_LENGTH} characters, and not blank")
+    gateway_json.require_json(value, name)
+    if _CONTROL_CHARACTER.search(value):
+        raise InvalidRequest(f"{name} must hold no control characters")
+    return value
+
+
+def checked_note(value: str | None, name: str, limit: int = MAX_INPUT_BYTES) -> str | None:
+    """Free text that a person may add to a command."""
+    if value is not None and (not isinstance(value, str) or len(value) > limit):
+        raise InvalidRequest(f"{name} must be text of at most {limit} characters")
+    gateway_json.require_json(value, name)
+    return value
+
+
+def require_one_of(value: object, choices: tuple[str, ...], name: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidRequest(f"{name} is one of {', '.join(choices)}, not {repr(value)[:300]}")
+
+
+def checked_action_id(value: str) -> str:
+    """An action id must survive being pasted into a URL, or its job could be neither read nor cancelled."""
+    if re.search(r"[/\\?#]|%[0-9A-Fa-f]{2}|^\.\.?$|^\s|\s$", checked_id(value)):
+        raise InvalidRequest(
+            "action_id must be usable in a URL path: no /, \\, ?, # or percent escape, no outer space, and not . or .."
+        )
+    return value
+
+
+def checked_input(value: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"input must be an object, not a {type(value).__name__}")
+    gateway_json.require_json(value, "input")
+    if (size := gateway_json.size(value)) > MAX_INPUT_BYTES:
+        raise TooLarge(f"input is {size} bytes of UTF-8 JSON, and the limit is {MAX_INPUT_BYTES}")
+    return value

@@ -1,0 +1,120 @@
+"""The crews and Flows that can be run, by id. Each job gets objects of its own."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pkgutil
+import re
+import threading
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from crewledger.flows.crew_files.artifacts import NAME_PATTERN
+from crewledger.flows.model.errors import InvalidRequest, RegistryError, UnknownId
+from crewledger.flows.model.policy import DEFAULT_POLICY, Policy
+from crewledger.flows.model.request import checked_id
+from crewledger.flows.registry.crew_copy import fresh_copy, unshared
+from crewledger.flows.store.directory import private_directory
+
+_lock = threading.Lock()
+_flows_given: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A registry value with options. `target` is anything that a registry takes without them."""
+
+    target: Any
+    _: KW_ONLY
+    #: Names of tools, or of tool classes, that change nothing.
+    read_only: Collection[str] = ()
+    #: The training artifact whose guidance its agents follow.
+    artifact: str | None = None
+    #: Gives training its feedback in place of a person. It takes a task and the agent's answer.
+    feedback: Callable[[Any, str], str] | None = None
+    policy: Policy = DEFAULT_POLICY
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.policy, Policy):
+            raise RegistryError(f"policy must be a Policy, not a {type(self.policy).__name__}")
+        if isinstance(self.read_only, str):
+            raise RegistryError(f"read_only is a list of names; write [{self.read_only!r}]")
+        if self.artifact is not None and not re.fullmatch(NAME_PATTERN, str(self.artifact)):
+            raise RegistryError(f"artifact is the name of a file in the training directory, not {self.artifact!r}")
+        if self.feedback is not None and not callable(self.feedback):
+            raise RegistryError("feedback is a function that takes a task and its answer, and returns text")
+
+
+class Registry:
+    def __init__(self, targets: Mapping[str, Any], training_dir: str | os.PathLike[str] | None = None) -> None:
+        self._training_dir = training_dir or os.environ.get("AIP_CREWAI_TRAINING_DIR")
+        if not isinstance(targets, Mapping):
+            raise RegistryError("a registry is a mapping from crew ids to crews, Flows or their factories")
+        self.entries = {name: value if isinstance(value, Entry) else Entry(value) for name, value in targets.items()}
+        for name, entry in self.entries.items():
+            try:
+                checked_id(name, f"the registry id {name!r}")
+            except InvalidRequest as refusal:
+                raise RegistryError(str(refusal)) from None
+            if entry.artifact:
+                self.artifact_path(entry.artifact)
+            if not callable(entry.target) and not _is_a(entry.target, "Crew"):
+                raise RegistryError(
+                    f"the registry entry {name!r} is a {type(entry.target).__name__}; give a Crew, a @CrewBase class, "
+                    "a Flow class, or a function that returns a crew or a Flow"
+                )
+
+    @classmethod
+    def load(cls, reference: str) -> Registry:
+        """From `module:attribute`, which names a mapping or a function that returns one."""
+        if not all(reference.partition(":")):
+            raise RegistryError(f"the registry {reference!r} is not of the form module:attribute")
+        try:
+            found = pkgutil.resolve_name(reference)
+            targets = found() if callable(found) else found
+        except (Exception, SystemExit) as error:
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            raise RegistryError(f"cannot load the registry {reference!r}: {cause}") from error
+        if not (registry := cls(targets)).entries:
+            raise RegistryError(f"the registry {reference!r} is empty; give it a crew or a Flow")
+        return registry
+
+    def entry(self, crew_id: str) -> Entry:
+        if crew_id not in self.entries:
+            raise UnknownId(f"no crew has the id {crew_id!r}; the registry has {', '.join(self.entries) or 'none'}")
+        return self.entries[crew_id]
+
+    def artifact_path(self, name: str) -> Path:
+        if not self._training_dir:
+            raise RegistryError(f"the artifact {name!r} needs a training directory; set AIP_CREWAI_TRAINING_DIR")
+        return private_directory(Path(self._training_dir).expanduser().absolute(), "training directory") / name
+
+    def build(self, crew_id: str) -> Any:
+        """A crew or a Flow that no other job has run."""
+        target = self.entry(crew_id).target
+        if _is_a(target, "Crew"):
+            return fresh_copy(target)
+        built = target()
+        if inspect.iscoroutine(built):
+            built.close()
+            raise RegistryError(f"the factory of {crew_id!r} is async; make it a plain function")
+        if getattr(built, "is_crew_class", False):
+            built = (built() if isinstance(built, type) else built).crew()
+        if _is_a(built, "Crew"):
+            return unshared(built)
+        if not _is_a(built, "Flow"):
+            raise RegistryError(f"the factory of {crew_id!r} returned a {type(built).__name__}, not a crew or a Flow")
+        with _lock:
+            if id(built) in _flows_given:
+                raise RegistryError(f"the factory of {crew_id!r} returned the same Flow twice; build one each time")
+            _flows_given[id(built)] = built
+        return built
+
+
+def _is_a(value: Any, name: str) -> bool:
+    """`isinstance` for a class of CrewAI, without importing that."""
+    return any(kind.__name__ == name and kind.__module__.startswith("crewai.") for kind in type(value).__mro__)

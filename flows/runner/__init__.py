@@ -1,0 +1,1 @@
+"""Runs attempts in this process, for `Runtime` and for the workers of a server."""

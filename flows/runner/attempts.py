@@ -1,0 +1,75 @@
+"""The attempts that one `Runtime` has begun. Those that wait in place outlive the call that began them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from concurrent.futures import Future, wait
+from functools import cache
+from weakref import WeakSet
+
+from crewledger.flows.attempt import Attempt
+from crewledger.flows.replay.control import TAKEN
+from crewledger.flows.runner.async_methods import in_thread
+
+#: How long the work of a job that waits in place gets to reach its records when the `Runtime` closes.
+_DRAIN_SECONDS = 8.0
+
+_open: WeakSet[Attempts] = WeakSet()
+
+
+class Attempts:
+    def __init__(self, max_held: int) -> None:
+        self._max_held = max_held
+        self._running: dict[Attempt, Future[None]] = {}
+
+    def start(self, attempt: Attempt) -> Future[None]:
+        """A thread of its own keeps the job off the caller's event loop, and leaves the caller free to stop it."""
+        _open.add(self)
+        attempt.waiter.may_hold = self._max_held > 0
+        ended = self._running[attempt] = in_thread(attempt.execute)
+        ended.add_done_callback(lambda _: self._running.pop(attempt, None))
+        return ended
+
+    def that_waited(self, owner: str | None) -> tuple[Attempt, Future[None]] | None:
+        """The attempt of this owner, if it was held here and may still write."""
+        waited = ((attempt, ended) for attempt, ended in self._waited().items() if not attempt.control.abandoned)
+        return next(((attempt, ended) for attempt, ended in waited if attempt.owner == owner), None)
+
+    def make_room(self) -> None:
+        """One more job is held. Past the limit, those that have been held the longest leave memory."""
+        _close_at_exit()
+        held = {attempt: since for attempt in self._waited() if (since := attempt.waiter.held_since)}
+        for attempt in sorted(held, key=held.__getitem__, reverse=True)[self._max_held :]:
+            attempt.waiter.release()
+
+    def close(self) -> None:
+        waited = self._waited()
+        for attempt in waited:
+            attempt.control.draining = True
+            attempt.waiter.nudge()
+        wait([ended for attempt, ended in waited.items() if not attempt.control.abandoned], _DRAIN_SECONDS)
+        for attempt in waited:
+            attempt.control.stop(TAKEN)
+
+    def _waited(self) -> dict[Attempt, Future[None]]:
+        return {attempt: ended for attempt, ended in self._running.copy().items() if attempt.waiter.was_held}
+
+
+@cache
+def _close_at_exit() -> None:
+    """Python joins the threads of executors before it runs `atexit`, and a waiting step is on one of those."""
+    threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+
+
+def _close_all() -> None:
+    for attempts in list(_open):
+        attempts.close()
+
+
+def _forget_in_child() -> None:
+    for attempts in list(_open):
+        attempts._running.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,72 @@
+"""Holding the unfinished jobs of a restored store for review, since the original may have gone on with them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+from crewledger.flows.model.job import Event, JobError, JobState
+from crewledger.flows.model.principal import SYSTEM
+from crewledger.flows.replay import uncertainty
+from crewledger.flows.store import index
+from crewledger.flows.store.state_json import DamagedState
+from crewledger.receipts.approvals import Approval
+from crewledger.receipts.db.database import Transaction
+
+if TYPE_CHECKING:
+    from crewledger.flows.service.jobs import Jobs
+    from crewledger.receipts.db.postgres.database import PostgresDatabase
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """What the original may have gone on with: jobs, queued and waiting ones too, and approvals that it could spend."""
+
+    jobs: list[JobState]
+    approvals: list[Approval]
+
+    @classmethod
+    def of(cls, copy: Jobs) -> Self:
+        jobs = []
+        for action_id in index.running(copy.database):
+            # A job that cannot be read cannot run either.
+            with suppress(DamagedState):
+                jobs.append(copy.states.get(action_id))
+        return cls(jobs, copy.ledger.approvals.unspent())
+
+    def hold_for_review(self, copy: Jobs, source: str) -> None:
+        message = (
+            f"the job was restored from {source}, and nothing records what it did after that; "
+            "check the outside systems before you resume it"
+        )
+
+        def hold(seen: JobState, found: uncertainty.Doubt, job: JobState, _: Transaction) -> Sequence[Event] | None:
+            # Another node has held it, and someone may have resumed it since.
+            if job.status != "running" or job.fence != seen.fence:
+                return None
+            job.fence += 1
+            job.uncertain_effects = uncertainty.listed(found.effects)
+            job.stopped_by = [receipt.receipt_id for receipt in found.blocking]
+            if job.stopping == "cancel":
+                return [job.cancel(in_doubt=True)]
+            return [job.fail(JobError(type="Restored", message=message), "needs_review", in_doubt=True)]
+
+        for seen in self.jobs:
+            found = uncertainty.assess(copy.records(seen), copy.ledger.of_job(seen.id))
+            copy.states.change(seen.action_id, "backup", partial(hold, seen, found))
+        for approval in self.approvals:
+            copy.ledger.approvals.lapse(approval, "withdrawn", SYSTEM)
+
+
+def hold_if_restored(jobs: Jobs, database: PostgresDatabase) -> None:
+    """`back_up` holds the jobs in its own copy. For a PostgreSQL dump, the first process that opens it does so."""
+    if not database.has_moved():
+        return
+    unfinished = Unfinished.of(jobs)
+    # Otherwise another node has been quicker, and the list may hold jobs that are newer than the restore.
+    if database.has_moved():
+        unfinished.hold_for_review(jobs, "a dump of the database")
+        database.record_place()

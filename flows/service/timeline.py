@@ -1,0 +1,142 @@
+"""The journal and the ledger as an operator reads them. Unlike a job view, these hold arguments and exception text."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.job import moment
+from crewledger.flows.replay import patches
+from crewledger.flows.replay.contact.facts import contact_of, needs_remedy, remedy
+from crewledger.flows.store.records import Record, enclosing
+from crewledger.receipts import Receipt, UnstorableValue, codec
+from crewledger.receipts.receipt import Status
+
+
+class TimelineError(BaseModel):
+    type: str
+    text: str = ""
+    traceback: str = ""
+
+
+class TimelineEntry(BaseModel):
+    kind: str
+    name: str
+    #: How many entries enclose this one. Each follows the one that encloses it.
+    depth: int
+    #: "started" is in flight or was interrupted; "superseded" was tried again.
+    status: str
+    attempt: int
+    started_at: datetime | None
+    seconds: float | None
+    #: Whether a later attempt, or a fork, used this record in place of doing the work.
+    replayed: bool
+    #: Whether an effect's result came from its receipt or from `reconcile`.
+    recovered: bool
+    #: The operation id of an effect, the `task_id` of a task, or the `call_id` of a model call.
+    ref: str | None
+    receipt_id: str | None
+    usage: dict[str, int]
+    arguments: Any
+    result: Any
+    error: TimelineError | None
+    #: What its own code did to the outside world, such as "POST api.trello.com": the first thing that was not safe.
+    contact: str | None = None
+    #: For unfinished work that a crash would stop the job over, what would let it go on by itself.
+    remedy: str | None = None
+
+
+class ReceiptView(BaseModel):
+    receipt_id: str
+    operation_id: str
+    name: str
+    status: Status
+    state_id: str | None
+    action_id: str | None
+    crew_id: str | None
+    approval_id: str | None
+    payload: Any
+    payload_hash: str
+    result: Any
+    error: str | None
+    note: str | None
+    #: Whether `reconcile` or an idempotency key can settle a doubt without a person.
+    recoverable: bool
+    created_at: datetime | None
+    updated_at: datetime | None
+
+
+def timeline(records: list[Record]) -> list[TimelineEntry]:
+    first: dict[str, int] = {}
+    for record in records:
+        first.setdefault(record.key, record.began)
+    skipped = {record.key for record in records if record.replays}
+    # CrewAI's wrapping of each try at an answer tells a reader nothing, nor does its id for the run.
+    hidden = {r.key for r in records if r.kind == "answer" or (r.kind, r.name) == ("memo", "execution id")}
+
+    def place(record: Record) -> list[int]:
+        return [
+            *(first.get(key, 0) for key in reversed(list(enclosing(record.key)))),
+            first[record.key],
+            0,
+            record.began,
+        ]
+
+    return [
+        TimelineEntry(
+            kind=record.kind,
+            name=record.name,
+            depth=sum(key not in hidden for key in enclosing(record.key)),
+            status=record.status,
+            attempt=record.attempt,
+            started_at=moment(record.started_at),
+            seconds=record.finished_at and record.finished_at - record.started_at,
+            replayed=record.finished
+            and (not record.attempt or not skipped.isdisjoint((record.key, *enclosing(record.key)))),
+            recovered=record.body.get("recovered", False),
+            ref=record.ref,
+            receipt_id=record.body.get("receipt_id"),
+            usage=record.body.get("usage", {}),
+            arguments=_readable(record.body.get("arguments")),
+            result=_readable(record.body.get("result")),
+            error=gateway_json.coerce(record.body.get("error")),
+            contact=str(contact) if (contact := contact_of(record)) else None,
+            remedy=remedy(record) if needs_remedy(record) else None,
+        )
+        for record in sorted(records, key=place)
+        if record.key not in hidden
+    ]
+
+
+def flow_state(records: list[Record]) -> Any:
+    """The state of the user's Flow after its last recorded step, as plain JSON. None for a crew."""
+    flow = next((record for record in records if not record.scope and "opening" in record.body), None)
+    if flow is None:
+        return None
+    values = {"state": codec.plain(flow.body["opening"])}
+    steps = [record for record in records if record.scope == flow.key and record.finished and "patch" in record.body]
+    for step in sorted(steps, key=lambda step: step.body["group"]):
+        with suppress(UnstorableValue):
+            patches.apply([op for op in step.body["patch"] if op[1][0] == "state"], values, codec.plain)
+    return gateway_json.coerce(values["state"])
+
+
+def receipt_view(receipt: Receipt) -> ReceiptView:
+    same: tuple[str, ...] = ("receipt_id", "operation_id", "name", "status", "state_id", "payload_hash", "note")
+    same += ("action_id", "crew_id", "approval_id", "recoverable")
+    return ReceiptView(
+        **{name: getattr(receipt, name) for name in same},
+        payload=gateway_json.readable(receipt.payload_json),
+        result=gateway_json.readable(receipt.result_json),
+        error=receipt.error or receipt.unstorable,
+        created_at=moment(receipt.created_at),
+        updated_at=moment(receipt.updated_at),
+    )
+
+
+def _readable(tree: codec.Tree) -> Any:
+    return gateway_json.coerce(codec.plain(tree))
