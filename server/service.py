@@ -28,7 +28,8 @@ from crewledger.server.http.connections import listening
 from crewledger.server.http.context import Context
 from crewledger.server.http.tls import tls_context
 from crewledger.server.logs import configure_logging
-from crewledger.server.settings import MAX_TOKEN_BYTES, BadSetting, Settings
+from crewledger.server.settings import BadSetting, Settings
+from crewledger.server.settings.bearer_token import MAX_TOKEN_BYTES
 
 log = logging.getLogger("crewledger")
 

@@ -8,7 +8,8 @@ from contextlib import suppress
 import click
 
 from crewledger.server.cli.options import Store
-from crewledger.server.settings import DEFAULT_STATE_DIR, state_directory
+from crewledger.server.settings import DEFAULT_STATE_DIR
+from crewledger.server.settings.startup import state_directory
 
 _NEWEST = 200
 

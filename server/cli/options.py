@@ -11,17 +11,10 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from crewledger.server.settings import (
-    DEFAULT_STATE_DIR,
-    PREFIX,
-    Command,
-    database_url_option,
-    is_loopback,
-    read_token,
-    state_dir_option,
-    state_directory,
-    state_file_option,
-)
+from crewledger.server.settings import DEFAULT_STATE_DIR, PREFIX
+from crewledger.server.settings.bearer_token import read_token
+from crewledger.server.settings.flags import Command, setting_option
+from crewledger.server.settings.startup import is_loopback, state_directory
 
 if TYPE_CHECKING:
     from crewledger.flows.service.jobs import Jobs
@@ -70,9 +63,9 @@ class Store:
 def store_options(command: Callback) -> Callback:
     """Gives the command `store`, for work that needs the databases themselves."""
 
-    @state_dir_option
-    @state_file_option
-    @database_url_option
+    @setting_option("state_dir")
+    @setting_option("state_file")
+    @setting_option("database_url")
     @functools.wraps(command)
     def with_store(*, state_dir: Path | None, state_file: Path | None, database_url: str | None, **others: Any) -> Any:
         directory = state_directory(state_dir, state_file) or DEFAULT_STATE_DIR
@@ -101,16 +94,19 @@ def server_address_options(command: Callback) -> Callback:
         if url is None and given:
             raise click.UsageError("a token counts only with --url; without it you act as the state directory's owner")
         file = None if "token" in given else token_file
-        return command(remote=None if url is None else remote_client(url, token, file), **others)
+        if url is None:
+            return command(remote=None, **others)
+        flags = click.get_current_context().params
+        directory = state_directory(flags["state_dir"], flags["state_file"]) or DEFAULT_STATE_DIR
+        return command(remote=remote_client(url, token, file, directory), **others)
 
     return with_remote
 
 
-def remote_client(address: str, token: str | None, token_file: Path | None) -> RemoteClient:
+def remote_client(address: str, token: str | None, token_file: Path | None, state_dir: Path) -> RemoteClient:
     from crewledger.server.cli.remote_client import RemoteClient, checked_url
 
-    url, given = checked_url(address), click.get_current_context().params
-    own = (state_directory(given["state_dir"], given["state_file"]) or DEFAULT_STATE_DIR) / "token"
+    url, own = checked_url(address), state_dir / "token"
     if token is None and not token_file and is_loopback(url.host) and own.exists():
         token_file = own
     return RemoteClient(url, read_token(token, token_file))

@@ -11,7 +11,8 @@ from crewledger.flows import demo
 from crewledger.flows.registry.project import find_project
 from crewledger.receipts.db.database import set_meta_once
 from crewledger.server.cli.options import Callback
-from crewledger.server.settings import BadSetting, registry_option
+from crewledger.server.settings import BadSetting
+from crewledger.server.settings.flags import setting_option
 
 if TYPE_CHECKING:
     from crewledger.flows.model.job import JobState
@@ -20,14 +21,18 @@ if TYPE_CHECKING:
 DEMO_REGISTRY = "crewledger.flows.demo:registry"
 
 
+def choose_registry(named: str | None, *, demo: bool) -> str | None:
+    return DEMO_REGISTRY if demo else named or find_project()
+
+
 def registry_options(command: Callback) -> Callback:
     """Gives the command `registry`: a reference, or None."""
 
-    @registry_option
+    @setting_option("registry")
     @click.option("--demo", "use_demo", is_flag=True, help="Use the bundled demo, which needs no model key.")
     @functools.wraps(command)
     def with_registry(*, registry: str | None, use_demo: bool, **others: Any) -> Any:
-        return command(registry=DEMO_REGISTRY if use_demo else registry or find_project(), **others)
+        return command(registry=choose_registry(registry, demo=use_demo), **others)
 
     return with_registry
 

@@ -16,7 +16,7 @@ import click
 import httpx
 from click.core import ParameterSource
 
-from crewledger.server.settings import is_loopback
+from crewledger.server.settings.startup import is_loopback
 
 if TYPE_CHECKING:
     from crewledger.server.cli.client import Document

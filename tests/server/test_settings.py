@@ -2,10 +2,13 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
 from crewledger.server import cli, service
+from crewledger.server.settings import GivenSettings
+from crewledger.server.settings.flags import shown_default
 
 REQUIRED = {"REGISTRY": "crews:crews", "STATE_FILE": "state/runs.json", "BEARER_TOKEN": "token"}
 FROM_FILE = {"BEARER_TOKEN": None, "BEARER_TOKEN_FILE": "token"}
@@ -137,3 +140,25 @@ def test_an_unsafe_token_file_is_refused(start, tmp_path, fault):
     if fault == "link":
         (tmp_path / "token").symlink_to(file)
     assert "AIP_CREWAI_BEARER_TOKEN_FILE" in start(**FROM_FILE)
+
+
+def test_a_command_reads_only_the_settings_that_it_uses(start):
+    assert "no job is stored in" in start("inspect", "a", program=cli.main, PORT="http")
+    assert "AIP_CREWAI_RETENTION_DAYS" in start("prune", program=cli.main, RETENTION_DAYS="inf")
+
+
+def test_an_empty_variable_is_an_unset_one(start):
+    assert start(PORT="", LOG_FORMAT="JSON").port == 8090
+
+
+def test_a_token_may_hold_any_bytes(start):
+    assert start(BEARER_TOKEN=os.fsdecode(b"caf\xe9")).token == b"caf\xe9"
+
+
+def test_the_docs_list_every_setting_as_it_is_declared():
+    page = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
+    table = page.partition("| Setting | Default | Meaning |\n|---|---|---|\n")[2].partition("\n\n")[0]
+    assert table.splitlines() == [
+        f"| `{name.upper()}` | {shown_default(field.default)} | {field.description} |"
+        for name, field in GivenSettings.model_fields.items()
+    ]

@@ -6,32 +6,26 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import click
 
 from crewledger.flows import seams
 from crewledger.flows.model.errors import Refusal
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.registry.project import find_project
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import require_cluster_extra
 from crewledger.server.cli.display import Exit, print_json, print_table, reserve_stdout
 from crewledger.server.cli.options import Store, json_option, remote_client
-from crewledger.server.cli.registries import DEMO_REGISTRY
+from crewledger.server.cli.registries import DEMO_REGISTRY, choose_registry
 from crewledger.server.http.tls import tls_context
-from crewledger.server.settings import (
-    DEFAULT_STATE_DIR,
-    PREFIX,
-    is_loopback,
-    read_settings,
-    server_options,
-    state_directory,
-)
+from crewledger.server.settings import DEFAULT_STATE_DIR, PREFIX, GivenSettings
+from crewledger.server.settings.flags import server_options
+from crewledger.server.settings.startup import is_loopback, prepare, state_directory
 
 Verdict = tuple[Literal["ok", "warning", "failed"], str]
 
@@ -39,7 +33,7 @@ _LOW_DISK_BYTES = 1 << 30
 
 
 class _Setup(NamedTuple):
-    options: dict[str, Any]
+    given: GivenSettings
     store: Store
 
 
@@ -48,16 +42,18 @@ class _Setup(NamedTuple):
 @click.option("--url", help="Ask the server at this address whether it is ready, in place of the checks made here.")
 @click.option("--token", help="For --url, in place of the server's own.")
 @click.option("--token-file", type=click.Path(path_type=Path), help="An owner-only file that holds that token.")
-@server_options(host="127.0.0.1")
+@server_options()
 @json_option
-def doctor(demo: bool, as_json: bool, **options: Any) -> Exit:
+def doctor(
+    demo: bool, as_json: bool, url: str | None, token: str | None, token_file: Path | None, given: GivenSettings
+) -> Exit:
     """Check settings, permissions, databases, CrewAI, the registry and egress. Takes the settings of `serve`."""
     if as_json:
         reserve_stdout()
-    options["registry"] = DEMO_REGISTRY if demo else options["registry"] or find_project()
-    directory = state_directory(options["state_dir"], options["state_file"]) or DEFAULT_STATE_DIR
-    setup = _Setup(options, Store(directory.absolute(), options["database_url"]))
-    checks = {"server": _server} if options["url"] else _CHECKS
+    given = given.model_copy(update={"registry": choose_registry(given.registry, demo=demo)})
+    directory = state_directory(given.state_dir, given.state_file) or DEFAULT_STATE_DIR
+    setup = _Setup(given, Store(directory.absolute(), given.database_url))
+    checks = {"server": partial(_server, url, token, token_file)} if url else _CHECKS
     findings = [(name, *_run(check, setup)) for name, check in checks.items()]
     healthy = all(status != "failed" for _, status, _ in findings)
     if as_json:
@@ -75,32 +71,25 @@ def _run(check: Callable[[_Setup], Verdict], setup: _Setup) -> Verdict:
         return "failed", str(error)
 
 
-def _server(setup: _Setup) -> Verdict:
-    url, token, token_file = (setup.options[name] for name in ("url", "token", "token_file"))
+def _server(url: str, token: str | None, token_file: Path | None, setup: _Setup) -> Verdict:
     if token is None and token_file is None:
-        token, token_file = setup.options["bearer_token"], setup.options["bearer_token_file"]
-    health = remote_client(url, token, token_file).health()
+        token, token_file = setup.given.bearer_token, setup.given.bearer_token_file
+    health = remote_client(url, token, token_file, setup.store.directory).health()
     return "ok", f"{url} is ready, can use both databases, and has {', '.join(health['crews'])}"
 
 
 def _settings(setup: _Setup) -> Verdict:
-    with _making_nothing(setup) as options:
-        settings = read_settings(options, fallback_dir=options["state_dir"], scratch=Path)
+    given = setup.given
+    # `prepare` makes the folders and the token that are missing. A check must change nothing, so they go elsewhere.
+    with tempfile.TemporaryDirectory(prefix="crewledger-") as name:
+        stand_ins = {"state_dir": Path(name), "state_file": None, "registry": given.registry or DEMO_REGISTRY}
+        if given.training_dir and not given.training_dir.exists():
+            stand_ins["training_dir"] = Path(name, "training")
+        settings = prepare(given.model_copy(update=stand_ins), fallback_dir=Path(name), scratch=Path)
     if not tls_context(settings) and not is_loopback(settings.host):
         return "warning", f"{settings.host} is served without TLS; set {PREFIX}TLS_CERT_FILE, or put a proxy in front"
     kept = f"for {settings.retention_days:g} days" if settings.retention_days else "for ever"
     return "ok", f"{settings.host}:{settings.port}; content is kept {kept}"
-
-
-@contextmanager
-def _making_nothing(setup: _Setup) -> Iterator[dict[str, Any]]:
-    """Reading the settings makes the folders and the token that are missing. Those go to a scratch folder."""
-    with tempfile.TemporaryDirectory(prefix="crewledger-") as name:
-        options = setup.options | {"state_dir": Path(name), "state_file": None}
-        options["registry"] = options["registry"] or DEMO_REGISTRY
-        if options["training_dir"] and not options["training_dir"].exists():
-            options["training_dir"] = Path(name)
-        yield options
 
 
 def _permissions(setup: _Setup) -> Verdict:
@@ -136,7 +125,7 @@ def _databases(setup: _Setup) -> Verdict:
 
 
 def _temporal(setup: _Setup) -> Verdict:
-    if not (address := setup.options["temporal_address"]):
+    if not (address := setup.given.temporal_address):
         return "ok", "not used"
     require_cluster_extra("temporalio")
     from crewledger.server.dispatch.cluster.temporal import connect
@@ -150,7 +139,7 @@ def _seams(_: _Setup) -> Verdict:
 
 
 def _registry(setup: _Setup) -> Verdict:
-    if not (reference := setup.options["registry"]):
+    if not (reference := setup.given.registry):
         return "warning", f"none is named, and a server needs one; set {PREFIX}REGISTRY"
     return "ok", f"{reference} has {', '.join(Registry.load(reference).entries)}"
 

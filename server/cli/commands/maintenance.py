@@ -15,7 +15,7 @@ from crewledger.server.cli.display import brief, harmless, local_time, print_fie
 from crewledger.server.cli.job_ids import job_argument
 from crewledger.server.cli.options import Word, client_options, json_option, page_options
 from crewledger.server.cli.registries import unused_registry_options
-from crewledger.server.settings import retention_option
+from crewledger.server.settings.flags import setting_option
 
 if TYPE_CHECKING:
     from crewledger.server.cli.client import Client, Document
@@ -84,7 +84,7 @@ def backup(client: Client, destination: Path | None, output: Path | None, as_jso
 
 
 @click.command()
-@retention_option
+@setting_option("retention_days")
 @client_options
 @unused_registry_options
 @json_option

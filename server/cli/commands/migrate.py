@@ -6,21 +6,16 @@ from pathlib import Path
 
 import click
 
-from crewledger.server.settings import (
-    DEFAULT_STATE_DIR,
-    BadSetting,
-    database_url_option,
-    state_dir_option,
-    state_directory,
-    state_file_option,
-)
+from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting
+from crewledger.server.settings.flags import setting_option
+from crewledger.server.settings.startup import state_directory
 
 
 @click.command()
 @click.argument("source", required=False, type=click.Path(path_type=Path))
-@state_dir_option
-@state_file_option
-@database_url_option
+@setting_option("state_dir")
+@setting_option("state_file")
+@setting_option("database_url")
 def migrate(source: Path | None, state_dir: Path | None, state_file: Path | None, database_url: str | None) -> None:
     """Copy a state directory, whole, into an empty PostgreSQL database. Stop its server first."""
     from crewledger.receipts.db.database import require_cluster_extra

@@ -9,12 +9,14 @@ from typing import Any
 
 import click
 
-from crewledger.flows.registry.project import find_project
-from crewledger.server.cli.registries import DEMO_REGISTRY
+from crewledger.server.cli.registries import DEMO_REGISTRY, choose_registry
 from crewledger.server.dispatch.workers.fork_server import start_fork_server
-from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting, read_settings, server_options
+from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting, GivenSettings
+from crewledger.server.settings.flags import server_options
+from crewledger.server.settings.startup import prepare
 
-_WITHOUT_HTTP = {
+#: A worker takes the same settings as the other nodes, and ignores those of HTTP.
+_WITHOUT_HTTP: dict[str, Any] = {
     "host": "127.0.0.1",
     "port": 0,
     "bearer_token": None,
@@ -26,53 +28,44 @@ _WITHOUT_HTTP = {
 
 @click.command()
 @click.option("--demo", is_flag=True, help="Serve the bundled demo, which needs no model key.")
-@server_options(host="127.0.0.1")
-def serve(demo: bool, **options: Any) -> None:
+@server_options()
+def serve(demo: bool, given: GivenSettings) -> None:
     """Serve the HTTP API."""
-    if demo:
-        options["registry"] = DEMO_REGISTRY
-    _serve(options, DEFAULT_STATE_DIR)
+    _serve(given, DEFAULT_STATE_DIR, demo=demo)
 
 
 @click.command()
 @click.version_option(package_name="crewledger")
-@server_options(host="0.0.0.0")
-def sidecar(**options: Any) -> None:
+@server_options(default_host="0.0.0.0")
+def sidecar(given: GivenSettings) -> None:
     """Serve the AIP sidecar API. The registry, the state file and a token are required."""
-    _serve(options, None)
+    _serve(given, None)
 
 
 @click.command()
 @click.option("--demo", is_flag=True, help="Run the bundled demo's jobs.")
-@server_options(host="127.0.0.1")
-def worker(demo: bool, **options: Any) -> None:
+@server_options(**_WITHOUT_HTTP)
+def worker(demo: bool, given: GivenSettings) -> None:
     """Run a cluster's jobs, without serving HTTP."""
     for name in ("DATABASE_URL", "TEMPORAL_ADDRESS"):
-        if not options[name.lower()]:
+        if not getattr(given, name.lower()):
             raise BadSetting(name, "is required for a worker; on one machine, `crewledger serve` runs the jobs")
-    if demo:
-        options["registry"] = DEMO_REGISTRY
-    _serve(options | _WITHOUT_HTTP, None, http=False)
+    _serve(given, None, demo=demo, http=False)
 
 
-# A worker takes the same settings as the other nodes, and ignores those of HTTP.
-for _option in worker.params:
-    if isinstance(_option, click.Option) and _option.name in _WITHOUT_HTTP:
-        _option.hidden = True
-
-
-def _serve(options: dict[str, Any], fallback_dir: Path | None, *, http: bool = True) -> None:
-    options["registry"] = options["registry"] or find_project()
+def _serve(given: GivenSettings, fallback_dir: Path | None, *, demo: bool = False, http: bool = True) -> None:
     with ExitStack() as cleanup:
-        settings = read_settings(
-            options,
+        settings = prepare(
+            given.model_copy(update={"registry": choose_registry(given.registry, demo=demo)}),
             fallback_dir=fallback_dir,
             scratch=lambda: Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="crewledger-"))),
         )
         start_fork_server()
         from crewledger.server.service import serve_until_stopped
 
-        serve_until_stopped(settings, lambda url: _announce(url, settings.registry, settings.token_file), http=http)
+        serve_until_stopped(
+            settings, lambda url: _announce(url, settings.registry, settings.bearer_token_file), http=http
+        )
 
 
 def _announce(url: str, registry: str, token_file: Path | None) -> None:

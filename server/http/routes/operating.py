@@ -16,7 +16,7 @@ from crewledger.server.http.messages import Body, reply
 from crewledger.server.http.metrics import StoreCollector
 from crewledger.server.http.openapi import document
 from crewledger.server.http.routing import ANY_ROLE, OPERATORS, ROUTES, Routes
-from crewledger.server.settings import MAX_RETENTION_DAYS
+from crewledger.server.settings.fields import MAX_RETENTION_DAYS
 
 routes = Routes()
 
