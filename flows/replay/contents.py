@@ -144,7 +144,7 @@ class Reader:
 
 def attributes(value: Any) -> dict[str, Any] | None:
     """All the state of an object whose classes are written in Python. None for any other."""
-    if isinstance(value, BaseModel):
+    if issubclass(type(value), BaseModel):
         return codec.members(value)
     kind = type(value)
     if kind is object or not all(map(codec.is_written_in_python, kind.__mro__[:-1])):

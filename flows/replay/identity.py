@@ -259,7 +259,7 @@ def _own_fields(receiver: Any) -> dict[str, Any]:
 
     def is_generated(name: str, part: Any) -> bool:
         by_factory = name not in receiver.model_fields_set and getattr(declared.get(name), "default_factory", None)
-        return bool(by_factory) and isinstance(part, str | int | float | uuid.UUID | PurePath | datetime)
+        return bool(by_factory) and issubclass(type(part), str | int | float | uuid.UUID | PurePath | datetime)
 
     fields = {name: part for name, part in codec.members(receiver).items() if "crewledger" not in name}
     return {name: part for name, part in fields.items() if name not in inherited and not is_generated(name, part)}

@@ -28,11 +28,20 @@ class _Refusal(Exception):
         self.place: list[str] = []
 
 
+#: Each way through a web of cycles would be walked, so past this many the whole of it gets one stand-in.
+_MOST_CYCLES = 100
+
+
+class _Tangled(Exception):
+    pass
+
+
 class Encoder:
     def __init__(self, *, finite: bool, stand_in: Callable[[Any], Tree] | None) -> None:
         self.finite = finite
         self.stand_in = stand_in
         self.enclosing: set[int] = set()
+        self._cycles = 0
 
     def tree(self, value: Any) -> Tree:
         kind = type(value)
@@ -51,12 +60,20 @@ class Encoder:
             form, write, _ = TEXTUAL[kind]
             return {FORM: form, "v": write(value)}
         if id(value) in self.enclosing:
+            self._cycles += 1
+            if self._cycles > _MOST_CYCLES and len(self.enclosing) > 1:
+                raise _Tangled
             return self.refuse(value, "a container that holds itself")
         if len(self.enclosing) >= MAX_DEPTH:
             return self.refuse(value, f"nested more than {MAX_DEPTH} deep")
         self.enclosing.add(id(value))
         try:
             return self.compound(value, kind)
+        except _Tangled:
+            if len(self.enclosing) > 2:
+                raise
+            self._cycles = 0
+            return self.refuse(value, "a container that holds itself")
         except Inexact as inexact:
             return self.refuse(value, str(inexact))
         finally:
@@ -91,11 +108,11 @@ class Encoder:
             return self.refuse(value, f"a {kind.__name__}")
         if kind in registered.TYPES:
             return {FORM: "registered", **named, "type": kind.__name__, "v": self.tree(registered.take_apart(value))}
-        if isinstance(value, Enum):
+        if issubclass(kind, Enum):
             return {FORM: "enum", **named, "v": self.tree(value.value)}
-        if isinstance(value, AnyUrl):
+        if issubclass(kind, AnyUrl):
             return {FORM: "url", **named, "v": str(value)}
-        if isinstance(value, BaseModel):
+        if issubclass(kind, BaseModel):
             tree = {FORM: "model", **named, "v": self.record(value)}
             if unset := value.__pydantic_fields__.keys() - value.model_fields_set:
                 tree["unset"] = sorted(unset)
@@ -103,7 +120,7 @@ class Encoder:
         if dataclasses.is_dataclass(kind):
             tree = {FORM: "dataclass", **named, "v": self.record(value)}
             return tree | {"undeclared": names} if (names := undeclared(value)) else tree
-        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        if issubclass(kind, tuple) and hasattr(value, "_asdict"):
             return {FORM: "namedtuple", **named, "v": self.fields(value._asdict())}
         return self.other(value, kind)
 
@@ -158,7 +175,7 @@ class _FirstFormat(Encoder):
         return opaque(value) if kind in registered.TYPES else super().instance(value, kind)
 
     def other(self, value: Any, kind: type) -> Tree:
-        return self.tree(float(value)) if isinstance(value, float) else opaque(value)
+        return self.tree(float(value)) if issubclass(kind, float) else opaque(value)
 
 
 class _Payload(Encoder):

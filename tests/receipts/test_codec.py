@@ -263,3 +263,13 @@ def test_a_payload_needs_only_the_fields_of_a_dataclass():
     assert codec.digest(codec.encode_payload([quote])) == digest([Record(10)])
     with pytest.raises(UnstorableValue, match="client"):
         codec.encode(quote)
+
+
+def test_a_web_of_cycles_gets_one_stand_in_and_hides_nothing_beside_it():
+    towns = [[] for _ in range(30)]
+    for town in towns:
+        town += towns
+    assert codec.encode({"towns": towns, "name": "map"}, stand_in=codec.opaque) == {
+        "towns": codec.opaque(towns),
+        "name": "map",
+    }
