@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from crewledger.flows.model.job import Job
     from crewledger.flows.model.policy import Policy
     from crewledger.flows.registry.entries import Entry
+    from crewledger.flows.replay.memory.transient import transient
     from crewledger.flows.runtime import Runtime
     from crewledger.receipts.codec import register_type
 
@@ -32,6 +33,7 @@ __all__ = [
     "read_only",
     "register_type",
     "resumable",
+    "transient",
 ]
 _MODULES = {
     ".declarations": ("effect", "idempotency_key", "read_only", "resumable"),
@@ -39,6 +41,7 @@ _MODULES = {
     ".model.job": ("Job",),
     ".model.policy": ("Policy",),
     ".registry.entries": ("Entry",),
+    ".replay.memory.transient": ("transient",),
     ".runtime": ("Runtime",),
     "crewledger.receipts.codec": ("register_type",),
 }

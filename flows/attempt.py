@@ -158,6 +158,7 @@ class Attempt:
                 scope.check()
                 run.read_only_tools = frozenset(self.registry.entry(job.crew_id).read_only)
                 run.limits.policy = self.registry.entry(job.crew_id).policy
+                run.memory.serve(self.registry.entry(job.crew_id).target)
                 target = self.registry.build(job.crew_id)
                 scope.check()
                 if job.started_at is None:

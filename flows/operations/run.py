@@ -34,7 +34,8 @@ def kick_off(work: Work, target: Any, inputs: dict[str, Any], state_id: str | No
     if isinstance(target, Crew):
         return target.kickoff(inputs)
     settle_state_id(work, target, inputs, state_id or work.scope.run.job.id)
-    result = target.kickoff(inputs)
+    # Given inputs, even none, CrewAI dumps a typed state and validates it again.
+    result = target.kickoff(inputs or None)
     if isinstance(result, HumanFeedbackPending):
         raise Conflict("the Flow paused for its own feedback provider, which a job cannot wait for")
     return result

@@ -6,16 +6,19 @@ import asyncio
 import re
 from collections.abc import Callable
 from concurrent import futures
+from functools import partial
 from typing import Any
 
 from crewledger.flows.replay import outcomes
+from crewledger.flows.replay.contact.facts import contact_of
 from crewledger.flows.replay.contact.reach import look_ahead
 from crewledger.flows.replay.identity import Identity
 from crewledger.flows.replay.journal import Match, Weight
+from crewledger.flows.replay.memory import recording, skipping
+from crewledger.flows.replay.memory.watch import Code, Watch
 from crewledger.flows.replay.prompts import Fingerprint, fingerprint
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.replay.unwinding import Stopped
-from crewledger.flows.replay.writes import Holder, Watch
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts import codec
 from crewledger.receipts.procedure import Procedure
@@ -44,22 +47,49 @@ def inside(scope: Scope, body: Body) -> Procedure[Any]:
     return result
 
 
+def watched(watch: Watch, body: Body) -> Procedure[Any]:
+    watch.stop_at_gaps()
+    watch.enter()
+    return (yield from inside(watch.scope, body))
+
+
+def writes_of(watch: Watch, result: Any = None) -> recording.Writes | None:
+    """End the watch. Work that left the process may not be run again, unless it is declared to change nothing."""
+    record = watch.scope.record
+    assert record
+    is_strict = record.kind == "model" or (record.kind == "effect" and not record.body.get("undeclared"))
+    may_run_again = record.kind == "read" or not (is_strict or contact_of(record) or record.body.get("gated"))
+    if (writes := recording.finish(watch, result, may_run_again=may_run_again)) and record.kind != "step":
+        # Calls replay in the order of their ends, which must be the order in which their writes were seen.
+        record.ended = writes["tick"]
+    return writes
+
+
+def skip(parent: Scope, record: Record, code: Code | None, again: skipping.Again | None = None) -> Procedure[Any]:
+    """Replay finished work: leave memory as it did, and return or raise what it did."""
+    run = parent.run
+    writes = record.key not in run.seen and record.body.get("writes")
+    if code and (yield from skipping.restore(parent, record, code, writes, again)):
+        run.seen.add(record.key)
+    return outcomes.replay(parent, record)
+
+
 def perform(
     scope: Scope,
     record: Record,
     body: Body,
-    holders: tuple[Holder, ...],
+    code: Code | None,
     describe: Callable[[Any], dict[str, Any]] = lambda _: {},
 ) -> Procedure[Any]:
     """Run a call whose record has begun, and sync what it returned or raised before anyone else learns of it."""
     run = scope.run
-    watch = Watch(scope, holders, body)
+    watch = code and Watch(scope, code)
     run.control.enter(scope)
     error: BaseException | None = None
     result = None
     try:
         try:
-            result = yield from inside(scope, body)
+            result = yield from (watched(watch, body) if watch else inside(scope, body))
         except Exception as failure:
             if scope.aborted:
                 raise
@@ -69,7 +99,7 @@ def perform(
                 raise
             error = cancellation
         finally:
-            writes = watch.writes()
+            writes = watch and writes_of(watch, result)
         if record.kind != "memo":
             run.boundary(f"after-{record.kind}", record)
         outcome = outcomes.raised(run, error) if error else outcomes.returned(run, record, result)
@@ -100,21 +130,22 @@ def recorded(
     stem: str = "",
     asked: Fingerprint | None = None,
     resumable: bool = False,
-    holders: tuple[Holder, ...] = (),
+    code: Code | None = None,
 ) -> Procedure[Any]:
     """A callback, or a memo: something of CrewAI's own that would come out differently a second time."""
     run = parent.run
     guard = Weight.NONE if kind == "memo" else Weight.EFFECT
     stem = slug(name) + (f".{asked.loose}" if asked else stem)
+    code = code or (None if kind == "memo" else Code(body, {"function": body}))
     key, record = yield from parent.locate(kind, stem, name, guard=guard, match=asked.match if asked else _any)
     if record and run.journal.replays(record):
-        return outcomes.replay(parent, record, holders)
+        return (yield from skip(parent, record, code, partial(watched, body=body)))
     record = run.begin(key, kind, name, resumable=resumable, exact=asked and asked.exact)
     scope = Scope(run, parent, record)
     scope.unrecorded = kind == "memo"
     if kind != "memo":
         run.boundary(f"before-{kind}", record)
-    return (yield from perform(scope, record, body, () if kind == "memo" else (*parent.holders, *holders)))
+    return (yield from perform(scope, record, body, code))
 
 
 def open_container(

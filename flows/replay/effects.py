@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ from crewledger.flows.replay.contact.facts import UNDECLARED, contact_of, may_ha
 from crewledger.flows.replay.control import TAKEN, Halt, review
 from crewledger.flows.replay.identity import Identity
 from crewledger.flows.replay.journal import Weight
+from crewledger.flows.replay.memory import skipping
+from crewledger.flows.replay.memory.watch import Code, Watch
 from crewledger.flows.replay.reported_failures import ReportedFailure, raise_if_failed
 from crewledger.flows.replay.rounds import Performed
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.replay.writes import Holder, Watch, restore_writes
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue
 from crewledger.receipts.errors import ApprovalRequired, Fenced
@@ -37,8 +39,7 @@ class Call:
     body: calls.Body
     #: The tool object, if this is a tool's call and not a declared function's.
     tool: Any
-    #: What it may write to besides that which the code around it may.
-    holders: tuple[Holder, ...]
+    code: Code
 
     def locate(self, parent: Scope, kind: Kind, guard: Weight) -> Procedure[tuple[str, Record | None]]:
         def stem(payload_hash: str) -> str:
@@ -55,10 +56,18 @@ class Call:
         )
 
     def scope(self, parent: Scope, record: Record) -> Scope:
-        scope = Scope(parent.run, parent, record)
+        return self._enter(Scope(parent.run, parent, record))
+
+    def again(self, watch: Watch) -> Procedure[Any]:
+        self._enter(watch.scope)
+        result = yield from calls.watched(watch, self.body)
+        if watch.scope.kind == "effect":
+            raise_if_failed(watch.scope, result)
+        return result
+
+    def _enter(self, scope: Scope) -> Scope:
         scope.conduct = self.conduct.declared or self.conduct
         scope.subject, scope.entered = self.tool, self.tool is None
-        scope.holders += self.holders
         return scope
 
 
@@ -70,23 +79,28 @@ def tool_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     tool: Any = None,
-    holders: tuple[Holder, ...] = (),
 ) -> Procedure[Any]:
     arguments = Arguments(function, args, kwargs)
     identity = Identity(parent.run.journal, arguments.named, tool if arguments.receiver is None else arguments.receiver)
     body = partial(function, *args, **kwargs)
-    call = Call(name, conduct, arguments, identity, body, tool, holders)
+    call = Call(name, conduct, arguments, identity, body, tool, _code(function, conduct, arguments, tool))
     try:
         return (yield from (_effect if conduct.kind == "effect" else _read)(parent, call))
     except ReportedFailure as failure:
         return failure.result
 
 
+def _code(function: Callable[..., Any], conduct: Conduct, arguments: Arguments, tool: Any) -> Code:
+    roots = {"tool": tool, "self": arguments.receiver, "function": function}
+    given = arguments.named | ({"reconcile": conduct.reconcile} if conduct.reconcile else {})
+    return Code(function, {name: root for name, root in roots.items() if root is not None}, given)
+
+
 def _read(parent: Scope, call: Call) -> Procedure[Any]:
     run = parent.run
     key, earlier = yield from call.locate(parent, "read", Weight.NONE)
     if earlier and run.journal.replays(earlier):
-        return outcomes.replay(parent, earlier, call.holders)
+        return (yield from calls.skip(parent, earlier, call.code, call.again))
     record = run.begin(key, "read", call.name, arguments=call.identity.payload)
     _announce(parent, record, new=earlier is None)
     run.boundary("before-read", record)
@@ -96,7 +110,7 @@ def _read(parent: Scope, call: Call) -> Procedure[Any]:
         call.identity.note_changes()
         return _report(parent, record, outcome)
 
-    return (yield from calls.perform(scope, record, call.body, scope.holders, report))
+    return (yield from calls.perform(scope, record, call.body, call.code, report))
 
 
 def _effect(parent: Scope, call: Call) -> Procedure[Any]:
@@ -108,7 +122,10 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
             raise TypeError(f"operation_id of {call.name!r} must give a string, not {type(business_key).__name__}")
     key, earlier = yield from call.locate(parent, "effect", Weight.EFFECT)
     if earlier and _journal_answers(parent, earlier):
-        return _replay(parent, call, earlier)
+        return (yield from _replay(parent, call, earlier))
+    skipping.require_nothing_missing(
+        parent, call.code, call.name, has_happened=bool(earlier and earlier.body.get("happened"))
+    )
     gated = bool(call.conduct.approval) and (yield from gate.is_gated(parent, call, earlier))
     # The next attempt can only match this effect if it knows the calls around it.
     if run.recorder.holds_records:
@@ -143,6 +160,7 @@ class _Performance:
         self.scope, self.call, self.record, self.operation_id = scope, call, record, operation_id
         self.run = scope.run
         self.watch: Watch | None = None
+        self._writes: list[Any] = []
         self.result: Any = None
         self.error: BaseException | None = None
         #: Whether it raised, and was seen to have changed nothing.
@@ -189,8 +207,7 @@ class _Performance:
             if receipt.recovered:
                 if earlier and "contact" in earlier.body:
                     self.record.body["contact"] = earlier.body["contact"]
-                self.result = self.recover(receipt)
-                restore_writes(scope.holders, None if self.watch else writes)
+                yield from self.recover(receipt, None if self.watch else writes)
             elif receipt.unstorable:
                 run.unstored[self.operation_id] = self.result
         except UnstorableValue as refusal:
@@ -223,7 +240,8 @@ class _Performance:
             raise NotApplied("the job was stopped before the effect began") from stop
         if self.record.body["gated"] and gate.payload_changed(self.call):
             raise NotApplied("the arguments were changed after they were approved")
-        self.watch = self.watch or Watch(self.scope, self.scope.holders, self.call.body)
+        self.watch = self.watch or Watch(self.scope, self.call.code)
+        self.watch.enter()
         with self.run.control.changed:
             self.run.performing.add(self.scope)
         try:
@@ -251,19 +269,31 @@ class _Performance:
 
     def ask(self, reconcile: Callable[..., Any]) -> Procedure[Any]:
         # It may write to the state what the effect did not live to write.
-        self.watch = Watch(self.scope, self.scope.holders)
+        self.watch = Watch(self.scope, self.call.code)
         with self.scope.off_the_record().current():
             result = yield partial(self.call.arguments.pass_to, reconcile)
-        self.run.unstored[self.operation_id] = result
+        self.run.unstored[self.operation_id] = self.result = result
         return result
 
     def writes(self) -> Any:
-        return self.watch and self.watch.writes()
+        if self.watch and not self._writes:
+            self._writes.append(calls.writes_of(self.watch, self.result))
+        return self._writes[0] if self._writes else None
 
-    def recover(self, receipt: Receipt) -> Any:
-        if self.operation_id in self.run.unstored:
-            return self.run.unstored[self.operation_id]
-        return receipt.result
+    def recover(self, receipt: Receipt, writes: Any) -> Procedure[None]:
+        """The effect happened in an earlier try, or in another job."""
+        run, record, parent = self.run, self.record, self.scope.parent
+        assert parent
+        if not receipt.unstorable:
+            record.body["result"] = json.loads(receipt.result_json or "null")
+        yield from skipping.restore(parent, record, self.call.code, writes, self.call.again)
+        record.body.pop("result", None)
+        if held := [run.unstored[key] for key in (self.operation_id, record.key) if key in run.unstored]:
+            self.result = held[0]
+        elif receipt.unstorable:
+            self.result = skipping.missing_result(parent, record, receipt.unstorable, receipt.receipt_id)
+        else:
+            self.result = receipt.result
 
     def fail(self, error: Exception, earlier: Record | None) -> None:
         """Record an error that the caller is to be told of, or stop the job where it must not go on."""
@@ -302,9 +332,9 @@ class _Performance:
 
 def _journal_answers(parent: Scope, record: Record) -> bool:
     run = parent.run
-    if "unstorable" in record.body and record.key not in run.unstored:
+    if "unstorable" in record.body and record.key not in run.unstored and record.ref:
         # Someone may have resolved the receipt with a result.
-        return False
+        return bool(run.ledger.get(record.ref).unstorable)
     if run.journal.replays(record) or not record.finished:
         return record.finished
     if not (record.ref and record.body.get("happened")) or record.body.get("cancelled"):
@@ -314,7 +344,7 @@ def _journal_answers(parent: Scope, record: Record) -> bool:
     return receipt.status == "uncertain" and not receipt.recoverable
 
 
-def _replay(parent: Scope, call: Call, record: Record) -> Any:
+def _replay(parent: Scope, call: Call, record: Record) -> Procedure[Any]:
     changed = record.body.get("happened") and (
         record.status == "raised" or may_have_changed_world(parent.run.journal, record)
     )
@@ -322,7 +352,7 @@ def _replay(parent: Scope, call: Call, record: Record) -> Any:
     _count_in_rounds(parent, call, record.key, operation_id)
     parent.run.raised_effects.pop((call.name, call.identity), None)
     try:
-        return outcomes.replay(parent, record, call.holders)
+        return (yield from calls.skip(parent, record, call.code, call.again))
     except (Exception, asyncio.CancelledError) as error:
         if operation_id and not parent.aborted:
             _hold_in_doubt(parent, call, operation_id, error)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from crewledger.flows.replay.contact.facts import contact_of
+from crewledger.flows.replay.memory import recording
 from crewledger.flows.replay.run import Run
 from crewledger.flows.store.records import SKIPPED, enclosing
 
 
 def reason_to_stay(run: Run) -> str | None:
     """Why the job could not be replayed faithfully from here, in words for its view. None if it could."""
-    return _contact_that_would_repeat(run) or _call_that_would_not_match(run)
+    return _contact_that_would_repeat(run) or _call_that_would_not_match(run) or recording.unfaithful(run.memory)
 
 
 def _contact_that_would_repeat(run: Run) -> str | None:

@@ -18,7 +18,6 @@ class Weight(IntFlag):
 
     NONE = 0
     EFFECT = 1
-    ANY = EFFECT
 
 
 class Match(IntEnum):
@@ -44,7 +43,7 @@ class Journal:
         self.generated: set[str] = set()
         #: By scope: why its calls might not match their records if it were entered again.
         self.unmatchable: dict[str, str] = {}
-        self.clock = max((max(record.began, record.ended or 0) for record in records), default=0)
+        self.clock = max((_last_tick(record) for record in records), default=0)
         for record in records:
             if record.status != "superseded" and record.kind != "note":
                 self.add(record)
@@ -131,6 +130,7 @@ class Journal:
             return
         record = record or Record(self.tick(), receipt.call_key, "effect", receipt.name, 0, receipt.created_at)
         record.learn_from(receipt)
+        self.clock = max(self.clock, _last_tick(record))
         record.body.setdefault("arguments", json.loads(receipt.payload_json or "null"))
         self.add(record)
 
@@ -140,3 +140,8 @@ def _succeeded(record: Record) -> bool:
     return record.status == "returned" and not (
         record.kind == "model" and record.body.get("result", True) in ("", None, [])
     )
+
+
+def _last_tick(record: Record) -> int:
+    writes = record.body.get("writes")
+    return max(record.began, record.ended or 0, writes["tick"] if isinstance(writes, dict) else 0)

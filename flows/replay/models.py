@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from crewledger.flows.replay import calls, outcomes
+from crewledger.flows.replay import calls
 from crewledger.flows.replay.journal import Match, Weight
+from crewledger.flows.replay.memory.watch import Code
 from crewledger.flows.replay.prompts import Fingerprint
 from crewledger.flows.replay.scope import Scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
@@ -101,13 +102,15 @@ def model_call(
     *,
     provider: str,
     agent: dict[str, str],
-    runs_tools: bool = False,
+    functions: dict[str, Any] | None = None,
     live: bool = False,
     on_end: Callable[[ModelCall], dict[str, Any]],
     on_replay: Callable[[Record], None],
 ) -> Procedure[Any]:
     """`on_end` completes the call's usage, and returns whatever else `on_replay` will need from the record."""
     run = parent.run
+    # The provider runs these functions inside the call, so they are skipped along with it.
+    code = Code(None, {}, functions) if functions else None
     asked = prompt.fingerprint
     key, record = yield from parent.locate(
         "model",
@@ -120,7 +123,7 @@ def model_call(
     if record and run.journal.replays(record):
         if key not in run.seen:
             on_replay(record)
-        return outcomes.replay(parent, record)
+        return (yield from calls.skip(parent, record, code))
     if record:
         # It was counted when it was first tried, but its tokens are paid for again.
         run.limits.check_spending(parent, will_spend=True)
@@ -141,7 +144,7 @@ def model_call(
         return {"usage": usage, **extras, **({} if cost == 0 else {"cost": cost})}
 
     try:
-        return (yield from calls.perform(call, record, body, parent.holders if runs_tools else (), conclude))
+        return (yield from calls.perform(call, record, body, code, conclude))
     finally:
         _freeze_if_abandoned(call)
 

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 
 from crewledger.flows.replay.control import review
+from crewledger.flows.replay.memory.skipping import missing_result
 from crewledger.flows.replay.run import Run
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.replay.writes import Holder, restore_writes
-from crewledger.flows.store.records import Record
+from crewledger.flows.store.records import USER_CODE, Record
 from crewledger.receipts import UnstorableValue, codec
 
 _LOST = object()
@@ -51,18 +51,19 @@ def raised(run: Run, error: BaseException) -> dict[str, Any]:
     return {"error": stored}
 
 
-def replay(scope: Scope, record: Record, holders: tuple[Holder, ...] = ()) -> Any:
-    """Return or raise what the call did, after putting back what it wrote."""
+def replay(scope: Scope, record: Record) -> Any:
+    """Return or raise what the call did."""
     run = scope.run
     try:
         if record.key not in run.seen:
             run.recorder.count_replay(record, run.journal.tokens_within(record))
-            restore_writes((*scope.holders, *holders), record.body.get("writes"))
             run.seen.add(record.key)
             for notify in after_replay:
                 notify(scope, record)
         if record.key in run.unstored:
             return run.unstored[record.key]
+        if "unstorable" in record.body and record.kind in USER_CODE:
+            return missing_result(scope, record, record.body["unstorable"])
         if "unstorable" in record.body:
             raise UnstorableValue(record.body["unstorable"])
         if "error" not in record.body:

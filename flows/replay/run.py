@@ -13,9 +13,9 @@ from crewledger.flows.replay.boundary import Boundary, Observer
 from crewledger.flows.replay.control import TAKEN, Control
 from crewledger.flows.replay.journal import Journal
 from crewledger.flows.replay.limits import Limits
+from crewledger.flows.replay.memory.watch import Memory
 from crewledger.flows.replay.recorder import Recorder
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.replay.writes import Holder
 from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
 from crewledger.receipts import Ledger, StoreError
 from crewledger.receipts.errors import Fenced
@@ -55,11 +55,7 @@ class Run:
         #: Keys whose records this attempt has written or replayed, and the outcomes among them with no stored form.
         self.seen: set[str] = set()
         self.unstored: dict[str, Any] = {}
-        #: The holders of the fields of tools and the like, by the labels and identities of those.
-        self.field_holders: dict[tuple[tuple[str, int], ...], Holder] = {}
-        #: Those objects and what is in their fields, by identity; and the ones that another job has held meanwhile.
-        self.held: dict[int, Any] = {}
-        self.shared: set[int] = set()
+        self.memory = Memory()
         self._earlier_failures = frozenset(journal.retries)
         #: Operation ids of this job's effects that raised, by name and identity.
         self.raised_effects: dict[tuple[str, object], str] = {}
@@ -82,6 +78,7 @@ class Run:
                 self.ran_to_end = self.control.halt is None
             finally:
                 live_runs.discard(self)
+                self.memory.close()
 
     def boundary(self, point: str, record: Record | None = None, **details: Any) -> None:
         if self._observer:
@@ -165,11 +162,3 @@ def label(name: str) -> str:
 def gated_in_some_run(*names: str) -> bool:
     """A call on a thread that no run knows may be any run's."""
     return any(run.limits.policy.gates(*names) for run in [*live_runs, *parents_runs])
-
-
-def note_held(run: Run, objects: list[Any]) -> None:
-    run.held.update(held := {id(each): each for each in objects})
-    for other in list(live_runs):
-        if other.job.id != run.job.id:
-            other.shared.update(both := [identity for identity in held if identity in other.held])
-            run.shared.update(both)

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from crewledger.flows.replay.rounds import Round
     from crewledger.flows.replay.run import Run
     from crewledger.flows.replay.steps import Steps
-    from crewledger.flows.replay.writes import Holder
 
 POLL = 0.005
 
@@ -60,7 +59,8 @@ class Scope:
         #: Inside memory and `reconcile`, calls are made afresh and have no records.
         self.unrecorded: bool = parent.unrecorded if parent else False
         self.operation_id: str | None = parent.operation_id if parent else None
-        self.holders: tuple[Holder, ...] = parent.holders if parent else ()
+        #: Inside finished work that is run again to make a value that was lost. It may do nothing new.
+        self.is_rerun: bool = parent.is_rerun if parent else False
         #: What events say about the task in progress.
         self.task: dict[str, Any] = parent.task if parent else {}
         self.turns: Turns = parent.turns if parent and self.kind != "item" else Turns(run)

@@ -1,7 +1,7 @@
 """The steps of one Flow. All of this runs on that Flow's event loop.
 
-Steps that overlap share the state, so they are recorded together once none is in flight. Replay hands results back in
-the order in which they first came, because that order picks the winner of an `or_` and the Flow's last result.
+Replay hands results back in the order in which they first came, because that order picks the winner of an `or_` and
+the Flow's last result. A step that has yet to finish starts once all the finished ones have been replayed.
 """
 
 from __future__ import annotations
@@ -10,22 +10,21 @@ import asyncio
 import contextvars
 import inspect
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from crewledger.flows.replay import calls, links, outcomes, patches
+from crewledger.flows.replay import calls, outcomes
 from crewledger.flows.replay.control import review
 from crewledger.flows.replay.journal import Weight
+from crewledger.flows.replay.memory import format1, opening, skipping
+from crewledger.flows.replay.memory.watch import Code, Watch
 from crewledger.flows.replay.scope import POLL, Scope
-from crewledger.flows.replay.writes import Holder, Snapshot, Watch
 from crewledger.flows.store.records import Record
-from crewledger.receipts import UnstorableValue, codec
-from crewledger.receipts.procedure import drive_async
-
-#: The parts of a step's record that change the Flow's values, in the order in which they are put back.
-_CHANGES = ("parted", "patch", "joined")
+from crewledger.receipts import UnstorableValue
+from crewledger.receipts.procedure import Procedure, drive_async
 
 
 @dataclass(eq=False)
@@ -33,37 +32,33 @@ class _Step:
     scope: Scope
     record: Record
     watch: Watch
-    outcome: dict[str, Any] = field(default_factory=dict)
-    #: Whether the Flow stopped waiting for it, as it does for the loser of a race.
-    cancelled: bool = False
     #: Whether the Flow goes on after its error, as it does in a race.
-    may_fail: bool = False
+    may_fail: bool
+    outcome: dict[str, Any] = field(default_factory=dict)
     result: Any = None
-
-    @property
-    def settled(self) -> bool:
-        return not self.scope.aborted and (self.may_fail or "error" not in self.record.body)
+    #: The thread's work, if it is a plain function.
+    threaded: asyncio.Future[Any] | None = None
 
 
 class Steps:
-    def __init__(self, scope: Scope, record: Record, holder: Holder, tools: tuple[Holder, ...]) -> None:
-        self._scope, self._record, self._holder = scope, record, holder
-        self._run = scope.run
-        self._outer_holders = (*scope.holders, *tools)
-        scope.holders = (*scope.holders, holder)
+    def __init__(self, scope: Scope, record: Record) -> None:
+        self._scope, self._record, self._flow, self._run = scope, record, scope.subject, scope.run
         earlier = [step for step in self._run.journal.children[scope.key].values() if step.kind == "step"]
         earlier.sort(key=lambda step: step.ended or 0, reverse=True)
         #: Steps that ended in an earlier attempt and have not been handed back yet; the next is last.
         self._turns = [step for step in earlier if step.ended and not step.body.get("cancelled")]
-        self._patches = [step for step in earlier if step.finished and step.body.keys() & set(_CHANGES)]
+        #: Finished steps whose writes are put back though their results are not asked for: the losers of races.
+        self._losers = [step for step in earlier if step.finished and step.body.get("cancelled") and step.format > 1]
+        self._format_1 = [step for step in earlier if step.finished and step.body.keys() & set(format1.STEP_PARTS)]
         self._opened = False
-        self._base: Snapshot | None = None
-        self._links: links.Links = {}
-        self._unrecorded: list[_Step] = []
+        self._running: set[_Step] = set()
+        #: Steps that failed or were cut off. They count as finished only if the Flow goes on to return.
+        self._unsettled: list[_Step] = []
 
     async def take(
         self,
         name: str,
+        function: Callable[..., Any],
         method: Callable[..., Any],
         deliver: Callable[[Callable[..., Awaitable[Any]]], Awaitable[Any]],
         *,
@@ -71,18 +66,25 @@ class Steps:
         save_at_once: bool,
         may_fail: bool,
     ) -> Any:
-        """Run or replay a step. `deliver` is CrewAI's own handling of a step, given the method to call."""
+        """Run or replay a step.
+
+        `method` is the user's `function`, perhaps in a wrapper of CrewAI's. `deliver` is CrewAI's own handling of a
+        step, given the method to call.
+        """
         taken: list[Record] = []
 
         async def step(*args: Any, **kwargs: Any) -> Any:
             self._open()
-            key, record = await drive_async(self._scope.locate("step", calls.slug(name), name, guard=Weight.ANY))
+            key, record = await drive_async(self._scope.locate("step", calls.slug(name), name, guard=Weight.EFFECT))
             taken.extend(filter(None, [record]))
+            code = Code(function, {"flow": self._flow}, {**dict(enumerate(args)), **kwargs})
+            body = partial(method, *args, **kwargs)
             if record and record.finished:
-                return await self._replay(record)
-            begun = self._begin(key, name, record, resumable)
-            begun.may_fail = may_fail
-            result = await self._perform(begun, partial(method, *args, **kwargs), method, record)
+                return await self._replay(record, code, body)
+            if record not in self._turns:
+                await self._await_turn(None)
+            await self._restore_up_to(None)
+            result = await self._perform(self._begin(key, name, record, code, resumable, may_fail), body, record)
             if save_at_once:
                 self._run.save(self._scope)
             return result
@@ -91,58 +93,55 @@ class Steps:
             return await deliver(step)
         except Exception:
             # An error ends the Flow and cancels its other steps; a stop lets them reach their records first.
-            while self._run.control.halt and self._holder.steps:
+            while self._run.control.halt and self._running:
                 await asyncio.sleep(POLL)
             raise
         finally:
             for record in taken:
                 self._pass_turn(record)
 
-    def close(self) -> None:
-        """The Flow has returned, so any error among its steps was one that it meant to ignore."""
-        if self._scope.aborted:
-            return
-        self._restore_up_to(None)
-        if self._unrecorded and not self._holder.steps:
-            self._commit(self._unrecorded)
+    async def run(self, kickoff: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            result = await kickoff()
+            if not self._scope.aborted:
+                await self._restore_up_to(None)
+                # The Flow has returned, so any error among its steps was one that it meant to ignore.
+                for step in self._unsettled:
+                    self._commit(step)
+            return result
+        finally:
+            for step in self._unsettled:
+                step.watch.close()
 
     def _open(self) -> None:
-        """Start from the state that the first attempt did, whatever default factories or `@persist` give now."""
         if self._opened:
             return
         self._opened = True
-        opening = self._baseline()
-        if "opening" not in self._record.body:
+        if "opening" in self._record.body:
+            with self._restoring(self._record):
+                opening.restore(self._flow.state, self._record.body["opening"])
+        else:
             with self._run.lock:
-                self._record.body["opening"] = patches.unwatched(opening.tree["state"])
+                self._record.body["opening"] = opening.encode(self._flow.state)
                 self._run.recorder.put(self._record)
-            return
-        patch = patches.diff(opening.tree["state"], self._record.body["opening"], ["state"])
-        # What could not be stored stays as this attempt built it.
-        self._apply(self._record, [op for op in patch if '{"$":"opaque"' not in codec.dumps(op)])
 
-    def _baseline(self) -> Snapshot:
-        """What the changes of the next steps are measured from."""
-        if self._base is None:
-            self._base, self._links = self._holder.snapshot(), links.find(self._holder.values)[0]
-        return self._base
-
-    async def _replay(self, record: Record) -> Any:
+    async def _replay(self, record: Record, code: Code, body: partial[Any]) -> Any:
         if record.body.get("cancelled"):
-            await self._await_cancellation(record)
+            await drive_async(self._scope.wait_until(lambda: False))
+            self._drift(f"step {record.name!r} lost a race in an earlier attempt, but the Flow now waits for it")
         await self._await_turn(record)
-        self._restore_up_to(record.body["group"])
+        await self._restore_up_to(record.body.get("group") or record.ended)
         if path := record.body.get("held_at"):
             # It returned a part of the state, which its listeners may go on to change.
-            self._run.unstored[record.key] = self._holder.at(path)
-        outer = Scope(self._run, self._scope)
-        outer.holders = self._outer_holders
-        return outcomes.replay(outer, record)
+            self._run.unstored[record.key] = format1.at(self._flow, path)
 
-    def _begin(self, key: str, name: str, earlier: Record | None, resumable: bool) -> _Step:
+        def again(watch: Watch) -> Procedure[Any]:
+            return _execute(_Step(watch.scope, record, watch, may_fail=False), body)
+
+        return await drive_async(calls.skip(self._scope, record, code, again))
+
+    def _begin(self, key: str, name: str, earlier: Record | None, code: Code, resumable: bool, may_fail: bool) -> _Step:
         run = self._run
-        self._restore_up_to(None)
-        self._baseline()
         with run.lock:
             record = run.begin(key, "step", name, resumable=resumable)
             if earlier and earlier in self._turns:
@@ -154,36 +153,23 @@ class Steps:
         run.save_ended_contact(scope)
         run.boundary("after-save", record)
         run.boundary("before-step", record)
-        with self._holder.lock:
-            self._holder.touch(scope)
-            self._holder.steps.add(scope)
+        self._running.add(step := _Step(scope, record, Watch(scope, code), may_fail))
         run.control.enter(scope)
-        return _Step(scope, record, Watch(scope, self._outer_holders))
+        return step
 
-    async def _perform(self, step: _Step, body: calls.Body, method: Callable[..., Any], earlier: Record | None) -> Any:
-        threaded: list[asyncio.Future[Any]] = []
-
-        async def call() -> Any:
-            if asyncio.iscoroutinefunction(method):
-                return await body()
-            start = partial(asyncio.get_running_loop().run_in_executor, None, contextvars.copy_context().run, body)
-            # Outside the step's scope, or its own thread would count as one that the step has handed work to.
-            threaded.append(contextvars.Context().run(start))
-            result = await asyncio.shield(threaded[0])
-            return await result if inspect.iscoroutine(result) else result
-
+    async def _perform(self, step: _Step, body: partial[Any], earlier: Record | None) -> Any:
         try:
-            result = await drive_async(calls.inside(step.scope, call))
+            step.result = await drive_async(_execute(step, body))
             self._run.boundary("after-step", step.record)
-            step.result, step.outcome = result, outcomes.returned(self._run, step.record, result)
+            step.outcome = outcomes.returned(self._run, step.record, step.result)
             self._run.control.leave(step.scope)
             await self._await_turn(earlier)
         except asyncio.CancelledError:
-            step.outcome, step.cancelled = {"cancelled": True}, True
-            if threaded and not threaded[0].done():
+            step.outcome = {"cancelled": True}
+            if step.threaded and not step.threaded.done():
                 # Its thread goes on, and may yet write to the state.
                 self._run.control.waiter.lose_step(step.scope)
-                threaded[0].add_done_callback(lambda work: self._end(step, work.exception()))
+                step.threaded.add_done_callback(lambda work: self._end(step, work.exception() and None))
             else:
                 self._end(step, None)
             raise
@@ -191,72 +177,55 @@ class Steps:
             self._end(step, error)
             raise
         self._end(step, None)
-        return result
+        return step.result
 
     def _end(self, step: _Step, error: BaseException | None) -> None:
         run, record = self._run, step.record
-        with self._holder.lock:
-            self._holder.touch(step.scope)
-            self._holder.steps.discard(step.scope)
-        step.outcome["writes"] = step.watch.writes()
+        self._running.discard(step)
         with run.lock:
-            if error and not step.cancelled and not step.scope.aborted:
-                record.body |= outcomes.raised(run, error)
+            if error and not step.scope.aborted:
+                step.outcome = outcomes.raised(run, error)
+                record.body |= step.outcome
                 run.recorder.emit("step_failed", {"step": record.name})
-            elif not step.scope.aborted:
-                record.ended = record.ended or run.journal.tick()
-                record.body |= {"cancelled": True} if step.cancelled else {}
             record.finished_at = time.time()
             run.recorder.put(record)
-        self._unrecorded.append(step)
-        if not self._holder.steps:
-            clean = [step for step in self._unrecorded if step.settled]
-            self._commit(self._unrecorded if clean == self._unrecorded else [s for s in clean if not s.cancelled])
+        # A step that is cancelled because another has failed must run again when the job is resumed.
+        is_cut_off = "cancelled" in step.outcome and (self._unsettled or run.control.halt)
+        if step.scope.aborted or is_cut_off or (error and not step.may_fail):
+            self._unsettled.append(step)
+        else:
+            self._commit(step)
         run.control.leave(step.scope)
 
-    def _commit(self, group: list[_Step]) -> None:
-        if not group or self._base is None:
-            return
-        now = self._holder.snapshot()
-        patch = self._base.changes_to(now)
-        if patch and group != self._unrecorded:
-            # Some of these changes may be those of a step that will run again.
-            return
-        results = [step.result for step in group]
-        same_links = self._base.has_the_shape_of(now, patch) and not any(map(links.is_changeable, map(type, results)))
-        self._base = now
-        self._unrecorded = [step for step in self._unrecorded if step not in group]
+    def _commit(self, step: _Step) -> None:
         run = self._run
-        run.boundary("before-save", group[-1].record)
-        left = {"patch": patch} if patch else {}
-        places: list[links.Place | None] = [None] * len(group)
-        if not same_links:
-            linked, places = links.find(self._holder.values, results)
-            left |= links.changes(self._links, patch, linked)
-            self._links = linked
-        with run.lock:
-            tick = run.journal.tick()
-            for step, place in zip(group, places, strict=True):
-                shared: dict[str, Any] = {"group": tick, **(left if step is group[-1] else {})}
-                if place:
-                    shared["held_at"] = list(place)
-                failure = {"error": step.record.body["error"]} if "error" in step.record.body else {}
-                run.finish(step.record, step.outcome | shared | failure)
-                if not failure and not step.cancelled:
+        if step.scope.aborted:
+            return
+        run.boundary("before-save", step.record)
+        with run.memory.lock:
+            writes = calls.writes_of(step.watch, step.result)
+            with run.lock:
+                run.finish(step.record, step.outcome | {"writes": writes})
+                if "error" not in step.outcome and "cancelled" not in step.outcome:
                     run.recorder.emit("step_completed", {"step": step.record.name})
-        run.control.exposed.difference_update(step.scope for step in group)
+        run.control.exposed.discard(step.scope)
 
-    def _restore_up_to(self, group: int | None) -> None:
-        while self._patches and (group is None or self._patches[-1].body["group"] <= group):
-            record = self._patches.pop()
-            self._apply(record, [op for name in _CHANGES for op in record.body.get(name, ())])
+    async def _restore_up_to(self, tick: int | None) -> None:
+        """Put back the writes that come with no result, of steps that ended by then."""
+        while self._format_1 and (tick is None or self._format_1[-1].body["group"] <= tick):
+            with self._restoring(record := self._format_1.pop()):
+                format1.apply([op for name in format1.STEP_PARTS for op in record.body.get(name, ())], self._flow)
+        while self._losers and (tick is None or (self._losers[-1].ended or 0) <= tick):
+            record = self._losers.pop()
+            code = Code(None, {"flow": self._flow})
+            await drive_async(skipping.restore(self._scope, record, code, record.body.get("writes"), None))
 
-    def _apply(self, record: Record, patch: patches.Patch) -> None:
+    @contextmanager
+    def _restoring(self, record: Record) -> Iterator[None]:
         try:
-            patches.apply(patch, self._holder.values)
+            yield
         except UnstorableValue as refusal:
             outcomes.stop_for_value(self._scope, record, refusal)
-        self._base = None
 
     async def _await_turn(self, record: Record | None) -> None:
         while self._turns and self._turns[-1] is not record:
@@ -264,10 +233,6 @@ class Steps:
                 if (due := self._turns[-1]).finished:
                     self._drift(f"step {due.name!r} finished in an earlier attempt, but the Flow no longer reaches it")
                 self._pass_turn(due)
-
-    async def _await_cancellation(self, record: Record) -> None:
-        await drive_async(self._scope.wait_until(lambda: False))
-        self._drift(f"step {record.name!r} lost a race in an earlier attempt, but the Flow now waits for it")
 
     def _pass_turn(self, record: Record) -> None:
         if self._turns and self._turns[-1] is record:
@@ -278,3 +243,25 @@ class Steps:
 
     def _drift(self, what: str) -> None:
         self._scope.abort(review("ReplayDrift", f"{what}; undo the change and resume, or fork from before it"))
+
+
+def _execute(step: _Step, body: partial[Any]) -> Procedure[Any]:
+    """A plain function gets a thread, as it does in CrewAI."""
+    watch = step.watch
+
+    def on_thread() -> Any:
+        watch.enter()
+        return body()
+
+    async def call() -> Any:
+        if asyncio.iscoroutinefunction(body.func):
+            watch.enter()
+            return await body()
+        start = partial(asyncio.get_running_loop().run_in_executor, None, contextvars.copy_context().run, on_thread)
+        # Outside the step's scope, or its own thread would count as one that the step has handed work to.
+        step.threaded = contextvars.Context().run(start)
+        result = await asyncio.shield(step.threaded)
+        return await result if inspect.iscoroutine(result) else result
+
+    watch.stop_at_gaps()
+    return (yield from calls.inside(step.scope, call))

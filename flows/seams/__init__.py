@@ -38,6 +38,7 @@ SEAMS = (
     "crew_hooks",
     "callbacks",
     "flow_steps",
+    "live_objects",
     "task_feedback",
     "flow_feedback",
     "first_task",

@@ -14,9 +14,8 @@ from crewai.tasks.conditional_task import ConditionalTask
 
 from crewledger.flows.replay import calls
 from crewledger.flows.replay.conduct import conduct_of
+from crewledger.flows.replay.memory.watch import Code
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.replay.writes import Holder
-from crewledger.flows.seams import held_objects
 from crewledger.flows.seams.patching import instead, wrapped
 from crewledger.receipts.procedure import Procedure
 
@@ -43,17 +42,17 @@ class _Recorded:
 
     def __init__(self, callback: Callable[..., Any]) -> None:
         functools.update_wrapper(self, callback, updated=())
-        self._callback = callback
+        self.crewledger_callback = callback
         self._call = wrapped(callback, _record)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        return bool(self._callback == (other._callback if isinstance(other, _Recorded) else other))
+        return bool(self.crewledger_callback == (other.crewledger_callback if isinstance(other, _Recorded) else other))
 
     def __hash__(self) -> int:
-        return hash(self._callback)
+        return hash(self.crewledger_callback)
 
 
 def _recorded(callback: Any) -> Any:
@@ -83,16 +82,14 @@ def _wrap_guardrail(_: Scope, original: Callable[..., Any], /, *, guardrail: Any
 
 def _record(scope: Scope, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     function, owner = _unbound(callback)
-    # A callback may answer by changing its argument, and a @CrewBase method by setting attributes.
-    holders = [Holder({"argument": args[0]})] if args else []
-    holders += [Holder(vars(owner), owner)] if getattr(owner, "is_crew_class", False) else []
+    roots = {"self": function if owner is None and not inspect.isroutine(function) else owner, "function": function}
     return calls.recorded(
         scope,
         "callback",
         getattr(function, "__name__", type(function).__name__),
         functools.partial(callback, *args, **kwargs),
         resumable=bool(conduct_of(function) or conduct_of(owner)),
-        holders=(*holders, *held_objects.of_callback(scope, owner, function)),
+        code=Code(function, {name: root for name, root in roots.items() if root is not None}, dict(enumerate(args))),
     )
 
 

@@ -80,7 +80,7 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
             ask_async if inspect.iscoroutinefunction(original) else ask,
             provider=model_usage.provider_of(llm),
             agent={"agent_role": label(agent.role), "agent_id": str(agent.id)} if agent else {},
-            runs_tools=bool(functions),
+            functions=given.get("available_functions"),
             live=scope.run.job.stream and gives_text and not streams and _may_stream(llm),
             on_end=listener.meter.conclude,
             on_replay=partial(_as_if_asked, llm, given, streams),

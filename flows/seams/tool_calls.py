@@ -26,7 +26,6 @@ from crewledger.flows.replay.effects import tool_call
 from crewledger.flows.replay.prompts import fingerprint
 from crewledger.flows.replay.run import gated_in_some_run
 from crewledger.flows.replay.scope import Scope
-from crewledger.flows.seams import held_objects
 from crewledger.flows.seams.mcp_calls import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.flows.seams.reading_tools import only_reads
@@ -101,15 +100,13 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
         raise errors[id(tool)]
     _require_allowed(scope, tool)
     conduct = _conduct(scope, tool, function)
-    fields = held_objects.of_tool(scope, tool, function)
     try:
         if conduct.kind != "resumable":
-            return (yield from tool_call(scope, shown_name(tool), conduct, function, args, kwargs, tool, fields))
+            return (yield from tool_call(scope, shown_name(tool), conduct, function, args, kwargs, tool))
         asked = fingerprint([repr(args), repr(sorted(kwargs.items()))])
         stem = f"{calls.slug(tool.name)}.{asked.loose}"
         inner, record, _ = yield from calls.open_container(scope, "delegation", tool.name, stem, asked)
         inner.subject = tool
-        inner.holders += fields
         return (yield from calls.enter_container(inner, record, partial(function, *args, **kwargs)))
     except McpToolError as error:
         return as_failure(tool, error)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -10,10 +9,10 @@ from pydantic import BaseModel
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.job import moment
-from crewledger.flows.replay import patches
 from crewledger.flows.replay.contact.facts import contact_of, needs_remedy, remedy
+from crewledger.flows.replay.memory import display
 from crewledger.flows.store.records import Record, enclosing
-from crewledger.receipts import Receipt, UnstorableValue, codec
+from crewledger.receipts import Receipt, codec
 from crewledger.receipts.receipt import Status
 
 
@@ -117,12 +116,8 @@ def flow_state(records: list[Record]) -> Any:
     flow = next((record for record in records if not record.scope and "opening" in record.body), None)
     if flow is None:
         return None
-    values = {"state": codec.plain(flow.body["opening"])}
-    steps = [record for record in records if record.scope == flow.key and record.finished and "patch" in record.body]
-    for step in sorted(steps, key=lambda step: step.body["group"]):
-        with suppress(UnstorableValue):
-            patches.apply([op for op in step.body["patch"] if op[1][0] == "state"], values, codec.plain)
-    return gateway_json.coerce(values["state"])
+    steps = [record for record in records if record.scope == flow.key and record.kind == "step" and record.finished]
+    return gateway_json.coerce(display.state_after(flow, steps))
 
 
 def receipt_view(receipt: Receipt) -> ReceiptView:

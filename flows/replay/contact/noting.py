@@ -9,6 +9,7 @@ from contextlib import suppress
 from crewledger.flows.replay import unwinding
 from crewledger.flows.replay.contact import callers
 from crewledger.flows.replay.contact.facts import Contact, contact_of
+from crewledger.flows.replay.control import review
 from crewledger.flows.replay.run import label, live_runs
 from crewledger.flows.replay.scope import Scope, current_scope
 from crewledger.flows.store.records import USER_CODE
@@ -55,6 +56,9 @@ def note(contact: Contact, scope: Scope | None = None, *, declared: bool = False
         if scope.aborted and halt and halt.kind == "parked":
             # This is a `finally` block or the like, of code that will be entered again.
             scope.abort(halt)
+        if owner.is_rerun and owner.kind != "read":
+            message = f"{owner.place()} was run again to make a lost value, and now asks for more ({contact})"
+            scope.abort(review("ReplayDrift", f"{message}; fork from before it"))
         if owner.kind not in ("effect", "read") and owner not in scope.run.in_contact:
             scope.check()
         try:

@@ -277,7 +277,6 @@ def test_a_chained_conversation_goes_on_after_a_kill(server, lab, name):
     assert [body.get("previous_response_id") for body in server.asked(url)] == [None, "resp+"]
 
 
-@pytest.mark.xfail(strict=True, reason="a skipped step does not put back what its models kept")
 @on(["responses", "azure-responses"])
 def test_a_chained_conversation_outlives_a_skipped_step(server, lab, name):
     @resumable

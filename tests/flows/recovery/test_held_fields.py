@@ -13,7 +13,7 @@ from crewai.tools import BaseTool, tool
 from pydantic import PrivateAttr
 
 from crewledger.flows import Runtime, read_only, resumable
-from crewledger.flows.testing import ScriptedModel, call
+from crewledger.flows.testing import ScriptedModel, call, happened
 from support.lab import answer, first_time, stop
 from support.shapes.parts import clerk, crew_of, one_step, pays, send, task
 
@@ -131,15 +131,25 @@ def test_a_skipped_callback_leaves_its_object_and_the_tasks_and_agents_that_it_s
     assert answer(lab.recover()) == "first first+Hurried"
 
 
-def test_a_skipped_callback_that_gave_an_agent_another_model_is_named(lab):
+def with_another_model(also):
     def target():
         crew = crew_of(agent := clerk("old"))
-        crew.before_kickoff_callbacks = [lambda inputs: setattr(agent, "llm", ScriptedModel("new")) or inputs]
+        crew.before_kickoff_callbacks = [lambda inputs: also() or setattr(agent, "llm", ScriptedModel("new")) or inputs]
         return crew
 
-    lab.start(target, kill="before-model")
+    return target
 
-    assert "a value in the field agent.llm that cannot be stored" in stop(lab.recover())
+
+def test_a_callback_that_gave_an_agent_another_model_is_run_again(lab):
+    lab.start(with_another_model(lambda: None), kill="before-model")
+
+    assert answer(lab.recover()) == "new"
+
+
+def test_one_that_also_had_contact_is_named(lab):
+    lab.start(with_another_model(lambda: happened("asked which")), kill="before-model")
+
+    assert "it left agent.llm, which holds a ScriptedModel" in stop(lab.recover())
 
 
 def test_calls_that_ran_side_by_side_each_leave_their_part(lab):
@@ -199,6 +209,7 @@ class Lazy(BaseTool):
         if not self._ready:
             self._made, self._ready = self.make(), True
         self.calls += 1
+        happened(name)
         return f"{self.calls} {type(self._made).__name__}"
 
 
@@ -213,7 +224,7 @@ def test_any_other_value_that_cannot_be_stored_is_named_and_a_resume_goes_on_wit
     pages = lambda: (page for page in range(9))  # noqa: E731
     lab.start(lambda: crew_of(clerk(pays("a", "b"), Lazy(make=pages))), kill="after-receipt")
 
-    assert stop(lab.recover()).startswith("UnstorableValue: skipped work left a value in the field Lazy._made")
+    assert stop(lab.recover()).startswith("UnstorableValue: effect 'pay' cannot be replayed: it left Lazy._made")
     assert answer(lab.resume()) == "1 generator, 2 generator"
     assert lab.facts("left") == ["pay(name='a')", "pay(name='b')"]
 

@@ -12,6 +12,7 @@ import pytest
 from crewai.tools import BaseTool, tool
 
 from crewledger.flows import Runtime
+from crewledger.flows.testing import happened
 from crewledger.receipts import codec
 from support.lab import answer, stop
 from support.shapes.parts import clerk, crew_of, one_step, pay, pays
@@ -28,6 +29,7 @@ class Kit(BaseTool):
     _expires_at: int = 0
 
     def _run(self, name: str) -> str:
+        happened(name)
         return str(self.body(self, name))
 
 
@@ -109,7 +111,7 @@ def test_credentials_that_a_tool_fetched_are_not_stored_and_are_fetched_again(la
 def test_data_that_has_a_credential_in_it_is_named_and_not_stored(lab):
     job = killed_before_the_third_call(lab, lambda kit, name: kit.data.append({"user": name, "password": "hush"}), list)
 
-    assert "the field Kit.data" in stop(job)
+    assert "it left Kit.data," in stop(job)
     assert b"hush" not in stored(lab.folder / "state")
 
 

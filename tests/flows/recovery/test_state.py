@@ -1,6 +1,7 @@
 """What skipped work leaves behind, and work that ran side by side."""
 
 import asyncio
+import inspect
 import json
 import threading
 from collections import namedtuple
@@ -27,35 +28,46 @@ def test_a_job_really_goes_on_under_another_hash_seed(lab):
     assert len(set(lab.happened)) == 2
 
 
-@resumable
 class Unstorable(Flow):
     @start()
     def first(self):
-        lock = threading.Lock()
+        if self.state["contact"]:
+            happened("opened")
+        pages = (page for page in "ab")
         match self.state["place"]:
             case "state":
-                self.state["lock"] = lock
+                self.state["pages"] = pages
             case "attribute":
-                self.lock = lock
+                self.pages = pages
             case "result":
-                return {"lock": lock}
+                return {"pages": pages}
         return None
 
     @listen(first)
-    def second(self):
-        return send("a")
+    def second(self, result):
+        send("ready")
+        return send(next(self.state.get("pages") or getattr(self, "pages", None) or result["pages"]))
 
 
-@pytest.mark.parametrize(
-    ("place", "named"), [("state", "state.lock"), ("attribute", ": lock"), ("result", "result.lock")]
-)
+PLACES = [("state", "state.pages"), ("attribute", "flow.pages"), ("result", "its result.pages")]
+
+
+@pytest.mark.parametrize("place", dict(PLACES))
+def test_a_step_that_lost_a_value_and_had_no_contact_is_run_again(lab, place):
+    lab.start(Unstorable, {"place": place, "contact": False}, kill="after-receipt")
+
+    assert answer(lab.recover()) == "sent a"
+    assert lab.facts("left") == ["send(name='ready')", "send(name='a')"]
+
+
+@pytest.mark.parametrize(("place", "named"), PLACES)
 def test_a_value_that_cannot_be_stored_fails_no_live_run_and_is_named_on_resume(lab, place, named):
-    lab.start(Unstorable, {"place": place}, kill="before-settle")
-    reason = stop(lab.recover())
+    lab.start(Unstorable, {"place": place, "contact": True}, kill="after-receipt")
 
-    assert reason.startswith("UnstorableValue: step 'first' cannot be replayed")
-    assert named in reason
-    assert lab.facts("left") == ["send(name='a')"]
+    assert stop(lab.recover()).startswith(f"UnstorableValue: step 'first' cannot be replayed: it left {named},")
+    assert (lab.happened, lab.facts("left")) == (["opened"], ["send(name='ready')"])
+    assert answer(lab.resume()) == "sent a"
+    assert (lab.happened, lab.facts("left")) == (["opened"] * 2, ["send(name='ready')", "send(name='a')"])
 
 
 def test_an_effect_whose_result_was_not_stored_can_be_given_one(lab):
@@ -160,13 +172,10 @@ class Overlapping(Flow[Books]):
         return self.state.passes
 
 
-def test_steps_that_overlap_count_as_interrupted_together(lab):
+def test_a_step_that_wrote_the_same_field_as_an_unfinished_one_is_run_again_with_it(lab):
     lab.start(Overlapping, kill="after-receipt")
-    reason = stop(lab.recover())
 
-    assert "step 'quick'" in reason
-    assert "step 'slow'" in reason
-    assert answer(lab.resume()) == "2"
+    assert answer(lab.recover()) == "2"
 
 
 class Fallback(Flow):
@@ -245,8 +254,9 @@ class SlowToRecord(namedtuple("SlowToRecord", "")):
     noted, may_go_on = threading.Event(), threading.Event()
 
     def _asdict(self):
-        self.noted.set()
-        self.may_go_on.wait()
+        if any(frame.function == "returned" for frame in inspect.stack(0)):
+            self.noted.set()
+            self.may_go_on.wait()
         return {}
 
 

@@ -1,0 +1,98 @@
+"""Which code is the user's, and which names it mentions."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FRAMEWORK = frozenset({"crewai", "crewai_core", "crewai_tools", "crewledger", "builtins", "functools"})
+#: The packages that jobs come from. They are the user's even where they are installed like a library.
+_projects = {"__main__"}
+
+
+class Names(NamedTuple):
+    """What a function mentions, including the functions defined inside it."""
+
+    mentioned: frozenset[str]
+    #: The variables outside the function, and the attributes, that it assigns.
+    assigned: frozenset[str]
+    assigned_globals: frozenset[str]
+    #: Each import as its module, and how many packages up it starts.
+    imports: tuple[tuple[str, int], ...]
+
+
+def add_project(target: Any) -> bool:
+    """Count the package that a registry entry comes from as the user's. Returns whether that is news."""
+    defined = target if isinstance(target, type | FunctionType) else type(target)
+    package = str(defined.__module__).partition(".")[0]
+    if package in _projects or package in _FRAMEWORK:
+        return False
+    _projects.add(package)
+    return True
+
+
+def is_users_module(module: str, file: str | None = None) -> bool:
+    package = module.partition(".")[0]
+    if package in _projects or package in _FRAMEWORK:
+        return package in _projects
+    if package in sys.builtin_module_names:
+        return False
+    file = file or getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return file is None or not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, "<frozen")))
+
+
+def is_users_function(function: FunctionType) -> bool:
+    # `functools.wraps` copies `__module__`, so that would pass a library's wrapper off as the user's.
+    return is_users_module(str(function.__globals__.get("__name__")), function.__code__.co_filename)
+
+
+def module_name(namespace: dict[str, Any]) -> str:
+    """The same for a script that is run and for one that is imported."""
+    name = str(namespace.get("__name__"))
+    if name not in ("__main__", "__mp_main__"):
+        return name
+    return str(getattr(namespace.get("__spec__"), "name", None) or Path(namespace.get("__file__") or name).stem)
+
+
+def code_of(function: Any) -> CodeType | None:
+    """The code of the function behind any decorators, methods and partials."""
+    for _ in range(20):
+        function = function.__func__ if type(function) is MethodType else function
+        inner = function.func if type(function) is partial else inspect.getattr_static(function, "__wrapped__", None)
+        if inner is None:
+            break
+        function = inner
+    if not inspect.isroutine(function):
+        function = inspect.getattr_static(type(function), "__call__", None)
+    return code if isinstance(code := getattr(function, "__code__", None), CodeType) else None
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    return (constant for constant in code.co_consts if isinstance(constant, CodeType))
+
+
+@lru_cache(maxsize=8192)
+def names_in(code: CodeType) -> Names:
+    mentioned, assigned, assigned_globals, imports = {*code.co_names, *code.co_freevars}, set(), set(), []
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for index, instruction in enumerate(instructions):
+        verb, _, place = instruction.opname.partition("_")
+        if verb in ("STORE", "DELETE") and place in ("GLOBAL", "DEREF", "ATTR"):
+            assigned.add(instruction.argval)
+            assigned_globals.update([instruction.argval] if place == "GLOBAL" else [])
+        elif instruction.opname == "IMPORT_NAME":
+            imports.append((instruction.argval, instructions[index - 2].argval))
+    for inner in map(names_in, nested(code)):
+        mentioned |= inner.mentioned
+        assigned |= inner.assigned
+        assigned_globals |= inner.assigned_globals
+        imports += inner.imports
+    return Names(frozenset(mentioned), frozenset(assigned), frozenset(assigned_globals), tuple(imports))
