@@ -32,7 +32,7 @@ from crewledger.flows.replay.memory.transient import is_transient
 from crewledger.flows.replay.memory.users_code import is_users_module
 from crewledger.receipts import codec
 
-SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+SCALARS: frozenset[type] = frozenset({str, bytes, int, float, bool, type(None)})
 _UNCHANGING: tuple[type, ...] = (
     *SCALARS,
     complex,

@@ -230,6 +230,7 @@ class Decoder:
         decoders: dict[str, Callable[[Tree], Any]] = {
             "ref": self._reference,
             "edited": self._edited,
+"text": self._text,
             "filled": self._filled,
             "object": self._object,
             "rebuilt": self._rebuilt,
@@ -238,7 +239,7 @@ class Decoder:
             return self._objects[tree["v"]]
         if tree[FORM] == "items":
             return tuple(map(self.decode, tree["v"]))
-        return decoders.get(tree[FORM], self._text if tree[FORM] == "text" else codec.decode)(tree)
+        return decoders.get(tree[FORM], codec.decode)(tree)
 
     def _numbered(self, value: Any) -> Any:
         self._objects.append(value)
