@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from crewledger.flows.replay.contact import databases as _databases
+from crewledger.flows.engine.contact import databases as _databases
 
 if TYPE_CHECKING:
     from crewledger.flows.declarations import effect, idempotency_key, read_only, resumable
+    from crewledger.flows.engine.memory.transient import transient
     from crewledger.flows.model.errors import Conflict, InvalidRequest, NoRunInScope, RegistryError, UnknownId
     from crewledger.flows.model.job import Job
     from crewledger.flows.model.policy import Policy
     from crewledger.flows.registry.entries import Entry
-    from crewledger.flows.replay.memory.transient import transient
     from crewledger.flows.runtime import Runtime
     from crewledger.receipts.codec import register_type
 
@@ -41,7 +41,7 @@ _MODULES = {
     ".model.job": ("Job",),
     ".model.policy": ("Policy",),
     ".registry.entries": ("Entry",),
-    ".replay.memory.transient": ("transient",),
+    ".engine.memory.transient": ("transient",),
     ".runtime": ("Runtime",),
     "crewledger.receipts.codec": ("register_type",),
 }

@@ -13,18 +13,18 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from crewledger.flows import output, seams, spans
+from crewledger.flows.engine import outcomes, uncertainty
+from crewledger.flows.engine.boundary import Observer
+from crewledger.flows.engine.control import TAKEN, Control, Halt
+from crewledger.flows.engine.journal import Journal
+from crewledger.flows.engine.recorder import Recorder
+from crewledger.flows.engine.run import Run, label
 from crewledger.flows.failures import chain, classify
 from crewledger.flows.model.errors import Refusal, UnknownId
 from crewledger.flows.model.job import Event, JobError, JobState
 from crewledger.flows.operations.slots import Slots
 from crewledger.flows.operations.work import Operation, Work
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.replay import outcomes, uncertainty
-from crewledger.flows.replay.boundary import Observer
-from crewledger.flows.replay.control import TAKEN, Control, Halt
-from crewledger.flows.replay.journal import Journal
-from crewledger.flows.replay.recorder import Recorder
-from crewledger.flows.replay.run import Run, label
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store import waits
 from crewledger.flows.waiter import Waiter

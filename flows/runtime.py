@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from crewledger.flows.attempt import Attempt
+from crewledger.flows.engine.boundary import Observer
+from crewledger.flows.engine.control import GRACE_SECONDS, TAKEN
 from crewledger.flows.model.errors import InvalidRequest
 from crewledger.flows.model.job import OWNED, Job, JobState, Phase, Status
 from crewledger.flows.model.request import Request, checked_id, checked_input
 from crewledger.flows.operations.inputs import require_valid
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.replay.boundary import Observer
-from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN
 from crewledger.flows.runner.async_methods import raise_if_cancelled, twin
 from crewledger.flows.runner.attempts import Attempts
 from crewledger.flows.service.access.decisions import ApprovalView

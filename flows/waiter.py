@@ -18,11 +18,11 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal
 
+from crewledger.flows.engine import holding
+from crewledger.flows.engine.control import TAKEN, Control, Halt
+from crewledger.flows.engine.shared_job import SharedJob
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
-from crewledger.flows.replay import holding
-from crewledger.flows.replay.control import TAKEN, Control, Halt
-from crewledger.flows.replay.shared_job import SharedJob
 from crewledger.flows.service.feedback import expire_questions
 from crewledger.flows.store import waits
 from crewledger.flows.store.records import PLAIN_CODE, Record
@@ -32,8 +32,8 @@ from crewledger.receipts.errors import Fenced
 from crewledger.receipts.procedure import Procedure, blocking
 
 if TYPE_CHECKING:
-    from crewledger.flows.replay.run import Run
-    from crewledger.flows.replay.scope import Scope
+    from crewledger.flows.engine.run import Run
+    from crewledger.flows.engine.scope import Scope
     from crewledger.flows.service.jobs import Jobs
 
 log = logging.getLogger("crewledger")

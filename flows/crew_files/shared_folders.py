@@ -13,14 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from crewledger.flows.engine.control import review
 from crewledger.flows.model.errors import Refusal
-from crewledger.flows.replay.control import review
 from crewledger.receipts.db.database import Database, set_meta_once
 from crewledger.receipts.db.files import sync_to_disk
 from crewledger.receipts.db.sqlite import SQLiteDatabase
 
 if TYPE_CHECKING:
-    from crewledger.flows.replay.scope import Scope
+    from crewledger.flows.engine.scope import Scope
 
 ID_FILE = ".crewledger-folder-id"
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from crewledger.flows.engine.conduct import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL
 from crewledger.flows.model.errors import RegistryError
 from crewledger.flows.model.prices import list_price
-from crewledger.flows.replay.conduct import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL
 
 _Count = Annotated[int, Field(ge=0, strict=True)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]

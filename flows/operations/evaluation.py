@@ -9,11 +9,11 @@ from typing import Any
 from crewai import LLM, Crew
 from crewai.utilities.evaluators.crew_evaluator_handler import CrewEvaluator
 
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.model import gateway_json
 from crewledger.flows.operations.items import Item
 from crewledger.flows.operations.run import kick_off
 from crewledger.flows.operations.work import Work
-from crewledger.flows.replay.scope import Scope
 from crewledger.flows.store.records import Record
 
 Score = dict[str, Any]

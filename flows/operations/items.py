@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from crewledger.flows.replay import calls, outcomes
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls, outcomes
+from crewledger.flows.engine.scope import Scope
 from crewledger.receipts.procedure import drive
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from crewai import Crew, Task, TaskOutput
 from crewai.tasks.conditional_task import ConditionalTask
 
+from crewledger.flows.engine.run import label
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.run import describe, kick_off
 from crewledger.flows.operations.work import Work
-from crewledger.flows.replay.run import label
 from crewledger.flows.seams.first_task import starting_at
 from crewledger.flows.seams.tasks import identity
 from crewledger.flows.service.replay_source import Origin, stored_origin

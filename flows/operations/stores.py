@@ -10,10 +10,10 @@ from crewai import Agent, Crew
 
 from crewledger.flows.crew_files.crew_storage import folder_of
 from crewledger.flows.crew_files.shared_folders import STORAGE, stop_unless_shared
+from crewledger.flows.engine.conduct import Conduct
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
-from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.seams.knowledge import erase_knowledge
 from crewledger.flows.seams.lazy_memory import memories_of
 from crewledger.flows.store.tasks import forget_tasks

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from crewledger.flows.crew_files import artifacts
+from crewledger.flows.engine.conduct import Conduct
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
 from crewledger.flows.registry.crew_copy import fresh_copy
-from crewledger.flows.replay.conduct import Conduct
 from crewledger.flows.seams.task_feedback import trainer
 from crewledger.flows.seams.training_files import train_in_memory
 from crewledger.receipts import NotApplied

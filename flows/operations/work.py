@@ -10,13 +10,13 @@ from typing import Any
 
 from crewledger.flows.crew_files import artifacts
 from crewledger.flows.crew_files.shared_folders import TRAINING, stop_unless_shared
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.conduct import Conduct
+from crewledger.flows.engine.effects import tool_call
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.model.errors import InvalidRequest
 from crewledger.flows.operations.slots import Slots
 from crewledger.flows.registry.entries import Entry, Registry
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.conduct import Conduct
-from crewledger.flows.replay.effects import tool_call
-from crewledger.flows.replay.scope import Scope
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts.procedure import drive
 

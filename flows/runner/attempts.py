@@ -9,7 +9,7 @@ from functools import cache
 from weakref import WeakSet
 
 from crewledger.flows.attempt import Attempt
-from crewledger.flows.replay.control import TAKEN
+from crewledger.flows.engine.control import TAKEN
 from crewledger.flows.runner.async_methods import in_thread
 
 #: How long the work of a job that waits in place gets to reach its records when the `Runtime` closes.

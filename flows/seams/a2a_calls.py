@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 
 from pydantic_core import to_jsonable_python
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.conduct import Conduct
-from crewledger.flows.replay.effects import tool_call
-from crewledger.flows.replay.scope import Scope, current_scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.conduct import Conduct
+from crewledger.flows.engine.effects import tool_call
+from crewledger.flows.engine.scope import Scope, current_scope
 from crewledger.flows.seams.answers import is_retrying, one_round
 from crewledger.flows.seams.patching import around, instead, when_imported
 from crewledger.receipts import NotApplied, OutcomeUncertain

@@ -14,9 +14,9 @@ from crewai.agents.cache.cache_handler import CacheHandler
 from crewai.lite_agent import LiteAgent
 from crewai.utilities.agent_utils import is_inside_event_loop
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.rounds import Round
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.rounds import Round
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.model_identity import input_files_digest
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.receipts.procedure import Procedure

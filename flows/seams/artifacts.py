@@ -11,8 +11,8 @@ from typing import Any
 from crewai import execution
 from crewai.artifacts import ArtifactStore
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.patching import around, around_overrides
 from crewledger.receipts.procedure import Procedure
 

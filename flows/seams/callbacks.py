@@ -12,10 +12,10 @@ from crewai.agent import core
 from crewai.agents.agent_executor import AgentExecutor
 from crewai.tasks.conditional_task import ConditionalTask
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.conduct import conduct_of
-from crewledger.flows.replay.memory.watch import Code
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.conduct import conduct_of
+from crewledger.flows.engine.memory.watch import Code
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.patching import instead, wrapped
 from crewledger.receipts.procedure import Procedure
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from crewai import Crew
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.crew_hooks import adopt_hooks
 from crewledger.flows.seams.knowledge import adopt_knowledge
 from crewledger.flows.seams.lazy_memory import adopt_memories

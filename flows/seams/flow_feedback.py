@@ -12,11 +12,11 @@ from crewai.flow.async_feedback.providers import ConsoleProvider
 from crewai.flow.async_feedback.types import HumanFeedbackPending
 from crewai.flow.runtime import Flow
 
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.conduct import conduct_of
+from crewledger.flows.engine.questions import ask
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.operations.run import describe
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.conduct import conduct_of
-from crewledger.flows.replay.questions import ask
-from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import around, instead
 from crewledger.flows.waiter import in_race
 from crewledger.receipts.procedure import Procedure, drive, drive_async

@@ -9,10 +9,10 @@ from typing import Any
 
 from crewai.flow.runtime import Flow
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.conduct import conduct_of
-from crewledger.flows.replay.scope import Scope
-from crewledger.flows.replay.steps import Steps
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.conduct import conduct_of
+from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.steps import Steps
 from crewledger.flows.seams.model_identity import input_files_digest
 from crewledger.flows.seams.patching import around, instead, require_private
 from crewledger.receipts.procedure import Procedure

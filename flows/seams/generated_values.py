@@ -10,8 +10,8 @@ from typing import Any
 
 from crewai.utilities.prompts import Prompts
 
-from crewledger.flows.replay.contact.callers import role_of
-from crewledger.flows.replay.scope import Scope, current_scope
+from crewledger.flows.engine.contact.callers import role_of
+from crewledger.flows.engine.scope import Scope, current_scope
 from crewledger.flows.seams.patching import instead
 
 

@@ -15,9 +15,9 @@ from crewai.tools.base_tool import BaseTool
 from crewai.tools.structured_tool import CrewStructuredTool
 from pydantic import BaseModel
 
-from crewledger.flows.replay.memory import kinds
-from crewledger.flows.replay.memory.shapes import FIELDS_SET, Members, Model, class_of
-from crewledger.flows.replay.memory.users_code import is_users_module
+from crewledger.flows.engine.memory import kinds
+from crewledger.flows.engine.memory.shapes import FIELDS_SET, Members, Model, class_of
+from crewledger.flows.engine.memory.users_code import is_users_module
 from crewledger.flows.seams.model_usage import KEPT
 from crewledger.flows.seams.patching import require_private
 

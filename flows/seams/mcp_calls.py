@@ -11,9 +11,9 @@ from crewai.tools.mcp_native_tool import MCPNativeTool
 from crewai.tools.mcp_tool_wrapper import MCPToolWrapper
 from crewai.tools.tool_failure import ToolFailure, ToolFailureReason
 
-from crewledger.flows.replay.contact.facts import Contact
-from crewledger.flows.replay.contact.noting import note
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine.contact.facts import Contact
+from crewledger.flows.engine.contact.noting import note
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.patching import around, instead, when_imported
 from crewledger.receipts import NotApplied
 from crewledger.receipts.procedure import Procedure, drive

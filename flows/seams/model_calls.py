@@ -15,11 +15,11 @@ from crewai.utilities.rpm_controller import RPMController
 from crewai.utilities.token_counter_callback import TokenCalcHandler
 from pydantic import BaseModel
 
-from crewledger.flows.replay.conduct import Conduct, conduct_of
-from crewledger.flows.replay.effects import tool_call
-from crewledger.flows.replay.models import IncompleteStream, ModelCall, model_call
-from crewledger.flows.replay.run import label
-from crewledger.flows.replay.scope import Scope, current_scope
+from crewledger.flows.engine.conduct import Conduct, conduct_of
+from crewledger.flows.engine.effects import tool_call
+from crewledger.flows.engine.models import IncompleteStream, ModelCall, model_call
+from crewledger.flows.engine.run import label
+from crewledger.flows.engine.scope import Scope, current_scope
 from crewledger.flows.seams import model_usage
 from crewledger.flows.seams.model_identity import prompt_of
 from crewledger.flows.seams.patching import around_overrides, require_private, when_imported, wrapped

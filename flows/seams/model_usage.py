@@ -14,11 +14,11 @@ from crewai.flow.flow_context import current_flow_id
 from crewai.llms.base_llm import BaseLLM
 from crewai.types.usage_metrics import UsageMetrics
 
+from crewledger.flows.engine import outcomes
+from crewledger.flows.engine.journal import Journal
+from crewledger.flows.engine.models import ModelCall
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.model.job import Usage
-from crewledger.flows.replay import outcomes
-from crewledger.flows.replay.journal import Journal
-from crewledger.flows.replay.models import ModelCall
-from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import around, around_overrides, require_private
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec

@@ -9,9 +9,9 @@ from typing import Any
 from crewai.knowledge.knowledge import Knowledge
 from crewai.memory.unified_memory import Memory
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.prompts import fingerprint
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.prompts import fingerprint
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.patching import around
 from crewledger.receipts.procedure import Procedure
 

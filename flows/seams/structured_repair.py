@@ -8,10 +8,10 @@ from typing import Any
 
 from crewai.utilities.internal_instructor import InternalInstructor
 
+from crewledger.flows.engine.models import ModelCall, Prompt, model_call
+from crewledger.flows.engine.prompts import fingerprint
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.model.job import Usage
-from crewledger.flows.replay.models import ModelCall, Prompt, model_call
-from crewledger.flows.replay.prompts import fingerprint
-from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.model_identity import schema_text
 from crewledger.flows.seams.model_usage import provider_of
 from crewledger.flows.seams.patching import around

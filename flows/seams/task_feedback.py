@@ -12,10 +12,10 @@ from crewai.agents.agent_executor import AgentExecutor
 from crewai.core.providers.human_input import SyncHumanInputProvider
 from crewai.hooks import LLMCallHookContext, ToolCallHookContext
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.conduct import conduct_of
-from crewledger.flows.replay.questions import ask
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.conduct import conduct_of
+from crewledger.flows.engine.questions import ask
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.patching import around
 from crewledger.receipts.procedure import Procedure
 

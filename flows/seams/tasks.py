@@ -10,11 +10,11 @@ from typing import Any
 
 from crewai import Task
 
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.prompts import Fingerprint, fingerprint
+from crewledger.flows.engine.run import label
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.operations.run import describe_task
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.prompts import Fingerprint, fingerprint
-from crewledger.flows.replay.run import label
-from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.patching import around, require_private
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec

@@ -8,9 +8,9 @@ from typing import Any
 
 from crewai.llms.base_llm import BaseLLM
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.models import ModelCall
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.models import ModelCall
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.model_identity import prompt_of
 from crewledger.flows.seams.patching import around_overrides
 from crewledger.receipts.procedure import Procedure

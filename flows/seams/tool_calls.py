@@ -17,15 +17,15 @@ from crewai.tools.structured_tool import CrewStructuredTool
 from crewai.tools.tool_usage import ToolUsage
 from crewai.utilities.string_utils import sanitize_tool_name
 
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.conduct import MARK, Conduct, conduct_of
+from crewledger.flows.engine.contact.facts import UNDECLARED, Contact
+from crewledger.flows.engine.contact.noting import note_outside_job
+from crewledger.flows.engine.effects import tool_call
+from crewledger.flows.engine.prompts import fingerprint
+from crewledger.flows.engine.run import gated_in_some_run
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.model.errors import NoRunInScope
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.conduct import MARK, Conduct, conduct_of
-from crewledger.flows.replay.contact.facts import UNDECLARED, Contact
-from crewledger.flows.replay.contact.noting import note_outside_job
-from crewledger.flows.replay.effects import tool_call
-from crewledger.flows.replay.prompts import fingerprint
-from crewledger.flows.replay.run import gated_in_some_run
-from crewledger.flows.replay.scope import Scope
 from crewledger.flows.seams.mcp_calls import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.flows.seams.reading_tools import only_reads

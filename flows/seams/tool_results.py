@@ -9,8 +9,8 @@ from typing import Any
 from crewai.tools import base_tool, structured_tool
 from crewai.utilities import tool_result_artifacts
 
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.patching import around
 from crewledger.receipts import UnstorableValue, codec
 from crewledger.receipts.procedure import Procedure

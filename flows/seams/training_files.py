@@ -14,8 +14,8 @@ from crewai.utilities.evaluators.task_evaluator import TaskEvaluator
 from crewai.utilities.training_handler import CrewTrainingHandler
 
 from crewledger.flows.crew_files import artifacts
-from crewledger.flows.replay import calls
-from crewledger.flows.replay.scope import Scope
+from crewledger.flows.engine import calls
+from crewledger.flows.engine.scope import Scope
 from crewledger.flows.seams.patching import instead, require_private
 from crewledger.receipts.procedure import drive
 

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from crewledger.flows.engine import uncertainty
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.model.job import OWNED, Event, JobError, JobState, Stop
 from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.request import Request, checked_action_id, checked_note, require_one_of
-from crewledger.flows.replay import uncertainty
 from crewledger.flows.service import forks, replay_source
 from crewledger.flows.service.access.decisions import Decisions
 from crewledger.flows.service.maintenance.restore import hold_if_restored

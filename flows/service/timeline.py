@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from crewledger.flows.engine.contact.facts import contact_of, needs_remedy, remedy
+from crewledger.flows.engine.memory import display
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.job import moment
-from crewledger.flows.replay.contact.facts import contact_of, needs_remedy, remedy
-from crewledger.flows.replay.memory import display
 from crewledger.flows.store.records import Record, enclosing
 from crewledger.receipts import Receipt, codec
 from crewledger.receipts.receipt import Status

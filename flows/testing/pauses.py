@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 
 from crewledger.flows.declarations import effect
+from crewledger.flows.engine.boundary import Boundary
+from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.unwinding import Stopped
 from crewledger.flows.model.job import Job
-from crewledger.flows.replay.boundary import Boundary
-from crewledger.flows.replay.scope import current_scope
-from crewledger.flows.replay.unwinding import Stopped
 from crewledger.flows.runtime import Runtime
 from crewledger.receipts import NotApplied
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows.replay.boundary import Boundary
+from crewledger.flows.engine.boundary import Boundary
 from crewledger.flows.testing.tally import Fact, Tally
 from crewledger.flows.testing.unrecorded import plain_code_at_work
 

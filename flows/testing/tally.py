@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from crewledger.flows.replay.boundary import Boundary
-from crewledger.flows.replay.contact.facts import Contact
-from crewledger.flows.replay.contact.noting import note
-from crewledger.flows.replay.scope import current_scope
+from crewledger.flows.engine.boundary import Boundary
+from crewledger.flows.engine.contact.facts import Contact
+from crewledger.flows.engine.contact.noting import note
+from crewledger.flows.engine.scope import current_scope
 from crewledger.flows.testing.points import Point, arguments, place
 from crewledger.receipts import NotApplied, codec
 

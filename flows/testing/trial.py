@@ -17,8 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from crewledger.flows.engine.boundary import Boundary, Observer
 from crewledger.flows.model.job import Job
-from crewledger.flows.replay.boundary import Boundary, Observer
 from crewledger.flows.runtime import Runtime
 from crewledger.flows.testing import pauses
 from crewledger.flows.testing.points import Passes, Point

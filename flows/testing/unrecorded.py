@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from crewledger.flows.replay.contact import callers, noting
-from crewledger.flows.replay.contact.facts import Contact
-from crewledger.flows.replay.scope import Scope, current_scope
+from crewledger.flows.engine.contact import callers, noting
+from crewledger.flows.engine.contact.facts import Contact
+from crewledger.flows.engine.scope import Scope, current_scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.flows.testing.tally import count
 

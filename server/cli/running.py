@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from crewledger.flows import Job, Runtime, seams
+from crewledger.flows.engine.boundary import Boundary
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.replay.boundary import Boundary
 from crewledger.flows.service.inspection import inspect_job
 from crewledger.flows.service.jobs import Jobs
 from crewledger.server.cli import job_text, registries

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
+from crewledger.flows.engine.control import GRACE_SECONDS
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
-from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.flows.seams import keep_crewai_offline
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError

@@ -14,9 +14,9 @@ from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from crewledger.flows import Runtime
+from crewledger.flows.engine import uncertainty
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.model.request import Request
-from crewledger.flows.replay import uncertainty
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts.db.postgres import node_identity
 from crewledger.receipts.db.postgres.owners import LEASE_SECONDS

@@ -14,12 +14,12 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
+from crewledger.flows.engine import uncertainty
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.model.job import OWNED, Event, JobError, JobState, moment
 from crewledger.flows.model.principal import SYSTEM, checked_name, current_actor
 from crewledger.flows.model.request import MAX_NOTE_LENGTH, checked_note, require_one_of
-from crewledger.flows.replay import uncertainty
 from crewledger.flows.store import waits
 from crewledger.flows.store.paging import read_page
 from crewledger.flows.store.states import States
@@ -112,7 +112,7 @@ class Decisions:
         self, approval_id: str, verdict: Verdict, payload_hash: str, note: str | None = None, by: str | None = None
     ) -> Approval:
         """Approve or reject as `by`, or as the current actor."""
-        from crewledger.flows.replay.scope import current_scope
+        from crewledger.flows.engine.scope import current_scope
 
         if current_scope.get() is not None:
             raise Conflict("an approval cannot be decided from inside a job")

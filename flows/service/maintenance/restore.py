@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from crewledger.flows.engine import uncertainty
 from crewledger.flows.model.job import Event, JobError, JobState
 from crewledger.flows.model.principal import SYSTEM
-from crewledger.flows.replay import uncertainty
 from crewledger.flows.store import index
 from crewledger.flows.store.state_json import DamagedState
 from crewledger.receipts.approvals import Approval

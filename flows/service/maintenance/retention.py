@@ -9,10 +9,10 @@ from functools import partial
 
 from pydantic import BaseModel
 
+from crewledger.flows.engine import uncertainty
 from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import Event, JobState, Removal
 from crewledger.flows.model.principal import current_actor
-from crewledger.flows.replay import uncertainty
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store import index
 from crewledger.flows.store.states import delete_content

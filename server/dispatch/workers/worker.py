@@ -22,10 +22,10 @@ import psutil
 from crewledger.flows import seams
 from crewledger.flows.attempt import Attempt
 from crewledger.flows.crew_files.shared_folders import TRAINING, require_shared
+from crewledger.flows.engine.control import GRACE_SECONDS, TAKEN, Control
 from crewledger.flows.model.errors import Refusal
 from crewledger.flows.operations.slots import Slots
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.replay.control import GRACE_SECONDS, TAKEN, Control
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.server.dispatch.workers.baseline import Baseline

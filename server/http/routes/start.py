@@ -11,11 +11,11 @@ from urllib.parse import quote
 from aiohttp import web
 from pydantic import BaseModel, Field, RootModel
 
+from crewledger.flows.engine.control import GRACE_SECONDS
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import Job, JobState
 from crewledger.flows.model.request import MAX_ID_LENGTH, Request, checked_input
 from crewledger.flows.operations.inputs import CONTROL_OPERATIONS, INPUTS
-from crewledger.flows.replay.control import GRACE_SECONDS
 from crewledger.server.changes import Watcher
 from crewledger.server.http.access import principal, require_own_operation, require_own_states
 from crewledger.server.http.context import CONTEXT, Context

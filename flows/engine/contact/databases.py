@@ -1,0 +1,140 @@
+"""Statements that are about to change a SQLite database.
+
+The user's connections are made from a subclass. SQLite's own trace callback would not do: it takes the interpreter's
+lock while it holds the connection's, which can deadlock two threads that share a connection.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sqlite3
+import sys
+import threading
+from typing import Any
+
+from crewledger.flows.engine.contact import callers
+from crewledger.flows.engine.contact.facts import Contact
+from crewledger.flows.engine.contact.noting import observe
+
+_NOISE = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'|\"[^\"]*\"", re.DOTALL)
+_READS = re.compile(
+    r"\s*(select|values|with|explain|begin|commit|end|rollback|savepoint|release|$"
+    r"|pragma\s+(\w+\s*;?\s*$|\w+_x?(info|list)\b|foreign_keys|busy_timeout|journal_mode|synchronous|cache_size))",
+    re.IGNORECASE,
+)
+_WRITES = re.compile(r"\b(insert|update|delete|replace\s+into)\b", re.IGNORECASE)
+_REACHES_A_FILE = re.compile(r"\b(attach|vacuum)\b", re.IGNORECASE)
+
+_connect = sqlite3.connect
+_thread = threading.local()
+
+
+def install() -> None:
+    sqlite3.connect = sqlite3.dbapi2.connect = connect  # type: ignore[assignment]
+
+
+def on_connect(database: Any) -> Contact | None:
+    """For the audit event of a connection, which may have been made without `connect` below."""
+    watched = getattr(_thread, "connecting", False)
+    return None if watched else Contact("unknown", f"a connection to {_name(database) or 'SQLite'}")
+
+
+@functools.wraps(_connect)
+def connect(database: Any, *args: Any, **kwargs: Any) -> sqlite3.Connection:
+    frame = sys._getframe(1)
+    ours = callers.role_of(str(frame.f_globals.get("__name__")), frame.f_code.co_filename).endswith("housekeeping")
+    if ours or "factory" in kwargs or len(args) > 4:
+        return _connect(database, *args, **kwargs)  # type: ignore[no-any-return]
+    _thread.connecting = True
+    try:
+        connection: Connection = _connect(database, *args, factory=Connection, **kwargs)
+    finally:
+        _thread.connecting = False
+    connection.file = _name(database)
+    return connection
+
+
+class Cursor(sqlite3.Cursor):
+    def execute(self, sql: str, parameters: Any = (), /) -> Any:
+        _before(self.connection, sql)
+        return super().execute(sql, parameters)
+
+    def executemany(self, sql: str, parameters: Any, /) -> Any:
+        _before(self.connection, sql)
+        return super().executemany(sql, parameters)
+
+    def executescript(self, script: str, /) -> Any:
+        _before(self.connection, script)
+        return super().executescript(script)
+
+
+class Connection(sqlite3.Connection):
+    #: None while the database is all in memory.
+    file: str | None = None
+    #: Whether a change may be waiting for its commit.
+    changed = False
+
+    def cursor(self, factory: Any = Cursor) -> Any:
+        return super().cursor(_watched_cursor(factory) if isinstance(factory, type) else factory)
+
+    def execute(self, sql: str, parameters: Any = (), /) -> Any:
+        return self.cursor().execute(sql, parameters)
+
+    def executemany(self, sql: str, parameters: Any, /) -> Any:
+        return self.cursor().executemany(sql, parameters)
+
+    def executescript(self, script: str, /) -> Any:
+        return self.cursor().executescript(script)
+
+    def commit(self) -> None:
+        _before(self, "COMMIT")
+        super().commit()
+
+    def __exit__(self, kind: Any, *error: Any) -> Any:
+        if kind is None:
+            _before(self, "COMMIT")
+        return super().__exit__(kind, *error)
+
+    def backup(self, target: sqlite3.Connection, **options: Any) -> None:
+        _before(target, "REPLACE")
+        super().backup(target, **options)
+
+    def blobopen(self, *args: Any, **options: Any) -> Any:
+        _before(self, "SELECT" if options.get("readonly") else "UPDATE")
+        return super().blobopen(*args, **options)
+
+
+@functools.cache
+def _watched_cursor(kind: type) -> type:
+    if kind is sqlite3.Cursor or issubclass(kind, Cursor):
+        return Cursor if kind is sqlite3.Cursor else kind
+    return type(kind.__name__, (kind, Cursor), {})
+
+
+def _before(connection: Any, sql: Any) -> None:
+    if not isinstance(sql, str) or not isinstance(connection, Connection):
+        observe(lambda: Contact("unknown", "a SQLite connection"))
+        return
+    writes, commits, attaches = _read(sql)
+    if attaches:
+        connection.file = connection.file or "an attached database"
+    pending = connection.changed and connection.in_transaction
+    connection.changed = writes or pending
+    if connection.file and (writes or (commits and pending)):
+        observe(lambda: Contact("database", f"change {connection.file}"))
+
+
+@functools.lru_cache(maxsize=256)
+def _read(sql: str) -> tuple[bool, bool, bool]:
+    """Whether these statements may change a database, may commit an earlier change, and name another file."""
+    bare = _NOISE.sub(" ", sql)
+    writes = bool(_WRITES.search(bare)) or not all(map(_READS.match, bare.split(";")))
+    return writes, bool(re.search(r"\b(commit|end|release)\b", bare, re.IGNORECASE)), bool(_REACHES_A_FILE.search(bare))
+
+
+def _name(database: Any) -> str | None:
+    path = os.fsdecode(database)
+    in_memory = path in ("", ":memory:") or (path.startswith("file:") and re.search(":memory:|mode=memory", path))
+    return None if in_memory else os.path.basename(path.partition("?")[0])

@@ -1,0 +1,136 @@
+"""Gives each contact to the call that makes it, and syncs that before the contact is made."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from crewledger.flows.engine import unwinding
+from crewledger.flows.engine.contact import callers
+from crewledger.flows.engine.contact.facts import Contact, contact_of
+from crewledger.flows.engine.control import review
+from crewledger.flows.engine.run import label, live_runs
+from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.store.records import USER_CODE
+from crewledger.receipts import StoreError
+from crewledger.receipts.errors import Fenced
+
+# Threads beneath these serve requests from outside, or run work whose submitter is known.
+_NEVER_HANDED_WORK = ("socketserver.", "anyio.", "concurrent.futures.", "multiprocessing.pool.", "crewledger.server.")
+
+#: Told of each contact that a job's code makes, not only the first. The sweep counts with this.
+observers: list[Callable[[Scope, Contact], None]] = []
+
+
+def observe(describe: Callable[[], Contact | None], *, through_imports: bool = False) -> None:
+    """Called by a watcher just before something leaves the process. Raises if that must not happen."""
+    if not live_runs:
+        return
+    scope = current_scope.get()
+    if scope is None or scope.run not in live_runs:
+        _observe_background_thread(describe)
+    elif scope.parent is None and scope in scope.run.handed_over:
+        # The job's factory started this thread.
+        _observe_background_thread(describe)
+    elif scope.kind != "model" and (owner := owner_of(scope)):
+        who = callers.caller(through_imports=through_imports)
+        if (who == "user" or (who == "library" and scope.kind in USER_CODE)) and (contact := describe()):
+            # A resumable tool's own scope is a "delegation".
+            declared = scope.kind == "delegation" or (scope is not owner and callers.is_in_resumable_function())
+            note(contact, scope, declared=declared)
+            if owner.record and owner.record.finished:
+                # A thread or task that outlives its call may be working for a later one.
+                note_outside_job(contact)
+            for observer in observers:
+                observer(scope, contact)
+
+
+def note(contact: Contact, scope: Scope | None = None, *, declared: bool = False) -> None:
+    """Say that the code in scope is about to make this contact. `declared` means that it may be made again."""
+    scope = scope or current_scope.get()
+    if scope is None or scope.run not in live_runs or not (owner := owner_of(scope)):
+        return
+    try:
+        halt = scope.run.control.halt
+        if scope.aborted and halt and halt.kind == "parked":
+            # This is a `finally` block or the like, of code that will be entered again.
+            scope.abort(halt)
+        if owner.is_rerun and owner.kind != "read":
+            message = f"{owner.place()} was run again to make a lost value, and now asks for more ({contact})"
+            scope.abort(review("ReplayDrift", f"{message}; fork from before it"))
+        if owner.kind not in ("effect", "read") and owner not in scope.run.in_contact:
+            scope.check()
+        try:
+            _record(owner, contact, repeatable=declared or _is_resumable(owner))
+        except (Fenced, StoreError):
+            # An effect in flight has its intent in the ledger, and is left to finish and get its receipt.
+            if owner.kind != "effect":
+                scope.run.save(scope)
+    except Exception:
+        unwinding.skip_handlers(scope)
+        raise
+
+
+def owner_of(scope: Scope) -> Scope | None:
+    """The innermost step, callback or tool. Failing that the job's own crew or Flow, whose hooks replay runs again."""
+    outermost = None
+    for outer in scope.lineage():
+        if outer.unrecorded or outer.kind == "model":
+            return None
+        if outer.kind in USER_CODE:
+            return outer
+        outermost = outer if outer.record else outermost
+    return outermost
+
+
+def _is_resumable(owner: Scope) -> bool:
+    return bool(owner.record and owner.record.body.get("resumable"))
+
+
+def _record(owner: Scope, contact: Contact, *, repeatable: bool) -> None:
+    run, record = owner.run, owner.record
+    assert record
+    # Held until the sync is done, so that a second thread of the same step cannot get ahead of it.
+    with run.noting_contact:
+        with run.lock:
+            earlier = contact_of(record)
+            news = earlier is None or (earlier.safe and not contact.safe)
+            exposes = record.repeatable and not repeatable and record.kind not in ("effect", "read")
+            # A stop names the contact that causes it.
+            if news or (exposes and not contact.safe):
+                record.body["contact"] = contact._replace(target=label(run.scrub(contact.target)))._asdict()
+            if exposes:
+                record.repeatable = False
+            if news or exposes:
+                run.recorder.put(record)
+        with run.control.changed:
+            run.in_contact.add(owner)
+            if exposes and not record.finished:
+                run.control.exposed.add(owner)
+        if exposes or (news and record.kind == "effect"):
+            run.recorder.save()
+        elif run.recorder.lost and not record.repeatable:
+            raise run.recorder.lost
+
+
+def _observe_background_thread(describe: Callable[[], Contact | None]) -> None:
+    """A thread of no job may be doing what any running code has asked of it, so its contact is theirs."""
+    thread = threading.current_thread()
+    if thread is threading.main_thread() or getattr(thread, "crewledger_housekeeping", False):
+        return
+    if callers.caller() == "housekeeping" or callers.is_beneath(_NEVER_HANDED_WORK) or not (contact := describe()):
+        return
+    note_outside_job(contact)
+
+
+def note_outside_job(contact: Contact, *, overrules: bool = False) -> None:
+    """Give contact that no job's thread makes to all running code. With `overrules`, `@resumable` does not cover it."""
+    where = f"on the background thread {threading.current_thread().name!r}"
+    contact = contact._replace(kind="thread", target=f"{contact}, {where}")
+    for run in list(live_runs):
+        with run.control.changed:
+            owners = [scope for scope in run.control.in_flight if scope.kind in USER_CODE]
+        for owner in owners:
+            with suppress(Fenced, StoreError):
+                _record(owner, contact, repeatable=_is_resumable(owner) and not overrules)

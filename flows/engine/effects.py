@@ -1,0 +1,407 @@
+"""Tool calls and declared effects. The journal answers first; the ledger decides only calls that it does not hold."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from crewledger.flows.engine import calls, gate, outcomes, uncertainty
+from crewledger.flows.engine.conduct import Arguments, Conduct
+from crewledger.flows.engine.contact.facts import UNDECLARED, contact_of, may_have_changed_world
+from crewledger.flows.engine.control import TAKEN, Halt, review
+from crewledger.flows.engine.identity import Identity
+from crewledger.flows.engine.journal import Weight
+from crewledger.flows.engine.memory import skipping
+from crewledger.flows.engine.memory.watch import Code, Watch
+from crewledger.flows.engine.reported_failures import ReportedFailure, raise_if_failed
+from crewledger.flows.engine.rounds import Performed
+from crewledger.flows.engine.scope import Scope
+from crewledger.flows.store.records import Kind, Record
+from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue
+from crewledger.receipts.errors import ApprovalRequired, Fenced
+from crewledger.receipts.intents import Intent
+from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.receipt import Origin
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    conduct: Conduct
+    arguments: Arguments
+    identity: Identity
+    body: calls.Body
+    #: The tool object, if this is a tool's call and not a declared function's.
+    tool: Any
+    code: Code
+
+    def locate(self, parent: Scope, kind: Kind, guard: Weight) -> Procedure[tuple[str, Record | None]]:
+        def stem(payload_hash: str) -> str:
+            return f"{calls.slug(self.name)}.{hashlib.sha256((self.name + payload_hash).encode()).hexdigest()[:20]}"
+
+        identity = self.identity
+        return parent.locate(
+            kind,
+            stem(identity.payload_hash),
+            self.name,
+            guard=guard,
+            match=identity.match,
+            stem_in_format_1=lambda: stem(identity.hash_in_format_1()),
+        )
+
+    def scope(self, parent: Scope, record: Record) -> Scope:
+        return self._enter(Scope(parent.run, parent, record))
+
+    def again(self, watch: Watch) -> Procedure[Any]:
+        self._enter(watch.scope)
+        result = yield from calls.watched(watch, self.body)
+        if watch.scope.kind == "effect":
+            raise_if_failed(watch.scope, result)
+        return result
+
+    def _enter(self, scope: Scope) -> Scope:
+        scope.conduct = self.conduct.declared or self.conduct
+        scope.subject, scope.entered = self.tool, self.tool is None
+        return scope
+
+
+def tool_call(
+    parent: Scope,
+    name: str,
+    conduct: Conduct,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    tool: Any = None,
+) -> Procedure[Any]:
+    arguments = Arguments(function, args, kwargs)
+    identity = Identity(parent.run.journal, arguments.named, tool if arguments.receiver is None else arguments.receiver)
+    body = partial(function, *args, **kwargs)
+    call = Call(name, conduct, arguments, identity, body, tool, _code(function, conduct, arguments, tool))
+    try:
+        return (yield from (_effect if conduct.kind == "effect" else _read)(parent, call))
+    except ReportedFailure as failure:
+        return failure.result
+
+
+def _code(function: Callable[..., Any], conduct: Conduct, arguments: Arguments, tool: Any) -> Code:
+    roots = {"tool": tool, "self": arguments.receiver, "function": function}
+    given = arguments.named | ({"reconcile": conduct.reconcile} if conduct.reconcile else {})
+    return Code(function, {name: root for name, root in roots.items() if root is not None}, given)
+
+
+def _read(parent: Scope, call: Call) -> Procedure[Any]:
+    run = parent.run
+    key, earlier = yield from call.locate(parent, "read", Weight.NONE)
+    if earlier and run.journal.replays(earlier):
+        return (yield from calls.skip(parent, earlier, call.code, call.again))
+    record = run.begin(key, "read", call.name, arguments=call.identity.payload)
+    _announce(parent, record, new=earlier is None)
+    run.boundary("before-read", record)
+    scope = call.scope(parent, record)
+
+    def report(outcome: Any) -> dict[str, Any]:
+        call.identity.note_changes()
+        return _report(parent, record, outcome)
+
+    return (yield from calls.perform(scope, record, call.body, call.code, report))
+
+
+def _effect(parent: Scope, call: Call) -> Procedure[Any]:
+    run = parent.run
+    business_key = call.conduct.operation_id
+    if callable(business_key):
+        business_key = call.arguments.pass_to(business_key)
+        if not isinstance(business_key, str):
+            raise TypeError(f"operation_id of {call.name!r} must give a string, not {type(business_key).__name__}")
+    key, earlier = yield from call.locate(parent, "effect", Weight.EFFECT)
+    if earlier and _journal_answers(parent, earlier):
+        return (yield from _replay(parent, call, earlier))
+    skipping.require_nothing_missing(
+        parent, call.code, call.name, has_happened=bool(earlier and earlier.body.get("happened"))
+    )
+    gated = bool(call.conduct.approval) and (yield from gate.is_gated(parent, call, earlier))
+    # The next attempt can only match this effect if it knows the calls around it.
+    if run.recorder.holds_records:
+        run.save(parent)
+    with run.lock:
+        operation_id = (earlier and earlier.ref) or business_key or _derived_id(parent, call, key)
+        record = run.begin(key, "effect", call.name, ref=operation_id, arguments=call.identity.payload, gated=gated)
+        if call.conduct is UNDECLARED and not (earlier and earlier.format == 1 and earlier.body.get("happened")):
+            record.body["undeclared"] = True
+        _count_in_rounds(parent, call, key, operation_id)
+        # An agent's tool gets its arguments from a recorded answer.
+        if parent.kind not in ("answer", "model"):
+            call.identity.note_if_unmatchable(parent.key, record)
+    _announce(parent, record, new=earlier is None)
+    scope = call.scope(parent, record)
+    scope.operation_id = operation_id
+    run.control.enter(scope)
+    run.control.exposed.add(scope)
+    try:
+        return (yield from _Performance(scope, call, record, operation_id).through_ledger(earlier))
+    finally:
+        with run.control.changed:
+            run.performing.discard(scope)
+            run.in_contact.discard(scope)
+        run.control.leave(scope)
+
+
+class _Performance:
+    """One effect on its way through the ledger."""
+
+    def __init__(self, scope: Scope, call: Call, record: Record, operation_id: str) -> None:
+        self.scope, self.call, self.record, self.operation_id = scope, call, record, operation_id
+        self.run = scope.run
+        self.watch: Watch | None = None
+        self._writes: list[Any] = []
+        self.result: Any = None
+        self.error: BaseException | None = None
+        #: Whether it raised, and was seen to have changed nothing.
+        self.harmless = False
+
+    def through_ledger(self, earlier: Record | None) -> Procedure[Any]:
+        run, call, scope = self.run, self.call, self.scope
+        intent = Intent(
+            self.operation_id,
+            call.identity.payload,
+            perform=self.body,
+            reconcile=partial(self.ask, call.conduct.reconcile) if call.conduct.reconcile else None,
+            idempotent=call.conduct.idempotent,
+            name=call.name,
+            origin=Origin(run.job.id, self.record.key, run.job.fence, run.job.action_id, run.job.crew_id),
+            gated=self.record.body["gated"],
+            writes=self.writes,
+            owns=self.owns,
+            changed_nothing=self.changed_nothing,
+            while_waiting=scope.check,
+            scrub=run.scrub,
+        )
+        run.boundary("before-intent", self.record)
+        try:
+            receipt = yield from self.apply(intent)
+        except Exception as error:
+            self.writes()
+            self.fail(error, earlier)
+            raise
+        except BaseException as error:
+            self.writes()
+            if error is self.error:
+                # Cancelled, as by asyncio.wait_for, whose caller may well try again.
+                _hold_in_doubt(scope, call, self.operation_id, error)
+            if isinstance(error, asyncio.CancelledError) and not run.control.halt:
+                self.finish(
+                    outcomes.raised(run, error), cancelled=True, happened=error is self.error, writes=self.writes()
+                )
+            raise
+        run.boundary("after-receipt", self.record)
+        run.raised_effects.pop((call.name, call.identity), None)
+        writes = earlier.body.get("writes") if earlier and not self.watch else self.writes()
+        try:
+            if receipt.recovered:
+                if earlier and "contact" in earlier.body:
+                    self.record.body["contact"] = earlier.body["contact"]
+                yield from self.recover(receipt, None if self.watch else writes)
+            elif receipt.unstorable:
+                run.unstored[self.operation_id] = self.result
+        except UnstorableValue as refusal:
+            scope.abort(review("UnstorableValue", f"effect {call.name!r} cannot be replayed: {refusal}"))
+        outcome = outcomes.returned(run, self.record, self.result)
+        if not may_have_changed_world(run.journal, self.record):
+            _count_in_rounds(scope, call, self.record.key, None)
+        self.finish(outcome, happened=True, writes=writes, receipt_id=receipt.receipt_id, recovered=receipt.recovered)
+        return self.result
+
+    def apply(self, intent: Intent) -> Procedure[Receipt]:
+        while True:
+            with suppress(ApprovalRequired):
+                return (yield from self.run.ledger.apply(intent))
+            yield from gate.ask(self.scope, self.call, intent)
+
+    def owns(self, receipt: Receipt) -> bool:
+        """An operation id that is no business key was found by this call's identity, so its receipt is this call's."""
+        call = self.call
+        repeats = not call.conduct.operation_id or self.run.raised_effects.get((call.name, call.identity))
+        return call.identity.owns(receipt, self.run.job.id, repeats=bool(repeats))
+
+    def body(self) -> Procedure[Any]:
+        self.run.boundary("after-intent", self.record, conduct=self.call.conduct)
+        try:
+            # Parking lets calls in flight finish, and this one's approval is spent.
+            if not (self.record.body["gated"] and (halt := self.run.control.halt) and halt.kind == "parked"):
+                self.scope.check()
+        except Exception as stop:
+            raise NotApplied("the job was stopped before the effect began") from stop
+        if self.record.body["gated"] and gate.payload_changed(self.call):
+            raise NotApplied("the arguments were changed after they were approved")
+        self.watch = self.watch or Watch(self.scope, self.call.code)
+        self.watch.enter()
+        with self.run.control.changed:
+            self.run.performing.add(self.scope)
+        try:
+            self.result = yield from calls.inside(self.scope, self.call.body)
+            raise_if_failed(self.scope, self.result)
+        except BaseException as error:
+            self.error = error
+            self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=error)
+            raise
+        # Now, as other code may run before the receipt is written.
+        self.writes()
+        self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=self.result)
+        return self.result
+
+    def changed_nothing(self, error: BaseException) -> bool:
+        """Only an undeclared tool is judged by its contact. If it was cancelled or left a thread, more may come."""
+        at_rest = isinstance(error, Exception) and self.scope not in self.run.handed_over
+        if self.record.body.get("undeclared") and error is self.error and at_rest:
+            # After a stop it is entered again under the same key, so the calls inside it replay.
+            stopped = self.scope.aborted
+            self.harmless = not (
+                contact_of(self.record) if stopped else may_have_changed_world(self.run.journal, self.record)
+            )
+        return self.harmless
+
+    def ask(self, reconcile: Callable[..., Any]) -> Procedure[Any]:
+        # It may write to the state what the effect did not live to write.
+        self.watch = Watch(self.scope, self.call.code)
+        with self.scope.off_the_record().current():
+            result = yield partial(self.call.arguments.pass_to, reconcile)
+        self.run.unstored[self.operation_id] = self.result = result
+        return result
+
+    def writes(self) -> Any:
+        if self.watch and not self._writes:
+            self._writes.append(calls.writes_of(self.watch, self.result))
+        return self._writes[0] if self._writes else None
+
+    def recover(self, receipt: Receipt, writes: Any) -> Procedure[None]:
+        """The effect happened in an earlier try, or in another job."""
+        run, record, parent = self.run, self.record, self.scope.parent
+        assert parent
+        if not receipt.unstorable:
+            record.body["result"] = json.loads(receipt.result_json or "null")
+        yield from skipping.restore(parent, record, self.call.code, writes, self.call.again)
+        record.body.pop("result", None)
+        if held := [run.unstored[key] for key in (self.operation_id, record.key) if key in run.unstored]:
+            self.result = held[0]
+        elif receipt.unstorable:
+            self.result = skipping.missing_result(parent, record, receipt.unstorable, receipt.receipt_id)
+        else:
+            self.result = receipt.result
+
+    def fail(self, error: Exception, earlier: Record | None) -> None:
+        """Record an error that the caller is to be told of, or stop the job where it must not go on."""
+        run, call, scope = self.run, self.call, self.scope
+        if scope.aborted:
+            scope.check()
+        own = error is self.error
+        if not own and isinstance(error, Fenced | StoreError):
+            run.recorder.lose(error)
+            scope.abort(TAKEN)
+        if not own and isinstance(error, OutcomeUncertain) and self.operation_id not in run.raised_effects.values():
+            left = earlier and earlier.body.get("left_for_approval")
+            why = (
+                gate.left_halfway(error.receipt)
+                if left
+                else uncertainty.unresolved([error.receipt], {self.record.key: earlier} if earlier else None)
+            )
+            scope.abort(Halt("failed", "needs_review", why, (error.receipt,)))
+        happened = not (isinstance(error, NotApplied) or self.harmless) if own else isinstance(error, OutcomeUncertain)
+        if happened:
+            _hold_in_doubt(scope, call, self.operation_id, error)
+        else:
+            _count_in_rounds(scope, call, self.record.key, None)
+        self.finish(outcomes.raised(run, error), happened=happened, writes=self.writes())
+
+    def finish(self, outcome: dict[str, Any], **details: Any) -> None:
+        self.call.identity.note_changes()
+        with self.run.lock:
+            self.run.finish(self.record, outcome | details)
+            _report(self.scope, self.record, None)
+        self.run.save(self.scope)
+        self.run.control.exposed.discard(self.scope)
+        self.run.boundary("after-save", self.record)
+        self.scope.turns.note_return(self.scope, self.record)
+
+
+def _journal_answers(parent: Scope, record: Record) -> bool:
+    run = parent.run
+    if "unstorable" in record.body and record.key not in run.unstored and record.ref:
+        # Someone may have resolved the receipt with a result.
+        return bool(run.ledger.get(record.ref).unstorable)
+    if run.journal.replays(record) or not record.finished:
+        return record.finished
+    if not (record.ref and record.body.get("happened")) or record.body.get("cancelled"):
+        return False
+    # An error that nothing was built on gives way to whatever has been, or can be, found out since.
+    receipt = run.ledger.get(record.ref)
+    return receipt.status == "uncertain" and not receipt.recoverable
+
+
+def _replay(parent: Scope, call: Call, record: Record) -> Procedure[Any]:
+    changed = record.body.get("happened") and (
+        record.status == "raised" or may_have_changed_world(parent.run.journal, record)
+    )
+    operation_id = record.ref if changed else None
+    _count_in_rounds(parent, call, record.key, operation_id)
+    parent.run.raised_effects.pop((call.name, call.identity), None)
+    try:
+        return (yield from calls.skip(parent, record, call.code, call.again))
+    except (Exception, asyncio.CancelledError) as error:
+        if operation_id and not parent.aborted:
+            _hold_in_doubt(parent, call, operation_id, error)
+        raise
+
+
+def _hold_in_doubt(scope: Scope, call: Call, operation_id: str, error: BaseException) -> None:
+    """Raising is no proof that nothing happened, so an equal call goes to the same receipt."""
+    run = scope.run
+    receipt = run.ledger.get(operation_id)
+    with run.lock:
+        run.raised_effects[call.name, call.identity] = operation_id
+        run.effect_errors[id(error)] = (error, operation_id)
+        if receipt.status == "uncertain" and all(e.receipt_id != receipt.receipt_id for e in run.job.uncertain_effects):
+            run.job.uncertain_effects = [*run.job.uncertain_effects, *uncertainty.listed([receipt])]
+
+
+def _derived_id(parent: Scope, call: Call, key: str) -> str:
+    run = parent.run
+    if operation_id := run.raised_effects.get((call.name, call.identity)):
+        return operation_id
+    rounds = [scope.round for scope in parent.lineage() if scope.round]
+    for round_ in rounds:
+        if operation_id := round_.receipt_for(call.name, call.identity):
+            return operation_id
+    if key not in run.job.waived and any(round_.took_effect(call.name) for round_ in rounds):
+        message = (
+            f"after a guardrail's rejection, {parent.place()} called {call.name!r} again with other arguments, "
+            "though it has already taken effect; resume the job to let the second call through"
+        )
+        parent.abort(review("RepeatedEffect", message, waiver=key))
+    return f"{run.job.id}:{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+
+
+def _count_in_rounds(scope: Scope, call: Call, key: str, operation_id: str | None) -> None:
+    for round_ in (outer.round for outer in scope.lineage() if outer.round):
+        if operation_id:
+            round_.performed[key] = Performed(call.name, call.identity, operation_id)
+        else:
+            round_.performed.pop(key, None)
+
+
+def _announce(scope: Scope, record: Record, *, new: bool) -> None:
+    if new:
+        scope.run.recorder.emit("tool_started", {"name": record.name, "task_id": scope.task.get("task_id")})
+
+
+def _report(scope: Scope, record: Record, outcome: Any) -> dict[str, Any]:
+    failed = isinstance(outcome, Exception) or "error" in record.body
+    data = {"name": record.name, "task_id": scope.task.get("task_id")}
+    scope.run.recorder.emit("tool_failed" if failed else "tool_completed", data)
+    return {}

@@ -1,0 +1,121 @@
+"""What a call does when it needs a person's approval. Whether it may go ahead is for the ledger alone to say."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from crewledger.flows.engine.control import Halt, review
+from crewledger.flows.engine.scope import Scope
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.job import JobError, moment
+from crewledger.flows.model.principal import SYSTEM, is_local
+from crewledger.flows.service.access.decisions import refusal
+from crewledger.flows.store.records import PLAIN_CODE, Record
+from crewledger.receipts import Receipt, UnstorableValue, codec
+from crewledger.receipts.approvals import Approval
+from crewledger.receipts.intents import Intent
+from crewledger.receipts.procedure import Procedure, blocking
+
+if TYPE_CHECKING:
+    from crewledger.flows.engine.effects import Call
+
+log = logging.getLogger("crewledger")
+
+
+def is_gated(parent: Scope, call: Call, earlier: Record | None) -> Procedure[bool]:
+    """Once gated, always gated. A test that raises counts as a yes."""
+    test = call.conduct.approval
+    gated = bool(test)
+    if callable(test) and not (earlier and earlier.body.get("gated")):
+        try:
+            with parent.off_the_record().current():
+                gated = bool((yield partial(call.arguments.pass_to, test)))
+        except Exception as error:
+            parent.check()
+            log.warning(
+                "the approval test of %r raised %s, so the call needs approval", call.name, type(error).__name__
+            )
+    if gated:
+        try:
+            codec.encode_payload(call.arguments.named)
+        except UnstorableValue:
+            message = (
+                f"{call.name!r} needs approval, but one of its arguments has no stored form, so nobody could be shown "
+                "what they approve; pass plain values, dataclasses or pydantic models"
+            )
+            parent.abort(review("UnstorableValue", message))
+    return gated
+
+
+def payload_changed(call: Call) -> bool:
+    """Whether something has altered the arguments in place since they were hashed."""
+    return codec.digest(codec.encode(call.arguments.named, stand_in=codec.opaque)) != call.identity.payload_hash
+
+
+def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
+    """The ledger has refused the call. Return once it is worth asking the ledger again, or stop the job."""
+    run = scope.run
+    scope.check()
+    approval = yield from blocking(
+        partial(
+            run.ledger.approvals.request,
+            intent,
+            # Whoever holds the state directory could make any token, so the rule cannot bind them.
+            started_by=[name for name in run.job.started_by if not is_local(name)],
+            ttl=call.conduct.approval_ttl,
+        )
+    )
+    if approval.status == "approved":
+        return
+    yield from _stop_if_refused(scope, approval)
+    with run.lock:
+        for outer in scope.lineage():
+            if outer is not scope and outer.record and outer.kind == "effect":
+                outer.record.body["left_for_approval"] = True
+                run.recorder.put(outer.record)
+    latest = partial(run.ledger.approvals.get, approval.approval_id)
+    try:
+        yield from run.control.waiter.wait(scope, _entry(scope, approval), lambda: latest().status != "pending")
+    except asyncio.CancelledError:
+        if run.control.halt is None:
+            # The caller has given up, so nobody should be asked any longer.
+            run.control.exposed.discard(scope)
+            yield from blocking(partial(run.ledger.approvals.lapse, approval, "withdrawn", SYSTEM))
+        raise
+    yield from _stop_if_refused(scope, (yield from blocking(latest)))
+
+
+def left_halfway(receipt: Receipt) -> JobError:
+    """Nothing says what an effect did before the gated call inside it, so it is not simply entered again."""
+    message = (
+        f"{receipt.name!r} was left halfway to wait for an approval inside it; if it is safe to enter again, resolve "
+        f"receipt {receipt.receipt_id} as not_applied and resume. To spare this, gate that tool itself or mark it "
+        "@resumable"
+    )
+    return JobError(type="OutcomeUncertain", message=message)
+
+
+def _stop_if_refused(scope: Scope, approval: Approval) -> Procedure[None]:
+    if approval.status == "expired":
+        # Once the job has ended, it would be written down as withdrawn.
+        yield from blocking(partial(scope.run.ledger.approvals.lapse, approval, "expired", SYSTEM))
+    if approval.status in ("expired", "rejected"):
+        scope.abort(Halt("failed", "rejected", refusal(approval)))
+
+
+def _entry(scope: Scope, approval: Approval) -> dict[str, Any]:
+    """The wait as the job view lists it. The payload is shown only to those who may read approvals."""
+    steps = (outer.record.name for outer in scope.lineage() if outer.record and outer.kind in PLAIN_CODE)
+    entry = {
+        "kind": "approval",
+        "request_id": approval.approval_id,
+        "approval_id": approval.approval_id,
+        "name": approval.name,
+        "step": next(steps, None),
+        "task_id": scope.task.get("task_id"),
+        "expires_at": moment(approval.expires_at),
+    }
+    return dict(gateway_json.coerce(entry))

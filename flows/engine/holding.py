@@ -1,0 +1,37 @@
+"""Whether a job that must wait may leave memory to do so."""
+
+from __future__ import annotations
+
+from crewledger.flows.engine.contact.facts import contact_of
+from crewledger.flows.engine.memory import recording
+from crewledger.flows.engine.run import Run
+from crewledger.flows.store.records import SKIPPED, enclosing
+
+
+def reason_to_stay(run: Run) -> str | None:
+    """Why the job could not be replayed faithfully from here, in words for its view. None if it could."""
+    return _contact_that_would_repeat(run) or _call_that_would_not_match(run) or recording.unfaithful(run.memory)
+
+
+def _contact_that_would_repeat(run: Run) -> str | None:
+    """Unfinished work is entered again after a wait. Even where that is declared safe, plain CrewAI would not do it."""
+    with run.control.changed:
+        scopes = [*run.in_contact, *run.performing, *run.handed_over]
+    for scope in sorted(scopes, key=lambda scope: scope.key):
+        if not (record := scope.record) or record.finished:
+            continue
+        if contact := contact_of(record):
+            return f"{record.kind} {record.name!r} has reached the outside world ({contact})"
+        if run.has_thread_at_work(scope):
+            return f"{record.kind} {record.name!r} has a thread at work"
+        if scope in run.performing and not record.body.get("undeclared"):
+            return f"{record.kind} {record.name!r} is halfway through"
+    return None
+
+
+def _call_that_would_not_match(run: Run) -> str | None:
+    for key, reason in run.journal.unmatchable.copy().items():
+        around = filter(None, map(run.journal.records.get, (key, *enclosing(key))))
+        if not any(record.finished and record.kind in SKIPPED for record in around):
+            return reason
+    return None

@@ -1,0 +1,67 @@
+"""Asking a person. A question is a record that someone outside the attempt finishes."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from functools import partial
+from typing import Any
+
+from crewledger.flows.engine import outcomes
+from crewledger.flows.engine.control import TAKEN
+from crewledger.flows.engine.journal import Weight
+from crewledger.flows.engine.prompts import fingerprint
+from crewledger.flows.engine.scope import Scope
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.job import moment
+from crewledger.receipts import StoreError
+from crewledger.receipts.procedure import Procedure, blocking
+
+#: Of each text in `waiting_for`, which must fit an event. The timeline has them whole.
+_SHOWN_CHARACTERS = 32_000
+
+
+def ask(
+    scope: Scope,
+    message: str,
+    output: str | None = None,
+    *,
+    step: str | None = None,
+    timeout: float | None = None,
+    **details: Any,
+) -> Procedure[str | None]:
+    """Return the stored answer, or wait until there is one. None is the answer once `timeout` has passed."""
+    run = scope.run
+    # An answer belongs to the question that the person saw; another question in its place is asked anew.
+    asked = fingerprint([message, output or ""])
+    key, record = yield from scope.locate("feedback", asked.loose, "feedback", guard=Weight.EFFECT, match=asked.match)
+    if record and record.finished:
+        answer: str | None = outcomes.replay(scope, record)
+        return answer
+    request_id = f"fb_{uuid.uuid5(uuid.UUID(run.job.id), key).hex}"
+    texts = {"message": gateway_json.text(message), "output": output and gateway_json.text(output)}
+    expires = record and record.attempt and record.body.get("expires")
+    if timeout is not None and not expires:
+        expires = time.time() + timeout
+    record = run.begin(key, "feedback", "feedback", ref=request_id, exact=asked.exact, arguments=texts, expires=expires)
+    steps = (outer.record.name for outer in scope.lineage() if outer.record and outer.kind == "step")
+    entry = {
+        "kind": "feedback",
+        "request_id": request_id,
+        "step": step or next(steps, None),
+        "task_id": scope.task.get("task_id"),
+        "task_name": scope.task.get("task_name"),
+        "item_index": scope.task.get("item_index"),
+        **{name: text and text[:_SHOWN_CHARACTERS] for name, text in texts.items()},
+        **details,
+        "expires_at": moment(expires or None),
+    }
+    waiter = run.control.waiter
+    yield from waiter.wait(scope, gateway_json.coerce(entry))
+    try:
+        given: str | None = (yield from blocking(partial(waiter.stored_record, run, record))).body["result"]
+    except StoreError as error:
+        run.recorder.lose(error)
+        scope.abort(TAKEN)
+    run.finish(record, {"result": given})
+    return given

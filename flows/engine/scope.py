@@ -1,0 +1,278 @@
+"""Where in a run a call is made, and which record of an earlier attempt it is."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from crewledger.flows.engine.control import TAKEN, Halt, review
+from crewledger.flows.engine.journal import Match, Weight
+from crewledger.flows.engine.order.pauses import Ending, Reason
+from crewledger.flows.engine.order.turns import Turns
+from crewledger.flows.store.records import SKIPPED, Kind, Record
+from crewledger.receipts.procedure import Procedure
+
+if TYPE_CHECKING:
+    from crewledger.flows.engine.conduct import Conduct
+    from crewledger.flows.engine.rounds import Round
+    from crewledger.flows.engine.run import Run
+    from crewledger.flows.engine.steps import Steps
+
+POLL = 0.005
+
+current_scope: ContextVar[Scope | None] = ContextVar("crewledger_scope", default=None)
+
+
+class Scope:
+    def __init__(self, run: Run, parent: Scope | None = None, record: Record | None = None) -> None:
+        self.run = run
+        self.parent = parent
+        self.record = record
+        self.key = record.key if record else ""
+        self.kind = record.kind if record else None
+        #: Whether a stop was raised inside this call, so that what it returns is not its true result.
+        self.aborted = False
+        #: Whether this container raised in an earlier try, and later work was built on that.
+        self.fails_again = False
+        #: Whether the caller has stopped waiting for this, as for an agent past its time. It may begin no new call.
+        self.expired = False
+        #: The error with which an MCP server or a remote agent last answered this effect.
+        self.remote_error: str | None = None
+        #: The names of CrewAI hooks that code in this call has registered, which skipping it would leave out.
+        self.hooks: list[str] = []
+        #: The declaration that this call was opened for, and whether its function has been entered.
+        self.conduct: Conduct | None = None
+        self.entered = False
+        #: The tool, Flow or task that this is a call of.
+        self.subject: Any = None
+        #: This try at an answer, or the latest try among this scope's own.
+        self.round: Round | None = None
+        self.last_round: Round | None = None
+        #: Set on the scope of a Flow.
+        self.steps: Steps | None = None
+
+        #: Inside memory and `reconcile`, calls are made afresh and have no records.
+        self.unrecorded: bool = parent.unrecorded if parent else False
+        self.operation_id: str | None = parent.operation_id if parent else None
+        #: Inside finished work that is run again to make a value that was lost. It may do nothing new.
+        self.is_rerun: bool = parent.is_rerun if parent else False
+        #: What events say about the task in progress.
+        self.task: dict[str, Any] = parent.task if parent else {}
+        self.turns: Turns = parent.turns if parent and self.kind != "item" else Turns(run)
+        if (record or not parent) and run.journal.children.get(self.key):
+            with run.lock:
+                self.turns.expect_inside(self.key)
+        if not parent:
+            self.turns.pauses.activity.adopt(threading.current_thread())
+            run.journal.generated.add(run.job.id)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Make every record in this scope one that replay has yet to reach."""
+        self._unreached: defaultdict[str, dict[str, Record]] = defaultdict(dict)
+        #: The unreached records that are effects, or have one inside.
+        self._unreached_effects: dict[str, Record] = {}
+        self._next_ordinal: Counter[str] = Counter()
+        journal = self.run.journal
+        with self.run.lock:
+            children = [] if self.unrecorded else list(journal.children.get(self.key, {}).values())
+            for record in sorted(children, key=lambda record: int(record.key.rpartition("#")[2])):
+                self._add_unreached(record)
+
+    def lineage(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    def place(self) -> str:
+        """Where this is, in words that hold nothing of a prompt."""
+        names = [
+            f"{scope.kind} {scope.record.name!r}"
+            for scope in self.lineage()
+            if scope.record and scope.kind in ("task", "step", "callback", "effect", "agent")
+        ]
+        return " of ".join(names[:3]) or "the job"
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        token = current_scope.set(self)
+        try:
+            yield
+        finally:
+            current_scope.reset(token)
+
+    def off_the_record(self) -> Scope:
+        scope = Scope(self.run, self)
+        scope.unrecorded = True
+        return scope
+
+    def check(self) -> None:
+        """Raise if the run has been stopped, or should stop here."""
+        control = self.run.control
+        if control.halt is None and self.run.job.overdue():
+            control.stop(TAKEN)
+        if control.halt is None and control.draining and not control.exposed:
+            control.stop(Halt("parked", "queued"))
+        if control.halt is not None:
+            self.abort(control.halt)
+
+    def abort(self, halt: Halt) -> NoReturn:
+        # The one exception that CrewAI does not answer with a retry of the task.
+        from crewai.hooks.dispatch import HookAborted
+
+        self.run.control.stop(halt)
+        for scope in self.lineage():
+            scope.aborted = True
+        raise HookAborted("crewledger has stopped this job")
+
+    def locate(
+        self,
+        kind: Kind,
+        stem: str,
+        name: str,
+        *,
+        guard: Weight = Weight.NONE,
+        match: Callable[[Record], Match] = lambda _: Match.SAME,
+        stem_in_format_1: Callable[[], str] | None = None,
+    ) -> Procedure[tuple[str, Record | None]]:
+        """Find a call's key, and its record if it has one: the first unreached one with its stem that it matches.
+
+        A call without a record is new work. With a `guard`, that is drift while a recorded effect is unreached and no
+        other thread or task can come to it. Returns when it is the call's turn.
+        """
+        prefix = f"{self.key}/{kind}:".removeprefix("/")
+        stem = prefix + stem
+        if (
+            stem_in_format_1
+            and self.run.journal.holds_format_1
+            and self._unreached.get(old := prefix + stem_in_format_1())
+        ):
+            stem = old
+        # A job that is stopping to wait for one answer may as well list the other questions that it has.
+        if not (kind in ("review", "feedback") and (halt := self.run.control.halt) and halt.waiting_for):
+            self.check()
+        self.turns.pauses.activity.adopt(threading.current_thread())
+        if record := (yield from self._reach(kind, stem, match)):
+            yield from self._wait_for_turn(record)
+            return record.key, record
+        if any(scope.expired for scope in self.lineage()):
+            from crewai.hooks.dispatch import HookAborted
+
+            raise HookAborted("the agent has run out of time")
+        if guard and self._missed():
+            yield from self._wait_for_missed_effects(kind, name)
+        yield from self.turns.wait(self, kind, stem, None)
+        self.run.limits.admit(self, kind, name)
+        with self.run.lock:
+            while True:
+                key = f"{stem}#{self._next_ordinal[stem]}"
+                self._next_ordinal[stem] += 1
+                if key not in self.run.journal.records:
+                    return key, None
+
+    def wait_until(self, condition: Callable[[], bool]) -> Procedure[bool]:
+        """Wait for what other threads or tasks of the job are to do. False if none of them can do it any more."""
+        if condition():
+            return True
+        ending = yield from self.turns.pauses.pause(condition, Reason.MISSING_CALL)
+        self.check()
+        if ending is Ending.GAVE_UP:
+            message = f"{self.place()} has waited too long for work of an earlier attempt to be reached again"
+            self.abort(review("ReplayDrift", f"{message}; resume the job to try again, or fork from before it"))
+        return ending is Ending.MET
+
+    def close(self) -> None:
+        """Code that ends without asking for an effect that has happened would report a world that is not so."""
+        if (missed := self._missed_here()) and self.key not in self.run.job.waived:
+            message = (
+                f"{self.place()} ended without reaching {missed.kind} {missed.name!r}, which an earlier attempt "
+                "performed; resume the job to accept that"
+            )
+            self.abort(review("ReplayDrift", message, waiver=self.key))
+        if self._unreached:
+            with self.run.lock:
+                self.turns.forget([record for records in self._unreached.values() for record in records.values()])
+
+    def _reach(self, kind: Kind, stem: str, match: Callable[[Record], Match]) -> Procedure[Record | None]:
+        if not self._unreached.get(stem):
+            return None
+        record, alike = self._take(stem, match, Match.SAME)
+        if not alike:
+            return record
+        # Only the user's code makes calls side by side that one record could answer.
+        if (self.kind in SKIPPED or kind == "delegation") and not self.turns.pauses.gave_up:
+            yield from self.turns.pauses.pause(
+                lambda: self._unreached[stem].keys().isdisjoint(alike), Reason.BETTER_MATCH
+            )
+            self.check()
+        return self._take(stem, match, Match.LIKE)[0]
+
+    def _take(self, stem: str, match: Callable[[Record], Match], least: Match) -> tuple[Record | None, list[str]]:
+        """The first record that fits well enough, or else the keys of those that fit less well."""
+        alike = []
+        with self.run.lock:
+            for record in self._unreached[stem].values():
+                if (fit := match(record)) >= least:
+                    del self._unreached[stem][record.key]
+                    self._unreached_effects.pop(record.key, None)
+                    return record, []
+                if fit:
+                    alike.append(record.key)
+        return None, alike
+
+    def _add_unreached(self, record: Record) -> None:
+        self._unreached[record.key.rpartition("#")[0]][record.key] = record
+        if record.key in self.run.journal.weights:
+            self._unreached_effects[record.key] = record
+
+    def _wait_for_turn(self, record: Record) -> Procedure[None]:
+        try:
+            yield from self.turns.wait(self, record.kind, record.key, record)
+        except asyncio.CancelledError:
+            # The caller had this result in an earlier attempt, and goes on without it now.
+            with self.run.lock:
+                if not self.turns.was_too_late(record):
+                    self._add_unreached(record)
+                self.turns.forget([record])
+            raise
+
+    def _wait_for_missed_effects(self, kind: Kind, name: str) -> Procedure[None]:
+        yield from self.turns.pauses.pause(lambda: not self._missed(), Reason.MISSING_CALL)
+        self.check()
+        with self.run.lock:
+            missed = self._missed()
+            prompts = [r for each in self._unreached.values() for r in each.values() if r.kind == kind == "model"]
+        if missed:
+            self.abort(review("ReplayDrift", _drift(kind, name, [*prompts, missed][0], self.place())))
+
+    def _missed_here(self) -> Record | None:
+        with self.run.lock:
+            return min(self._unreached_effects.values(), key=lambda record: record.began, default=None)
+
+    def _missed(self) -> Record | None:
+        """A recorded effect that a new call here might repeat, or make wrong.
+
+        The scope around counts too where this one is a read that was let through unmatched, or is a
+        container that had finished: what came after it was built on its result.
+        """
+        if missed := self._missed_here():
+            return missed
+        unmatched = self.kind == "read" and not self._unreached
+        finished = self.record and self.record.status == "returned" and self.record.key not in self.run.seen
+        return self.parent._missed() if self.parent and (unmatched or finished) and self.kind != "item" else None
+
+
+def _drift(kind: Kind, name: str, missed: Record, place: str) -> str:
+    if kind == missed.kind == "model":
+        difference = f"the prompt of a model call in {place} is not the recorded one"
+    elif (kind, name) == (missed.kind, missed.name):
+        difference = f"{kind} {name!r} in {place} was called with other arguments than the recorded ones"
+    else:
+        difference = f"{place} reached {kind} {name!r} where the journal has {missed.kind} {missed.name!r}"
+    return f"{difference}; undo the change that causes this and resume, or fork from before it"
