@@ -1,6 +1,6 @@
 # The first interpreter that CrewAI supports.
-SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
-PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
+SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 13))
+PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.10; do \
 	$$name -c '$(SUPPORTED)' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 READY := .venv/.ready
@@ -49,11 +49,11 @@ bench: $(READY)
 
 # Needs uv. The lock holds versions and hashes, and no address.
 lock:
-	uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \
+	uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header --no-annotate \
 		--extra dev pyproject.toml -o requirements.lock
 
 $(READY): requirements.lock pyproject.toml
-	@test -x $(BIN)/pip || test -n "$(PYTHON)" || { echo "crewledger needs Python 3.11, 3.12 or 3.13"; exit 1; }
+	@test -x $(BIN)/pip || test -n "$(PYTHON)" || { echo "crewledger needs Python 3.10 to 3.13"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps --require-hashes -r requirements.lock
 	$(BIN)/pip install --quiet --no-deps --editable .

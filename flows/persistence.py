@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any
 
 from crewai.flow.persistence.sqlite import SQLiteFlowPersistence
 from pydantic import BaseModel, PrivateAttr
+from typing_extensions import Self
 
 from crewledger.flows.attempt import Attempt
 

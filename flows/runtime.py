@@ -10,7 +10,9 @@ import uuid
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from crewledger.flows.attempt import Attempt
 from crewledger.flows.engine.boundary import Observer

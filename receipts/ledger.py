@@ -16,7 +16,9 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from crewledger.receipts import audit, codec
 from crewledger.receipts.approvals import Approvals

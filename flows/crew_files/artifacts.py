@@ -8,7 +8,7 @@ import json
 import os
 import pickle
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,7 +35,7 @@ def publish(path: Path, guidance: Guidance) -> dict[str, Any]:
             for folder in (versions.parent, versions):
                 folder.mkdir(mode=0o700, exist_ok=True)
                 _sync_folder(folder.parent)
-            earlier, written = path.read_bytes(), datetime.fromtimestamp(path.stat().st_mtime, UTC)
+            earlier, written = path.read_bytes(), datetime.fromtimestamp(path.stat().st_mtime, timezone.utc)
             _replace(versions / f"{written:%Y%m%dT%H%M%S.%fZ}-{_sha256(earlier)[:12]}{path.suffix}", earlier, scratch)
         _replace(path, content, scratch)
     return _described(content)

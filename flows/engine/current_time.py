@@ -72,7 +72,7 @@ def _periods(since: float, now: float) -> list[tuple[float, float]]:
 def _spans(since: float, now: int, named_zone: timezone | None) -> list[tuple[date, float, float]]:
     """Each day that the periods touch, with the seconds from its midnight at which they begin and end."""
     spans = []
-    for period, zone in product(_periods(since, now), [named_zone] if named_zone else [None, timezone.utc]):  # noqa: UP017
+    for period, zone in product(_periods(since, now), [named_zone] if named_zone else [None, timezone.utc]):
         first, last = (datetime.fromtimestamp(moment, zone).replace(tzinfo=None) for moment in period)
         midnight = datetime(first.year, first.month, first.day)
         while midnight <= last:

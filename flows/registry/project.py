@@ -5,11 +5,12 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
-import tomllib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from crewledger.flows.declarations import resumable
 from crewledger.flows.model.errors import RegistryError
@@ -65,7 +66,7 @@ def _declared_crew(definition: Path) -> Callable[[], Any]:
 
 def _pyproject() -> dict[str, Any]:
     try:
-        return tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8-sig"))
+        return tomli.loads(Path("pyproject.toml").read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from crewledger.flows.engine import uncertainty
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from crewledger.flows.model import gateway_json
@@ -32,7 +32,7 @@ class StoredEvent(NamedTuple):
 
 def append_events(transaction: Transaction, state_id: str, first: int, events: Sequence[Event]) -> None:
     if events:
-        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         transaction.executemany(
             "INSERT INTO events (state_id, sequence, name, time, data_json) VALUES (?, ?, ?, ?, ?)",
             [

@@ -77,7 +77,7 @@ def _hold_still(directory: Path, cleanup: ExitStack) -> list[sqlite3.Connection]
             source.execute("PRAGMA locking_mode = EXCLUSIVE")
             source.execute("BEGIN EXCLUSIVE")
         except sqlite3.Error as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            if "database is locked" in str(error):
                 raise Conflict(f"another program has {directory / name} open; stop it first, then migrate") from None
             raise StoreError(f"cannot read {directory / name}, so nothing was copied: {error}") from error
         sources.append(source)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.job import Event, JobState, Phase
 from crewledger.flows.output import MAX_EVENT_BYTES
@@ -19,6 +21,8 @@ from crewledger.receipts.db.database import Transaction
 WAITING = ("awaiting_approval", "awaiting_feedback")
 #: How many jobs a `Runtime` keeps waiting in memory, unless it is told otherwise.
 MAX_HELD_JOBS = 100
+
+_MOMENT = TypeAdapter(datetime)
 
 
 def phase_of(waiting_for: Sequence[dict[str, Any]]) -> Phase:
@@ -36,7 +40,7 @@ def announcement(job: JobState) -> Event:
 def expiries(job: JobState) -> dict[str, float]:
     """When each question that has a timeout is to go on without an answer, by request id."""
     timed = (entry for entry in job.waiting_for if entry["kind"] == "feedback" and entry.get("expires_at"))
-    return {entry["request_id"]: datetime.fromisoformat(entry["expires_at"]).timestamp() for entry in timed}
+    return {entry["request_id"]: _MOMENT.validate_python(entry["expires_at"]).timestamp() for entry in timed}
 
 
 def answer_due(job: JobState) -> float | None:

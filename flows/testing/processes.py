@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from crewledger.flows.runner.interpreter import module_command
 from crewledger.flows.testing.shipping import Parcel
 
 Item = TypeVar("Item")
@@ -41,7 +42,7 @@ class _ForkServer:
         flags = [*["-O"] * sys.flags.optimize, *(f"-W{option}" for option in sys.warnoptions)]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", *flags, "-m", "crewledger.flows.testing.preloaded", str(theirs.fileno())],
+                [*module_command("crewledger.flows.testing.preloaded", *flags), str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

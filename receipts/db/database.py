@@ -91,7 +91,7 @@ def ordered_id() -> str:
     """A version 7 UUID. These sort by time, so they page in order and an index on them grows at one end."""
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
     fraction = nanoseconds * 4096 // 1_000_000
-    noise = int.from_bytes(os.urandom(8)) >> 2
+    noise = int.from_bytes(os.urandom(8), "big") >> 2
     return str(uuid.UUID(int=milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | noise))
 
 

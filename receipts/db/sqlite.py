@@ -290,11 +290,12 @@ class SQLiteDatabase:
         try:
             yield
         except (sqlite3.Error, OSError) as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            # Python 3.10 gives no error code, only SQLite's text for it.
+            text = str(error)
+            if text.startswith(("database disk image is malformed", "malformed database", "file is not a database")):
                 self._damage = f"{self.name} is damaged ({error}); restore it from a backup"
                 raise StoreError(self._damage) from error
-            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            if text.startswith(("database or disk is full", "disk I/O error")):
                 self._was_full = True
                 with suppress(OSError):
                     self._full_marker.touch(0o600)

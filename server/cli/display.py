@@ -51,7 +51,11 @@ def brief(value: object, width: int = 60) -> str:
 
 
 def local_time(moment: str | None) -> str:
-    return datetime.fromisoformat(moment).astimezone().strftime("%Y-%m-%d %H:%M:%S") if moment else ""
+    return (
+        datetime.fromisoformat(moment.replace("Z", "+00:00")).astimezone().strftime("%Y-%m-%d %H:%M:%S")
+        if moment
+        else ""
+    )
 
 
 def say(text: object = "", *, err: bool = False, bold: bool = False) -> None:

@@ -7,7 +7,8 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Self
+
+from typing_extensions import Self
 
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import OWNED, JobState

@@ -6,7 +6,8 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Self
+
+from typing_extensions import Self
 
 from crewledger.flows.engine.control import GRACE_SECONDS
 from crewledger.flows.model.errors import UnknownId

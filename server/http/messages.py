@@ -52,7 +52,7 @@ async def read_body(request: web.Request, model: type[Model]) -> Model:
         value = json.loads(raw) if raw.strip() else {}
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
-    except asyncio.TimeoutError:  # noqa: UP041  (Python 3.10 has two classes of this name.)
+    except asyncio.TimeoutError:
         raise Refused(
             408, f"the body did not arrive within {BODY_SECONDS:g} seconds", {"Connection": "close"}
         ) from None

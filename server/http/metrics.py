@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -44,7 +44,7 @@ class StoreCollector(Collector):
         depth = GaugeMetricFamily("crewledger_queue_depth", "Jobs that wait for a slot.", labels=["crew"])
         age = GaugeMetricFamily("crewledger_queue_age_seconds", "The longest wait among them.", labels=["crew"])
         phases = GaugeMetricFamily("crewledger_open_jobs", "Jobs that run or wait.", labels=["crew", "phase"])
-        now = datetime.now(UTC)
+        now = datetime.now(timezone.utc)
         for crew in sorted({*self._crews, *(crew for crew, _ in counts)}):
             depth.add_metric([crew], counts.get((crew, "queued"), 0))
             age.add_metric([crew], (now - since.get(crew, now)).total_seconds())

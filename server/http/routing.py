@@ -13,10 +13,11 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, Required, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel
+from typing_extensions import NotRequired, Required, TypedDict, Unpack
 
 from crewledger.flows.model.principal import ROLES, Role, acting_as
 from crewledger.server.http.access import authorize

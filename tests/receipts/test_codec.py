@@ -6,7 +6,7 @@ import re
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum, Flag
 from pathlib import Path
@@ -100,7 +100,7 @@ def test_every_tree_can_be_shown_as_plain_json(value):
     "value",
     [
         datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"), fold=1),
-        datetime(2026, 1, 2, tzinfo=UTC),
+        datetime(2026, 1, 2, tzinfo=timezone.utc),
         Access.READ | Access.WRITE,
         Counter("aab"),
         OrderedDict(b=1, a=2),
@@ -185,7 +185,7 @@ class Settings(dict):
             Decimal,
             Model,
         ),
-        *(timezone(timedelta(hours=2), "EET"), UTC, ZoneInfo("Asia/Tokyo")),
+        *(timezone(timedelta(hours=2), "EET"), timezone.utc, ZoneInfo("Asia/Tokyo")),
         *(defaultdict(factory, a=1) for factory in (Decimal, Counter, stored, None, bool)),
     ],
     ids=ascii,

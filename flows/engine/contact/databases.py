@@ -103,7 +103,7 @@ class Connection(sqlite3.Connection):
 
     def blobopen(self, *args: Any, **options: Any) -> Any:
         _before(self, "SELECT" if options.get("readonly") else "UPDATE")
-        return super().blobopen(*args, **options)
+        return super().blobopen(*args, **options)  # type: ignore[misc]  # New in Python 3.11.
 
 
 @functools.cache

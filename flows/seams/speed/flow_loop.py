@@ -34,8 +34,16 @@ def install() -> None:
 
 def run_flow(kickoff: Coroutine[Any, Any, Any]) -> Any:
     """`asyncio.run`, for a Flow none of whose plain steps can reach its event loop."""
-    with asyncio.Runner(loop_factory=_Loop) as runner:
-        return runner.run(kickoff)
+    if sys.version_info >= (3, 11):
+        with asyncio.Runner(loop_factory=_Loop) as runner:
+            return runner.run(kickoff)
+    with closing(_Loop()) as loop:
+        try:
+            return loop.run_until_complete(kickoff)
+        finally:
+            asyncio.runners._cancel_all_tasks(loop)  # type: ignore[attr-defined]
+            loop.run_until_complete(loop.shutdown_asyncgens())
+            loop.run_until_complete(loop.shutdown_default_executor())
 
 
 def _kickoff(_: Scope, original: Callable[..., Any], flow: Any, /, *args: Any, **kwargs: Any) -> Any:

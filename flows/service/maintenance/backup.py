@@ -8,7 +8,7 @@ import tarfile
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO
 
@@ -79,7 +79,7 @@ def filling(destination: Path) -> Iterator[Path]:
 
 
 def _copy(jobs: Jobs, folder: Path) -> Backup:
-    taken_at = datetime.now(UTC)
+    taken_at = datetime.now(timezone.utc)
     # A receipt is written before the progress that rests on it. Copied last, the ledger has every one.
     jobs.database.copy_to(folder / STATE_FILE)
     jobs.ledger.database.copy_to(folder / LEDGER_FILE)

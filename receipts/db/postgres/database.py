@@ -188,4 +188,4 @@ def _place(connection: Connection, *first: str) -> str:
 
 
 def _lock_number(name: str) -> int:
-    return int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:7])
+    return int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:7], "big")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import click
 
 from crewledger.flows.demo.outside import FILE_NAME
+from crewledger.flows.runner.interpreter import module_command
 from crewledger.server.cli.display import Exit, say
 from crewledger.server.settings import PREFIX
 
@@ -44,7 +44,7 @@ def demo(state_dir: Path | None) -> Exit:
     for number, (narration, command, expected) in enumerate(_STORY, 1):
         say(f"{number}. {narration}", bold=True)
         say(f"$ crewledger {command}")
-        program = [sys.executable, "-P", "-m", "crewledger.server", *shlex.split(command)]
+        program = [*module_command("crewledger.server"), *shlex.split(command)]
         code = subprocess.run(program, env=environment, check=False).returncode
         say(f"(exit code {code})\n")
         if code != expected:

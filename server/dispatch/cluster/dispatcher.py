@@ -6,10 +6,10 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from typing import Self
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from typing_extensions import Self
 
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import OWNED
@@ -69,7 +69,7 @@ class TemporalDispatcher(LocalDispatcher):
             while self._holds(action_id):
                 if not self._open and action_id not in self._running:
                     raise _try_again("the node is shutting down")
-                with suppress(TimeoutError):
+                with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._slot_freed.wait(), _LOOK_SECONDS)
         finally:
             beating.cancel()

@@ -56,9 +56,9 @@ class Node:
     async def trouble(self) -> str | None:
         """Why this node cannot take work just now, if it cannot."""
         try:
-            async with asyncio.timeout(_PROBE_SECONDS):
-                await asyncio.get_running_loop().run_in_executor(self._probing, self._jobs.check)
-        except TimeoutError:
+            check = asyncio.get_running_loop().run_in_executor(self._probing, self._jobs.check)
+            await asyncio.wait_for(check, _PROBE_SECONDS)
+        except asyncio.TimeoutError:
             return f"{self._databases[0].connections.name} does not answer"
         except StoreError as error:
             return str(error)

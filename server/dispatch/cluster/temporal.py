@@ -39,10 +39,11 @@ async def connect(address: str) -> Client:
         # Temporal Cloud refuses an API key on a call that names no namespace. The SDK names none on a health check.
         namespace = options.setdefault("namespace", "default")
         options["rpc_metadata"] = {"temporal-namespace": namespace, **options.get("rpc_metadata", {})}
-        async with asyncio.timeout(20):
-            client = await Client.connect(**options, runtime=Runtime(telemetry=TelemetryConfig(logging=quiet)))
-            await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
-    except (RuntimeError, ValueError, RPCError, TimeoutError) as error:
+        connecting = Client.connect(**options, runtime=Runtime(telemetry=TelemetryConfig(logging=quiet)))
+        client = await asyncio.wait_for(connecting, 15)
+        request = DescribeNamespaceRequest(namespace=client.namespace)
+        await asyncio.wait_for(client.workflow_service.describe_namespace(request), 5)
+    except (RuntimeError, ValueError, RPCError, asyncio.TimeoutError) as error:
         reason = " ".join(str(error).split()) or "no answer"
         raise BadSetting("TEMPORAL_ADDRESS", f"is unusable: cannot reach Temporal at {address}: {reason}") from None
     return client

@@ -26,7 +26,7 @@ class Reaper:
         with suppress(FileNotFoundError):
             quiet = subprocess.DEVNULL
             self._shell = subprocess.Popen(
-                ["/bin/sh", "-c", _SCRIPT], 0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+                ["/bin/sh", "-c", _SCRIPT], 0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
             )
 
     def watch(self, workers: Iterable[int]) -> None:

@@ -136,7 +136,7 @@ def test_a_model_call_that_timed_out_does_so_again():
     async def work():
         try:
             return await asyncio.wait_for(Slow("main").acall("Hello"), 0.3)
-        except asyncio.TimeoutError:  # noqa: UP041
+        except asyncio.TimeoutError:
             return "fallback"
 
     return async_step(work)

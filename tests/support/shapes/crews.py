@@ -6,7 +6,7 @@ import asyncio
 import hashlib
 import sys
 import uuid
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, ClassVar
@@ -164,7 +164,7 @@ def agent_planning():
 def structured_output():
     @resumable
     def check(output):
-        assert output.pydantic.due == datetime(2030, 1, 2, tzinfo=UTC)
+        assert output.pydantic.due == datetime(2030, 1, 2, tzinfo=timezone.utc)
         send(str(output.pydantic.total))
 
     @resumable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from decimal import Decimal
 from typing import Any
 
@@ -243,7 +243,7 @@ class Typed(BaseModel):
 
 
 def typed_values() -> list[Any]:
-    moment = datetime(2030, 1, 2, tzinfo=UTC)
+    moment = datetime(2030, 1, 2, tzinfo=timezone.utc)
     return [moment, Decimal("1.50"), uuid.UUID(int=7), {1, "a"}, b"\xff", (1, 2), {3: Invoice(**INVOICE)}]
 
 
