@@ -100,6 +100,14 @@ class Control:
             self.abandoned = bool(self.in_flight)
             return "abandoned" if self.abandoned else "ended"
 
+    def abandon_model_calls(self) -> bool:
+        """While draining: stop the run if killing it now would lose model calls and nothing else."""
+        with self.changed:
+            if self._only_models() and not self.exposed:
+                self.abandoned = True
+                self.stop(Halt("parked", "queued"))
+            return self.abandoned
+
     def _only_models(self) -> bool:
         models = {scope for scope in self.in_flight if scope.kind == "model"}
         waiting = {outer for model in models for outer in model.lineage() if outer.kind != "effect"}

@@ -168,8 +168,11 @@ class Jobs:
 
         return self._take_over(job, "settle", finish)
 
-    def recover(self, action_id: str, *, auto_resume: bool) -> JobState:
-        """If the job's attempt has died, queue it again where that is provably safe, and otherwise fail it."""
+    def recover(self, action_id: str, *, auto_resume: bool, planned: bool = False) -> JobState:
+        """If the job's attempt has died, queue it again where that is provably safe, and otherwise fail it.
+
+        A `planned` death is the work of a shutdown, and so no sign of a crash loop.
+        """
         job = self.states.get(action_id)
         if job.phase in WAITING:
             self.decisions.catch_up()
@@ -194,6 +197,8 @@ class Jobs:
             _name_effects(job, found)
             if error := found.error():
                 return [job.fail(error, "needs_review", in_doubt=True)]
+            if planned:
+                job.barren_attempts = 0
             if job.barren_attempts >= MAX_BARREN_ATTEMPTS:
                 message = f"{job.barren_attempts} attempts in a row died without recording anything new"
                 return [job.fail(JobError(type="CrashLoop", message=message), "needs_review")]

@@ -18,7 +18,7 @@ class JobSlots:
         self._taken = {"go": 1, "lend": 0}
         self._asking: dict[str, asyncio.Task[None]] = {}
 
-    def hear(self, report: str) -> None:
+    def on_report(self, report: str) -> None:
         if report == "borrow":
             self._asking["lend"] = asyncio.create_task(self._take("lend"))
         elif report == "woken":

@@ -1,4 +1,4 @@
-"""Sees one attempt through on this machine's workers: its timeout, its cancel, and what follows its death."""
+"""Supervises attempts on this machine's workers: gives each a slot, stops it, and recovers its job if it dies."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.job_slots import JobSlots
-from crewledger.server.dispatch.workers.pool import Assignment, Ending, Pool
+from crewledger.server.dispatch.workers.messages import Ending
+from crewledger.server.dispatch.workers.pool import Assignment, Pool
 from crewledger.server.logs import current_action
 from crewledger.server.settings import Settings
 
@@ -50,7 +51,7 @@ class Supervisor:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def supervise(self, action_id: str) -> tuple[Ending, JobState]:
-        """Run a queued job's next attempt, until that has ended or is held. A held one is seen through from here."""
+        """Run a queued job's next attempt. Returns when that has ended, or is held and supervised in the background."""
         current_action.set(action_id)
         await self._slots.acquire()
         if self._draining or action_id in self.running:
@@ -61,8 +62,8 @@ class Supervisor:
         assignment = self._pool.assign(action_id, partial(self._changes.notify, action_id, only_events=True))
         self.running[action_id] = assignment
         slots, held = JobSlots(self._slots, assignment.order), asyncio.get_running_loop().create_future()
-        assignment.on_slots = partial(self._hear, assignment, slots, held)
-        self._tasks.add(task := asyncio.create_task(self._see_through(assignment, slots)))
+        assignment.on_slots = partial(self._on_report, assignment, slots, held)
+        self._tasks.add(task := asyncio.create_task(self._await_ending(assignment, slots)))
         task.add_done_callback(self._tasks.discard)
         await asyncio.wait([task, held], return_when=asyncio.FIRST_COMPLETED)
         if task.done():
@@ -77,8 +78,8 @@ class Supervisor:
         assignment.order("nudge")
         return True
 
-    def _hear(self, assignment: Assignment, slots: JobSlots, held: asyncio.Future[None], report: str) -> None:
-        slots.hear(report)
+    def _on_report(self, assignment: Assignment, slots: JobSlots, held: asyncio.Future[None], report: str) -> None:
+        slots.on_report(report)
         if report == "woken":
             assignment.held = False
             self._held.pop(assignment, None)
@@ -101,22 +102,22 @@ class Supervisor:
         except UnknownId:
             pass
         except StoreError as error:
-            # The sweep recovers the job.
+            # The dispatcher's next poll of the store recovers the job.
             log.error("%s", error)
 
-    async def _see_through(self, assignment: Assignment, slots: JobSlots) -> tuple[Ending, JobState]:
+    async def _await_ending(self, assignment: Assignment, slots: JobSlots) -> tuple[Ending, JobState]:
         action_id = assignment.action_id
         try:
             ending = await assignment.ending
             if ending == "abandoned":
-                if not assignment.worker.assignments:
+                if self._draining or not assignment.worker.assignments:
                     await assignment.worker.life
-                return ending, await asyncio.to_thread(
-                    self._jobs.finish_stop, action_id, cut_off=False, owner=assignment.owner
-                )
-            if ending == "died":
+                job = await asyncio.to_thread(self._jobs.finish_stop, action_id, cut_off=False, owner=assignment.owner)
+                if not self._draining:
+                    return ending, job
+            elif ending == "died":
                 log.warning("the worker of job %r is gone", action_id)
-            return ending, await asyncio.to_thread(self._recover, action_id)
+            return ending, await asyncio.to_thread(self._recover, action_id, ending)
         finally:
             slots.close()
             del self.running[action_id]
@@ -124,13 +125,14 @@ class Supervisor:
             self._stopping.discard(assignment)
             self._changes.notify(action_id)
 
-    def _recover(self, action_id: str) -> JobState:
+    def _recover(self, action_id: str, ending: Ending) -> JobState:
         if (job := self._jobs.states.brief(action_id)).status != "running":
             return job
-        return self._jobs.recover(action_id, auto_resume=self._settings.auto_resume)
+        auto_resume = self._settings.auto_resume or ending == "abandoned"
+        return self._jobs.recover(action_id, auto_resume=auto_resume, planned=self._draining)
 
     def stop(self, action_id: str) -> None:
-        """Stop the work of a job that has been fenced. What does not stop in time goes with its worker."""
+        """Stop the work of a job that has been fenced. If it does not stop in time, its worker is killed."""
         if (assignment := self.running.get(action_id)) and assignment not in self._stopping:
             self._stopping.add(assignment)
             assignment.order("stop")
@@ -138,7 +140,7 @@ class Supervisor:
             assignment.ending.add_done_callback(lambda _: timer.cancel())
 
     async def drain(self) -> None:
-        """Park each job at its next safe point. What is still in flight when time is up has crashed."""
+        """Queue each job again at its next safe point. Work that is in flight after the drain time is killed."""
         self._draining = True
         for assignment in self.running.values():
             assignment.order("park")

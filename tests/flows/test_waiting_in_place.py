@@ -441,3 +441,10 @@ def test_an_answer_alone_brings_the_verdict_on_a_job_that_has_lost_its_process(t
     with Runtime({"it": asking}, tmp_path / "state", max_held_jobs=0) as runtime:
         assert runtime.start("it", action_id="job").held is None
     assert give_feedback(elsewhere, "job", None, "yes").phase == "needs_review"
+
+
+def test_a_held_job_whose_row_is_damaged_leaves_memory_at_once(tmp_path, asking, elsewhere):
+    with Runtime({"ask": asking}, tmp_path / "state") as runtime:
+        assert runtime.start("ask", {}, action_id="a").held
+        elsewhere.database.write(lambda change: change.execute("UPDATE flow_states SET state_json = '{'"))
+        assert asking.ended.wait(20)

@@ -72,9 +72,36 @@ class Unruly(Flow):
         return found
 
 
+class Moves(Flow):
+    """Takes on a tenant if it is given one, and tells what it sees after an effect or a question."""
+
+    @start()
+    def work(self) -> list[str | None]:
+        stock_crews.effect(f"{self.state['tag']}-began")
+        if folder := self.state.get("folder"):
+            os.environ["TENANT"] = self.state["tag"]
+            os.chdir(folder)
+        if self.state.get("asks"):
+            self.ask("Go on?")
+        stock_crews.effect(self.state["tag"])
+        in_a_child = subprocess.check_output('echo "$TENANT"', shell=True, text=True).strip()
+        return [os.environ.get("TENANT", ""), in_a_child, os.getcwd(), str(os.getpid())]
+
+
+class Drafts(Flow):
+    """Asks a model from a step, which may have posted first."""
+
+    @start()
+    def work(self) -> str:
+        if self.state.get("posts"):
+            stock_crews.effect(self.state["posts"])
+        return stock_crews.crew_of("{a}").kickoff({"a": self.state["a"]}).raw
+
+
 def forking() -> Crew:
     task = Task(description="{a}", expected_output="Text", agent=(clerk := stock_crews.clerk()))
     return Crew(agents=[clerk], tasks=[task], after_kickoff_callbacks=[lambda output: _fork_and_exit() or output])
 
 
-crews = {"posts": Posts, "unruly": Unruly, "forking": forking, "one": stock_crews.crews()["one"]}
+crews = {"posts": Posts, "unruly": Unruly, "moves": Moves, "drafts": Drafts, "forking": forking}
+crews["one"] = stock_crews.crews()["one"]

@@ -1,4 +1,4 @@
-"""What a worker prints reaches the server's output through pipes, so that it can be bounded whatever wrote it."""
+"""Copies a worker's output to the server's, up to a limit. Pipes catch what its child programs print as well."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ log = logging.getLogger("crewledger")
 _CHUNK_BYTES = 64 * 1024
 
 
-class Printing:
-    """Jobs that share a worker share its allowance, which each of them renews when it begins."""
+class OutputRelay:
+    """A worker may print this many megabytes. The count starts again whenever a job begins in it."""
 
     def __init__(self, megabytes: int) -> None:
         self._megabytes = megabytes

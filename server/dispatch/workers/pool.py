@@ -10,21 +10,18 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from crewledger.flows.model.errors import RegistryError
 from crewledger.server.dispatch.workers.fork_server import processes
-from crewledger.server.dispatch.workers.output_relay import Printing
+from crewledger.server.dispatch.workers.killing import kill_tree
+from crewledger.server.dispatch.workers.messages import Ending, Order
+from crewledger.server.dispatch.workers.output_relay import OutputRelay
 from crewledger.server.dispatch.workers.reaper import Reaper
-from crewledger.server.dispatch.workers.worker import kill_tree, work
+from crewledger.server.dispatch.workers.worker import work
 from crewledger.server.settings import Settings
 
 log = logging.getLogger("crewledger")
-
-#: "ended": the attempt returned. "broken": it could not write. "abandoned": only model calls were left in flight.
-#: "died": its worker is gone. "failed_to_start": its worker never became ready.
-#: "held": it lives on, waiting for a person.
-Ending = Literal["ended", "broken", "abandoned", "died", "failed_to_start", "held"]
 
 _tickets = itertools.count()
 
@@ -40,15 +37,14 @@ class Assignment:
     on_slots: Callable[[str], None] = lambda _: None
     ticket: int = field(default_factory=lambda: next(_tickets))
     ending: asyncio.Future[Ending] = field(default_factory=asyncio.Future)
-    #: Asked to stop, and out of time to do so.
+    #: Whether it was told to stop, and has not done so in time.
     overstayed: bool = False
-    #: The token of the attempt, once it has been abandoned.
+    #: The attempt's owner token, which comes with the report "abandoned".
     owner: str | None = None
-
     #: Whether its job waits in place for a person.
     held: bool = False
 
-    def order(self, order: Literal["run", "park", "stop", "lend", "go", "release", "nudge"]) -> None:
+    def order(self, order: Order) -> None:
         self.worker.send(order, self.ticket, self.action_id)
 
 
@@ -61,9 +57,9 @@ class Worker:
         self.refusal = "a worker died while loading the registry"
         self.answered = asyncio.Event()
         self.pid: int | None = None
-        self.printing = Printing(settings.max_printed_mb)
+        self.output = OutputRelay(settings.max_printed_mb)
         self._on_pid = on_pid
-        self._doomed = False
+        self._killed = False
         self._writer: asyncio.StreamWriter | None = None
         self._unsent: list[bytes] = []
         self.life = asyncio.create_task(self._live(settings))
@@ -75,12 +71,12 @@ class Worker:
     def retire(self) -> None:
         self.retired = True
         others = [assignment for assignment in self.assignments.values() if not assignment.overstayed]
-        # A tool that will not stop cannot be left running for the days that a held job may wait.
+        # Held jobs do not keep alive a worker whose tool will not stop, because they may wait for days.
         if not others or (len(others) < len(self.assignments) and all(assignment.held for assignment in others)):
             self.kill()
 
     def kill(self) -> None:
-        self.retired = self._doomed = True
+        self.retired = self._killed = True
         if self.pid:
             kill_tree(self.pid)
 
@@ -89,13 +85,13 @@ class Worker:
         try:
             ours, theirs = socket.socketpair()
             with ours:
-                with theirs, self.printing.pipe_to(1) as stdout, self.printing.pipe_to(2) as stderr:
+                with theirs, self.output.pipe_to(1) as stdout, self.output.pipe_to(2) as stderr:
                     arguments = (theirs, [stdout, stderr], settings)
                     process = processes.Process(target=work, args=arguments, name="crewledger-worker")
                     await asyncio.to_thread(process.start)
                 self.pid = process.pid
                 self._on_pid()
-                if self._doomed:
+                if self._killed:
                     self.kill()
                 reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
                 self._flush()
@@ -104,13 +100,13 @@ class Worker:
                 loop.add_reader(process.sentinel, exited.set)
                 await exited.wait()
                 loop.remove_reader(process.sentinel)
-                # What its tools started holds its locks and its end of the channel.
+                # Programs that its tools started may still hold its locks and its end of the channel.
                 self.kill()
                 await asyncio.wait([listening], timeout=1)
                 self._writer.close()
                 process.join()
                 process.close()
-                await asyncio.to_thread(self.printing.finish)
+                await asyncio.to_thread(self.output.finish)
         except (OSError, EOFError) as error:
             self.refusal = f"cannot start a worker: {error}"
         finally:
@@ -192,7 +188,7 @@ class Pool:
             worker = self._spawn()
         assignment = Assignment(worker, action_id, on_events)
         worker.assignments[assignment.ticket] = assignment
-        worker.printing.renew(action_id)
+        worker.output.renew(action_id)
         assignment.order("run")
         return assignment
 

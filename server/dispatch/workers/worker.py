@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import copy_context
@@ -16,8 +17,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
-
-import psutil
 
 from crewledger.flows import seams
 from crewledger.flows.attempt import Attempt
@@ -29,42 +28,27 @@ from crewledger.flows.registry.entries import Registry
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.server.dispatch.workers.baseline import Baseline
+from crewledger.server.dispatch.workers.environments import Environments, JobEnvironment, current_environment
+from crewledger.server.dispatch.workers.killing import kill_tree
+from crewledger.server.dispatch.workers.messages import Ending, Order, Report
 from crewledger.server.logs import configure_logging, current_action
 from crewledger.server.settings import PREFIX, Settings
 
 log = logging.getLogger("crewledger")
 
-
-def kill_tree(pid: int) -> None:
-    """Kill a worker and all that its tools started, whether that stayed in its process group or only its family."""
-    family: list[psutil.Process] = []
-    with suppress(psutil.Error):
-        family = psutil.Process(pid).children(recursive=True)
-    # A tool that outlived its program would go on to its next line, so the worker goes first, unless it is the killer.
-    if pid != os.getpid():
-        _kill_group(pid)
-    for child in family:
-        with suppress(psutil.Error, OSError):
-            if os.getpgid(child.pid) != pid:
-                child.kill()
-    if pid == os.getpid():
-        _kill_group(pid)
-
-
-def _kill_group(pid: int) -> None:
-    for kill in (os.killpg, os.kill):
-        with suppress(ProcessLookupError, PermissionError):
-            kill(pid, signal.SIGKILL)
+#: How long a shutdown gives a model call that is in flight to return.
+_MODEL_GRACE_SECONDS = 2.0
 
 
 def open_jobs(settings: Settings) -> Jobs:
     if settings.database_url:
-        # The server's process renews its workers' leases, where no tool can delay that.
+        # The server renews its workers' leases, because a tool in a worker could delay a renewal.
         return Jobs.connect(settings.database_url, settings.state_dir, renew_leases=False)
     return Jobs.open(settings.state_dir)
 
 
 def work(channel: socket.socket, output: list[Connection], settings: Settings) -> None:
+    """The main function of a worker process."""
     os.setsid()
     channel.setblocking(True)
     channel.set_inheritable(False)
@@ -83,7 +67,7 @@ def work(channel: socket.socket, output: list[Connection], settings: Settings) -
     os.environ[f"{PREFIX}TRAINING_DIR"] = str(settings.training_dir or "")
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     configure_logging(settings.log_format, own_log)
-    _Worker(channel).serve(settings)
+    _Worker(channel, settings).serve()
 
 
 def _detach_child(channel: socket.socket) -> None:
@@ -95,17 +79,20 @@ def _detach_child(channel: socket.socket) -> None:
 
 
 class _Worker:
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = channel
+    def __init__(self, channel: socket.socket, settings: Settings) -> None:
+        self._channel, self._settings = channel, settings
         self._pid = os.getpid()
         self._baseline: Baseline | None = None
         self._sending = threading.Lock()
-        self._attempts: dict[int, Attempt] = {}
+        self._attempts: dict[int, tuple[Attempt, JobEnvironment]] = {}
+        self._environments = Environments(partial(self._send, "spent", "its jobs need different environments"))
         self._orders: SimpleQueue[list[Any]] = SimpleQueue()
         # Listening starts first, so that the server's death is noticed even while the registry is being imported.
         threading.Thread(target=self._listen, name="crewledger-orders", daemon=True).start()
 
-    def serve(self, settings: Settings) -> None:
+    def serve(self) -> None:
+        settings = self._settings
+        self._environments.install()
         try:
             seams.install()
             from crewledger.flows.seams.console import silence
@@ -124,48 +111,61 @@ class _Worker:
             if order == "run" and self._report_if_spent():
                 self._send("ended", ticket)
             elif order == "run":
-                self._baseline = self._baseline or Baseline(settings.max_worker_growth_mb)
-                notify = partial(self._send, "events", ticket)
-                slots = Slots(1, partial(self._send, "borrow", ticket), partial(self._send, "give_back", ticket))
-                control = Control(disposable=True)
-                held, woken = partial(self._send, "held", ticket), partial(self._send, "woken", ticket)
-                attempt = Attempt(
-                    jobs,
-                    registry,
-                    action_id,
-                    control=control,
-                    on_events=notify,
-                    slots=slots,
-                    on_held=held,
-                    ask_for_slot=woken,
-                )
-                attempt.waiter.may_hold = settings.max_held_jobs > 0
-                self._attempts[ticket] = attempt
-                # What the registry set as it was imported, such as CrewAI's RAG configuration, holds for its jobs.
-                threading.Thread(target=copy_context().run, args=(self._run, ticket, attempt), daemon=True).start()
+                self._begin(ticket, action_id, jobs, registry)
             elif running := self._attempts.get(ticket):
-                self._obey(order, ticket, running)
+                self._obey(order, ticket, *running)
 
-    def _obey(self, order: str, ticket: int, attempt: Attempt) -> None:
+    def _begin(self, ticket: int, action_id: str, jobs: Jobs, registry: Registry) -> None:
+        self._baseline = self._baseline or Baseline(self._settings.max_worker_growth_mb)
+        environment = JobEnvironment()
+
+        def on_held() -> None:
+            self._environments.leave(environment)
+            self._send("held", ticket)
+
+        attempt = Attempt(
+            jobs,
+            registry,
+            action_id,
+            control=Control(disposable=True),
+            on_events=partial(self._send, "events", ticket),
+            slots=Slots(1, partial(self._send, "borrow", ticket), partial(self._send, "give_back", ticket)),
+            on_held=on_held,
+            ask_for_slot=partial(self._send, "woken", ticket),
+        )
+        attempt.waiter.may_hold = self._settings.max_held_jobs > 0
+        self._attempts[ticket] = attempt, environment
+        # The copied context has what the registry set as it was imported, such as CrewAI's RAG configuration.
+        threading.Thread(target=copy_context().run, args=(self._run, ticket), daemon=True).start()
+
+    def _obey(self, order: Order, ticket: int, attempt: Attempt, environment: JobEnvironment) -> None:
         if order == "lend":
             attempt.slots.lend()
         elif order == "go":
-            attempt.waiter.grant_slot()
+            with self._environments.lock:
+                # The job may have been held again since it asked for the slot.
+                if not attempt.waiter.held_since:
+                    self._environments.enter(environment, attempt.waiter.grant_slot)
         elif order == "release":
             attempt.waiter.release()
         elif order == "park":
             attempt.control.draining = True
+            threading.Thread(target=self._abandon_slow_models, args=(ticket, attempt), daemon=True).start()
         elif order == "stop":
             attempt.control.stop(TAKEN)
-            threading.Thread(target=self._report_stop, args=(ticket, attempt), daemon=True).start()
+            threading.Thread(target=self._report_stop, args=(ticket, attempt, environment), daemon=True).start()
         attempt.waiter.nudge()
 
-    def _run(self, ticket: int, attempt: Attempt) -> None:
+    def _run(self, ticket: int) -> None:
+        attempt, environment = self._attempts[ticket]
         current_action.set(attempt.action_id)
-        verdict = "broken"
+        current_environment.set(environment)
+        self._environments.enter(environment, (turn := threading.Event()).set)
+        turn.wait()
+        ending: Ending = "broken"
         try:
             attempt.execute()
-            verdict = "ended"
+            ending = "ended"
         except (Refusal, StoreError) as error:
             log.error("job %r could not be recorded: %s", attempt.action_id, error)
         except Exception:
@@ -173,7 +173,8 @@ class _Worker:
         finally:
             del self._attempts[ticket]
             self._report_if_spent()
-            self._send(verdict, ticket)
+            self._environments.leave(environment)
+            self._send(ending, ticket)
 
     def _report_if_spent(self) -> bool:
         """A worker that its jobs have changed finishes those, and takes no more."""
@@ -181,16 +182,26 @@ class _Worker:
             self._send("spent", reason)
         return bool(reason)
 
-    def _report_stop(self, ticket: int, attempt: Attempt) -> None:
+    def _report_stop(self, ticket: int, attempt: Attempt, environment: JobEnvironment) -> None:
         if attempt.control.wait_until_stopped(GRACE_SECONDS) == "abandoned":
+            self._environments.leave(environment)
             self._send("abandoned", [ticket, attempt.owner])
 
-    def _send(self, *message: Any) -> None:
+    def _abandon_slow_models(self, ticket: int, attempt: Attempt) -> None:
+        """A shutdown does not wait long for a model, since the next attempt can ask it again."""
+        time.sleep(min(_MODEL_GRACE_SECONDS, self._settings.drain_seconds / 2))
+        while not attempt.control.ended:
+            if attempt.control.abandon_model_calls():
+                self._send("abandoned", [ticket, attempt.owner])
+                return
+            time.sleep(0.05)
+
+    def _send(self, report: Report, subject: Any) -> None:
         # In a forked child the lock may be held by a thread that is not there.
         if os.getpid() != self._pid:
             return
         with self._sending, suppress(OSError):
-            self._channel.sendall(json.dumps(message).encode() + b"\n")
+            self._channel.sendall(json.dumps([report, subject]).encode() + b"\n")
 
     def _listen(self) -> None:
         for order in self._read_orders():
