@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from crewledger.flows.declarations import effect, idempotency_key, read_only, resumable
     from crewledger.flows.engine.memory.transient import transient
     from crewledger.flows.model.errors import Conflict, InvalidRequest, NoRunInScope, RegistryError, UnknownId
-    from crewledger.flows.model.job import Job
     from crewledger.flows.model.policy import Policy
+    from crewledger.flows.model.views import Job
     from crewledger.flows.registry.entries import Entry
     from crewledger.flows.runtime import Runtime
     from crewledger.receipts.codec import register_type

@@ -1,63 +1,96 @@
-"""The life of a job. The server, the command line and `Runtime` all drive this one Flow, once for each attempt."""
+"""The life of a job. The server, the command line and `Runtime` all run this one Flow, once for each attempt.
+
+Steps that only change the state are `async`, which keeps them on the Flow's own thread.
+"""
 
 from __future__ import annotations
 
-from typing import Any
-
 from crewai.flow.flow import listen, or_, router, start
 from crewai.flow.persistence import persist
+from pydantic import InstanceOf
 
-from crewledger.flows.attempt import Attempt
+from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.operations import batch, evaluation, replay, run, stores, training
+from crewledger.flows.operations.work import Operation, perform
 from crewledger.flows.persistence import JobPersistence
+from crewledger.flows.registry.entries import Registry
 from crewledger.flows.seams.internal_flow import InternalFlow
+from crewledger.flows.service import recovery
 
 
 @persist(JobPersistence())
 class ActionFlow(InternalFlow):
-    attempt: Any = None
-
-    def __init__(self, attempt: Attempt) -> None:
-        super().__init__(attempt=attempt, persistence=JobPersistence.of(attempt))
+    attempt: InstanceOf[Attempt]
+    registry: InstanceOf[Registry]
 
     @start()
     async def claim(self) -> None:
         """Only a queued job whose time is not up may run. Claiming it takes the next fencing number."""
-        self.adopt(self.attempt.claim())
+        if job := recovery.claim(self.attempt.stores, self.attempt.action_id, self.attempt.owner):
+            self.adopt(job)
+            self.attempt.open(job)
 
     @router(claim)
-    async def choose(self) -> str:
-        return self.state.operation if self.attempt.claimed else "already done"
+    async def choose_operation(self) -> str:
+        return self.state.operation if self.attempt.claimed else "not claimed"
 
     @listen("run")
     def run_target(self) -> None:
-        self.attempt.perform(run.run)
+        self._perform(run.run)
 
     @listen("batch_run")
     def run_batch(self) -> None:
-        self.attempt.perform(batch.batch_run)
+        self._perform(batch.batch_run)
 
     @listen("replay")
-    def replay_from_task(self) -> None:
-        self.attempt.perform(replay.replay)
+    def rerun_from_task(self) -> None:
+        self._perform(replay.replay)
 
     @listen("train")
     def train_crew(self) -> None:
-        self.attempt.perform(training.train)
+        self._perform(training.train)
 
     @listen("test")
     def score_crew(self) -> None:
-        self.attempt.perform(evaluation.evaluate)
+        self._perform(evaluation.evaluate)
 
     @listen("knowledge_query")
     def query_knowledge(self) -> None:
-        self.attempt.perform(stores.knowledge_query)
+        self._perform(stores.knowledge_query)
 
     @listen("memory_reset")
     def reset_memory(self) -> None:
-        self.attempt.perform(stores.memory_reset)
+        self._perform(stores.memory_reset)
 
-    @listen(or_(run_target, run_batch, replay_from_task, train_crew, score_crew, query_knowledge, reset_memory))
-    async def settle(self) -> None:
-        """Completed, failed, parked or waiting. `@persist` then syncs that state together with its last event."""
-        self.attempt.settle()
+    @router(or_(run_target, run_batch, rerun_from_task, train_crew, score_crew, query_knowledge, reset_memory))
+    async def choose_ending(self) -> str:
+        """`@persist` saves the state that an ending leaves. A job that was "taken" is ended by whoever took it."""
+        return self.attempt.conclude()
+
+    @listen("completed")
+    async def complete(self) -> None:
+        self.attempt.end(self.state.complete, self.attempt.output)
+
+    @listen("failed")
+    async def fail(self) -> None:
+        self.attempt.end(self.state.fail, self.attempt.error)
+
+    @listen("needs_review")
+    async def stop_for_review(self) -> None:
+        self.attempt.end(self.state.fail, self.attempt.error, "needs_review")
+
+    @listen("rejected")
+    async def end_as_rejected(self) -> None:
+        self.attempt.end(self.state.fail, self.attempt.error, "rejected")
+
+    @listen("waiting")
+    async def wait(self) -> None:
+        self.attempt.end(self.state.leave_memory, self.attempt.waits, self.attempt.owner_to_recover)
+
+    @listen("queued")
+    async def queue_again(self) -> None:
+        """The process is shutting down, and another will go on with the job."""
+        self.attempt.end(self.state.leave_memory, [], None)
+
+    def _perform(self, operation: Operation) -> None:
+        self.attempt.perform(lambda scope, given: perform(operation, scope, given, self.attempt, self.registry))

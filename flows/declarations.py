@@ -12,12 +12,13 @@ from typing import Any, TypeVar, cast, overload
 from pydantic import BaseModel
 
 from crewledger.flows import seams
-from crewledger.flows.engine.conduct import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL, MARK, Conduct
+from crewledger.flows.engine.conduct import MARK, Conduct
 from crewledger.flows.engine.contact.callers import resumable_code
 from crewledger.flows.engine.effects import tool_call
 from crewledger.flows.engine.scope import current_scope
 from crewledger.flows.engine.unwinding import skip_handlers
 from crewledger.flows.model.errors import NoRunInScope
+from crewledger.flows.model.policy import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL
 from crewledger.receipts.procedure import Procedure, drive, drive_async
 
 Target = TypeVar("Target")

@@ -8,7 +8,8 @@ from crewai.flow.persistence.sqlite import SQLiteFlowPersistence
 from pydantic import BaseModel, PrivateAttr
 from typing_extensions import Self
 
-from crewledger.flows.attempt import Attempt
+from crewledger.flows.engine.attempt import Attempt
+from crewledger.flows.model.job import JobState
 
 
 class JobPersistence(SQLiteFlowPersistence):
@@ -17,7 +18,7 @@ class JobPersistence(SQLiteFlowPersistence):
 
     @classmethod
     def of(cls, attempt: Attempt) -> Self:
-        persistence = cls(db_path=attempt.jobs.database.name)
+        persistence = cls(db_path=attempt.stores.database.name)
         persistence._attempt = attempt
         return persistence
 
@@ -25,7 +26,7 @@ class JobPersistence(SQLiteFlowPersistence):
         """The job store has made the tables."""
 
     def save_state(self, flow_uuid: str, method_name: str, state_data: dict[str, Any] | BaseModel) -> None:
-        self._attempt.save(method_name)
+        self._attempt.save(JobState.model_validate(state_data), method_name)
 
     def load_state(self, flow_uuid: str) -> dict[str, Any] | None:
-        return self._attempt.jobs.states.by_state_id(flow_uuid).model_dump(mode="json")
+        return self._attempt.stores.states.by_state_id(flow_uuid).model_dump(mode="json")

@@ -14,29 +14,31 @@ from typing import Any, Literal
 
 from typing_extensions import Self
 
-from crewledger.flows.attempt import Attempt
+from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.boundary import Observer
 from crewledger.flows.engine.control import GRACE_SECONDS, TAKEN
 from crewledger.flows.model.errors import InvalidRequest
-from crewledger.flows.model.job import OWNED, Job, JobState, Phase, Status
+from crewledger.flows.model.job import JobState
+from crewledger.flows.model.operation_inputs import require_valid
+from crewledger.flows.model.phases import OWNED, Phase, Status
 from crewledger.flows.model.request import Request, checked_id, checked_input
-from crewledger.flows.operations.inputs import require_valid
+from crewledger.flows.model.views import ApprovalView, Job
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.runner.async_methods import raise_if_cancelled, twin
 from crewledger.flows.runner.attempts import Attempts
-from crewledger.flows.service.access.decisions import ApprovalView
-from crewledger.flows.service.feedback import expire_questions, give_feedback
+from crewledger.flows.service.feedback import give_feedback
 from crewledger.flows.service.inspection import Inspection, inspect_job
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.listings import jobs_page
 from crewledger.flows.store import index
 from crewledger.flows.store.directory import DEFAULT_NAME
-from crewledger.flows.store.waits import MAX_HELD_JOBS
 from crewledger.receipts import Receipt
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
 from crewledger.receipts.db.database import is_url
 
 MAX_TIMEOUT_MS = 365 * 24 * 3600 * 1000
+#: How many jobs a `Runtime` keeps waiting in memory, unless it is told otherwise.
+MAX_HELD_JOBS = 100
 _POLL_SECONDS = 0.05
 
 
@@ -235,7 +237,7 @@ class Runtime:
         while True:
             if job.overdue():
                 self._jobs.request_stop(job.action_id, "timeout")
-            expire_questions(self._jobs)
+            self._jobs.settle_all_due_waits()
             job = self._jobs.recover(job.action_id, auto_resume=True)
             if job.phase == "queued" and not self._jobs.pauses.holds(job.crew_id):
                 self._attempt(job.action_id)
@@ -249,8 +251,8 @@ class Runtime:
 
     def _attempt(self, action_id: str) -> None:
         attempts = self._attempts
-        attempt = Attempt(self._jobs, self._registry, action_id, observer=self._observer, on_held=attempts.make_room)
-        self._watch(attempt, attempts.start(attempt))
+        attempt = Attempt(self._jobs, action_id, observer=self._observer, on_held=attempts.make_room)
+        self._watch(attempt, attempts.start(attempt, self._registry))
 
     def _watch(self, attempt: Attempt, ended: Future[None]) -> None:
         """Return when the attempt has ended, or waits in place."""

@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 from crewledger.flows.model.errors import InvalidRequest
 from crewledger.receipts.db.files import open_private, sync_to_disk
 
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 #: No artifact's name starts with a dot.
 VERSIONS = ".versions"
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from crewledger.flows.model.policy import DEFAULT_APPROVAL_TTL
+
 MARK = "__crewledger__"
-DEFAULT_APPROVAL_TTL = 24 * 3600.0
-LONGEST_APPROVAL_TTL = 365 * 24 * 3600
 
 
 @dataclass(frozen=True, eq=False)

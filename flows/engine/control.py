@@ -5,15 +5,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-from crewledger.flows.model.job import JobError, Phase
-from crewledger.flows.store.waits import phase_of
+from crewledger.flows.model.phases import Phase
+from crewledger.flows.model.views import JobError
+from crewledger.flows.model.waits import Wait, distinct, phase_of
 from crewledger.receipts import Receipt
 
 if TYPE_CHECKING:
     from crewledger.flows.engine.scope import Scope
-    from crewledger.flows.waiter import Waiter
+    from crewledger.flows.engine.waiter import Waiter
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Halt:
     receipts: tuple[Receipt, ...] = ()
     #: The call that an explicit resume lets through.
     waiver: str | None = None
-    waiting_for: list[dict[str, Any]] = field(default_factory=list)
+    waiting_for: list[Wait] = field(default_factory=list)
 
 
 TAKEN = Halt("taken")
@@ -67,7 +68,7 @@ class Control:
             if self.halt is None or halt is TAKEN:
                 self.halt = halt
             elif self.halt.waiting_for and halt.waiting_for:
-                both = list({entry["request_id"]: entry for entry in self.halt.waiting_for + halt.waiting_for}.values())
+                both = distinct(self.halt.waiting_for + halt.waiting_for)
                 self.halt = Halt("parked", phase_of(both), waiting_for=both)
             self.changed.notify_all()
         self.on_stop()

@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from crewledger.flows.engine.control import Halt, review
 from crewledger.flows.engine.scope import Scope
-from crewledger.flows.model import gateway_json
-from crewledger.flows.model.job import JobError, moment
 from crewledger.flows.model.principal import SYSTEM, is_local
-from crewledger.flows.service.access.decisions import refusal
+from crewledger.flows.model.views import JobError, approval_error, moment
+from crewledger.flows.model.waits import Wait
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.receipts import Receipt, UnstorableValue, codec
 from crewledger.receipts.approvals import Approval
@@ -78,7 +77,7 @@ def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
                 run.recorder.put(outer.record)
     latest = partial(run.ledger.approvals.get, approval.approval_id)
     try:
-        yield from run.control.waiter.wait(scope, _entry(scope, approval), lambda: latest().status != "pending")
+        yield from run.control.waiter.wait(scope, _wait_for(scope, approval), lambda: latest().status != "pending")
     except asyncio.CancelledError:
         if run.control.halt is None:
             # The caller has given up, so nobody should be asked any longer.
@@ -103,19 +102,18 @@ def _stop_if_refused(scope: Scope, approval: Approval) -> Procedure[None]:
         # Once the job has ended, it would be written down as withdrawn.
         yield from blocking(partial(scope.run.ledger.approvals.lapse, approval, "expired", SYSTEM))
     if approval.status in ("expired", "rejected"):
-        scope.abort(Halt("failed", "rejected", refusal(approval)))
+        scope.abort(Halt("failed", "rejected", approval_error(approval)))
 
 
-def _entry(scope: Scope, approval: Approval) -> dict[str, Any]:
+def _wait_for(scope: Scope, approval: Approval) -> Wait:
     """The wait as the job view lists it. The payload is shown only to those who may read approvals."""
     steps = (outer.record.name for outer in scope.lineage() if outer.record and outer.kind in PLAIN_CODE)
-    entry = {
-        "kind": "approval",
-        "request_id": approval.approval_id,
-        "approval_id": approval.approval_id,
-        "name": approval.name,
-        "step": next(steps, None),
-        "task_id": scope.task.get("task_id"),
-        "expires_at": moment(approval.expires_at),
-    }
-    return dict(gateway_json.coerce(entry))
+    return Wait.of(
+        "approval",
+        approval.approval_id,
+        approval_id=approval.approval_id,
+        name=approval.name,
+        step=next(steps, None),
+        task_id=scope.task.get("task_id"),
+        expires_at=moment(approval.expires_at),
+    )

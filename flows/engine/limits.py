@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from crewledger.flows.engine.conduct import Conduct
 from crewledger.flows.engine.control import Halt
-from crewledger.flows.model.job import JobError
 from crewledger.flows.model.policy import DEFAULT_POLICY
+from crewledger.flows.model.views import JobError
 
 if TYPE_CHECKING:
     from crewledger.flows.engine.run import Run

@@ -13,7 +13,8 @@ from crewledger.flows.engine.journal import Weight
 from crewledger.flows.engine.prompts import fingerprint
 from crewledger.flows.engine.scope import Scope
 from crewledger.flows.model import gateway_json
-from crewledger.flows.model.job import moment
+from crewledger.flows.model.views import moment
+from crewledger.flows.model.waits import Wait
 from crewledger.receipts import StoreError
 from crewledger.receipts.procedure import Procedure, blocking
 
@@ -45,9 +46,7 @@ def ask(
         expires = time.time() + timeout
     record = run.begin(key, "feedback", "feedback", ref=request_id, exact=asked.exact, arguments=texts, expires=expires)
     steps = (outer.record.name for outer in scope.lineage() if outer.record and outer.kind == "step")
-    entry = {
-        "kind": "feedback",
-        "request_id": request_id,
+    shown = {
         "step": step or next(steps, None),
         "task_id": scope.task.get("task_id"),
         "task_name": scope.task.get("task_name"),
@@ -57,9 +56,9 @@ def ask(
         "expires_at": moment(expires or None),
     }
     waiter = run.control.waiter
-    yield from waiter.wait(scope, gateway_json.coerce(entry))
+    yield from waiter.wait(scope, Wait.of("feedback", request_id, **shown))
     try:
-        given: str | None = (yield from blocking(partial(waiter.stored_record, run, record))).body["result"]
+        given: str | None = yield from blocking(partial(waiter.result_of, run, request_id))
     except StoreError as error:
         run.recorder.lose(error)
         scope.abort(TAKEN)

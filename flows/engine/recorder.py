@@ -97,7 +97,7 @@ class Recorder:
                 self._linger = _FIRST_LINGER
                 self._save_within(_FIRST_TOKEN_LINGER)
 
-    def save(self, step: str = "perform") -> None:
+    def save(self, step: str = "perform", state: JobState | None = None) -> None:
         """Sync everything so far. A failure is final: what was held is gone, so nothing after it may be written."""
         with self._saving:
             if self.lost:
@@ -107,6 +107,7 @@ class Recorder:
                 replayed, events = self._replayed, self._events
                 self._linger = min(self._linger * 1.5, _LONGEST_LINGER) if self._open_chunks else _FIRST_LINGER
                 self._records, self._replayed, self._events, self._open_chunks, self._due = {}, [], [], {}, inf
+                self.job = state or self.job
                 self.job.event_count += len(events)
                 job = self.job.model_copy(update={"usage": self.job.usage.model_copy()})
                 spent = job.usage.total_tokens - self._tokens_counted

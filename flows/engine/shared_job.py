@@ -7,10 +7,11 @@ changes it in a transaction, and leaves the waits, the phase and the clock as it
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from crewledger.flows.engine.recorder import Recorder
 from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.phases import WAITING
+from crewledger.flows.model.waits import Wait, keys_of
 from crewledger.flows.store import waits
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.states import States, Transition
@@ -34,14 +35,14 @@ class SharedJob:
 
     def list_waits(
         self,
-        entries: list[dict[str, Any]],
+        entries: list[Wait],
         answered: Collection[str] = (),
         held: str | None = None,
         *,
         for_step: bool = False,
     ) -> JobState:
         """Store these as the job's waits. With a reason in `held` the job waits for them, and otherwise it executes."""
-        wanted = {entry["request_id"] for entry in entries}
+        wanted = keys_of(entries)
         if not held and self._latest.phase == "executing" and (wanted, answered) == self._last_listing:
             return self._latest
         if wanted - self.listed:
@@ -50,12 +51,12 @@ class SharedJob:
 
         def relist(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
             before = (job.phase, job.waiting_for)
-            events = [waits.answer_event(job, entry) for entry in job.waiting_for if entry["request_id"] in answered]
-            just_answered = self.listed - set(waits.request_ids(job))
-            job.waiting_for = [entry for entry in entries if entry["request_id"] not in just_answered]
+            events = [job.answered_event(wait) for wait in job.waiting_for if wait.key in answered]
+            just_answered = self.listed - keys_of(job.waiting_for)
+            job.waiting_for = [wait for wait in entries if wait.key not in just_answered]
             if held and job.waiting_for == entries:
-                job.hold(waits.phase_of(entries), held, for_step=for_step)
-                events.append(waits.announcement(job))
+                job.hold(held, for_step=for_step)
+                events.append(job.waiting_event())
             elif job.phase != "executing":
                 waits.wake(job, transaction)
             return events if before != (job.phase, job.waiting_for) else None
@@ -71,18 +72,18 @@ class SharedJob:
         self, own: JobState, step: str, events: Sequence[Event], also: Callable[[Transaction], None], counts: Counts
     ) -> None:
         def merge(job: JobState, transaction: Transaction) -> Sequence[Event]:
-            announced = job.phase in waits.WAITING and job.waiting_for == own.waiting_for
-            answered = (self.listed & set(waits.request_ids(own))) - set(waits.request_ids(job))
+            announced = job.phase in WAITING and job.waiting_for == own.waiting_for
+            answered = (self.listed & keys_of(own.waiting_for)) - keys_of(job.waiting_for)
             kept = ("event_count", *(_CHANGED_BY_WAITS if own.phase == "executing" else ()))
-            for name in JobState.model_fields.keys() - kept:
-                setattr(job, name, getattr(own, name))
+            # The attempt has made its own change of phase through `move` already.
+            vars(job).update({name: value for name, value in own if name not in kept})
             also(transaction)
             count_change(transaction, job, step, (), counts)
-            if own.phase not in waits.WAITING or not (announced or answered):
+            if own.phase not in WAITING or not (announced or answered):
                 return events
             rest = [event for event in events if event.name != own.phase]
             # An answer came while the job was leaving memory.
-            return [*rest, *waits.take_up(job, transaction)] if answered else rest
+            return [*rest, *waits.stop_waiting(job, transaction)] if answered else rest
 
         self._change(step, merge)
 

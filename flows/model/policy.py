@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from crewledger.flows.engine.conduct import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL
 from crewledger.flows.model.errors import RegistryError
 from crewledger.flows.model.prices import list_price
 
+DEFAULT_APPROVAL_TTL = 24 * 3600.0
+LONGEST_APPROVAL_TTL = 365 * 24 * 3600
 _Count = Annotated[int, Field(ge=0, strict=True)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _MILLION = 1_000_000

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from crewledger.flows.engine.results import describe
 from crewledger.flows.model.errors import Refusal
-from crewledger.flows.model.job import Usage
+from crewledger.flows.model.views import Usage
 from crewledger.flows.operations.items import Item
-from crewledger.flows.operations.run import describe, kick_off
+from crewledger.flows.operations.run import kick_off
 from crewledger.flows.operations.work import Work
 
 
@@ -74,6 +75,6 @@ def _usage_by_item(work: Work) -> defaultdict[str, Usage]:
     run = work.scope.run
     run.save(work.scope)
     usage: defaultdict[str, Usage] = defaultdict(Usage)
-    for record in work.jobs.records(run.job):
+    for record in work.stores.records(run.job):
         usage[record.key.partition("/")[0]].add(record.body.get("usage", {}))
     return usage

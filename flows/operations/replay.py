@@ -7,31 +7,32 @@ from typing import Any
 from crewai import Crew, Task, TaskOutput
 from crewai.tasks.conditional_task import ConditionalTask
 
+from crewledger.flows.engine.results import describe
 from crewledger.flows.engine.run import label
 from crewledger.flows.model.errors import Conflict
-from crewledger.flows.operations.run import describe, kick_off
+from crewledger.flows.operations.run import kick_off
 from crewledger.flows.operations.work import Work
 from crewledger.flows.seams.first_task import starting_at
 from crewledger.flows.seams.tasks import identity
-from crewledger.flows.service.replay_source import Origin, stored_origin
+from crewledger.flows.service.replay_source import ReplaySource, stored_source
 
 
 def replay(work: Work) -> dict[str, Any]:
     crew, job = work.crew(), work.scope.run.job
-    origin = stored_origin(work.jobs.records(job))
-    _require_same_start(crew, origin)
-    for position, task in enumerate(crew.tasks[: origin.position]):
-        task.output = _kept_output(task, origin.kept.get(position))
-    with starting_at(crew, origin.position):
-        return describe(kick_off(work, crew, origin.inputs | (work.input.get("inputs") or {}))) | work.usage()
+    source = stored_source(work.stores.records(job))
+    _require_same_start(crew, source)
+    for position, task in enumerate(crew.tasks[: source.position]):
+        task.output = _kept_output(task, source.kept.get(position))
+    with starting_at(crew, source.position):
+        return describe(kick_off(work, crew, source.inputs | (work.input.get("inputs") or {}))) | work.usage()
 
 
-def _require_same_start(crew: Crew, origin: Origin) -> None:
+def _require_same_start(crew: Crew, source: ReplaySource) -> None:
     """The task to start from may have been reworded, which is a common reason to replay it."""
-    for task in crew.tasks[origin.position : origin.position + 1]:
-        if identity(task).loose == origin.key or label(task.name or f"task {origin.position + 1}") == origin.name:
+    for task in crew.tasks[source.position : source.position + 1]:
+        if identity(task).loose == source.key or label(task.name or f"task {source.position + 1}") == source.name:
             return
-    raise Conflict(f"the crew no longer has the task {origin.name!r} in the place where it ran")
+    raise Conflict(f"the crew no longer has the task {source.name!r} in the place where it ran")
 
 
 def _kept_output(task: Task, kept: dict[str, Any] | None) -> TaskOutput:

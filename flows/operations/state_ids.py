@@ -28,9 +28,9 @@ def _require_own(work: Work, flow: Any, state_id: str) -> None:
     """Flows under `@persist` share one file by default, so an id belongs to the first crew that uses it there."""
     job, stores = work.scope.run.job, _stores(flow)
     # Whether the caller may name the state of a job is decided when it is admitted, by its token.
-    if not stores or state_id == job.id or work.jobs.states.crew_of("state_id", state_id):
+    if not stores or state_id == job.id or work.stores.states.crew_of("state_id", state_id):
         return
-    if not all(claim_state(work.jobs.database, store, state_id, job.crew_id) for store in stores):
+    if not all(claim_state(work.stores.database, store, state_id, job.crew_id) for store in stores):
         raise Conflict(
             "the input `id` names a state of another crew; use another id, or give this Flow a persistence of its own"
         )

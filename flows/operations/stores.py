@@ -43,7 +43,7 @@ def _resets(work: Work, command: str) -> list[Callable[[], None]]:
     target, crew_id = work.target, work.scope.run.job.crew_id
     resets: list[Callable[[], None]] = []
     if command in ("kickoff_outputs", "all"):
-        resets.append(partial(forget_tasks, work.jobs.database, crew_id))
+        resets.append(partial(forget_tasks, work.stores.database, crew_id))
     if command in ("memory", "all"):
         # As in CrewAI, a whole memory is emptied, and a view of one only in its own scope.
         resets += [getattr(memory, "reset_all", None) or memory.reset for memory in memories_of(target)]

@@ -1,7 +1,8 @@
-"""What an operation is given."""
+"""What an operation is given, and what is done before each."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +12,14 @@ from typing import Any
 from crewledger.flows.crew_files import artifacts
 from crewledger.flows.crew_files.shared_folders import TRAINING, stop_unless_shared
 from crewledger.flows.engine import calls
+from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.conduct import Conduct
 from crewledger.flows.engine.effects import tool_call
 from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.slots import Slots
 from crewledger.flows.model.errors import InvalidRequest
-from crewledger.flows.operations.slots import Slots
 from crewledger.flows.registry.entries import Entry, Registry
-from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.store.stores import Stores
 from crewledger.receipts.procedure import drive
 
 _BUDGETS = ("max_tool_calls", "max_tokens", "max_cost")
@@ -30,24 +32,13 @@ class Work:
     #: A crew or a Flow that nothing has run yet.
     target: Any
     input: dict[str, Any]
-    jobs: Jobs
+    stores: Stores
     registry: Registry
     slots: Slots
 
     @property
     def entry(self) -> Entry:
         return self.registry.entry(self.scope.run.job.crew_id)
-
-    def perform(self, operation: Operation) -> dict[str, Any]:
-        from crewledger.flows.seams.crews import adopt_stores
-        from crewledger.flows.seams.training_files import guidance
-
-        adopt_stores(self.target)
-        if name := self.entry.artifact:
-            # Journaled, so that training the crew again does not change the prompts of a job under way.
-            read = partial(artifacts.read, self.artifact_path(name))
-            guidance.set(drive(calls.recorded(self.scope, "memo", "artifact", read)))
-        return operation(self)
 
     def conclude(self, name: str, conduct: Conduct, change: Callable[..., Any], **payload: str) -> Any:
         """Make the operation's own change to a store. As an effect it is fenced, and named if it is cut off."""
@@ -79,3 +70,29 @@ class Work:
 
 
 Operation = Callable[[Work], dict[str, Any]]
+
+
+def perform(
+    operation: Operation, scope: Scope, given: dict[str, Any], attempt: Attempt, registry: Registry
+) -> dict[str, Any]:
+    """Build the job's crew or Flow, and run the operation on it."""
+    from crewledger.flows.seams.crews import adopt_stores
+    from crewledger.flows.seams.training_files import guidance
+
+    run, job = scope.run, scope.run.job
+    scope.check()
+    entry = registry.entry(job.crew_id)
+    run.read_only_tools, run.limits.policy = frozenset(entry.read_only), entry.policy
+    run.memory.serve(entry.target)
+    work = Work(scope, registry.build(job.crew_id), given, attempt.stores, registry, attempt.slots)
+    scope.check()
+    if job.started_at is None:
+        with run.lock:
+            job.started_at = time.time()
+            run.recorder.emit("started", {"status": job.status, "operation": job.operation})
+    adopt_stores(work.target)
+    if entry.artifact:
+        # Journaled, so that training the crew again does not change the prompts of a job under way.
+        read = partial(artifacts.read, work.artifact_path(entry.artifact))
+        guidance.set(drive(calls.recorded(scope, "memo", "artifact", read)))
+    return operation(work)

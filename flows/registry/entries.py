@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from crewledger.flows.crew_files.artifacts import NAME_PATTERN
 from crewledger.flows.model.errors import InvalidRequest, RegistryError, UnknownId
+from crewledger.flows.model.operation_inputs import ARTIFACT_NAME
 from crewledger.flows.model.policy import DEFAULT_POLICY, Policy
 from crewledger.flows.model.request import checked_id
 from crewledger.flows.registry.crew_copy import fresh_copy, unshared
@@ -43,7 +43,7 @@ class Entry:
             raise RegistryError(f"policy must be a Policy, not a {type(self.policy).__name__}")
         if isinstance(self.read_only, str):
             raise RegistryError(f"read_only is a list of names; write [{self.read_only!r}]")
-        if self.artifact is not None and not re.fullmatch(NAME_PATTERN, str(self.artifact)):
+        if self.artifact is not None and not re.fullmatch(ARTIFACT_NAME, str(self.artifact)):
             raise RegistryError(f"artifact is the name of a file in the training directory, not {self.artifact!r}")
         if self.feedback is not None and not callable(self.feedback):
             raise RegistryError("feedback is a function that takes a task and its answer, and returns text")

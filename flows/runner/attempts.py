@@ -8,9 +8,11 @@ from concurrent.futures import Future, wait
 from functools import cache
 from weakref import WeakSet
 
-from crewledger.flows.attempt import Attempt
+from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.control import TAKEN
+from crewledger.flows.registry.entries import Registry
 from crewledger.flows.runner.async_methods import in_thread
+from crewledger.flows.runner.execution import execute
 
 #: How long the work of a job that waits in place gets to reach its records when the `Runtime` closes.
 _DRAIN_SECONDS = 8.0
@@ -23,11 +25,11 @@ class Attempts:
         self._max_held = max_held
         self._running: dict[Attempt, Future[None]] = {}
 
-    def start(self, attempt: Attempt) -> Future[None]:
+    def start(self, attempt: Attempt, registry: Registry) -> Future[None]:
         """A thread of its own keeps the job off the caller's event loop, and leaves the caller free to stop it."""
         _open.add(self)
         attempt.waiter.may_hold = self._max_held > 0
-        ended = self._running[attempt] = in_thread(attempt.execute)
+        ended = self._running[attempt] = in_thread(lambda: execute(attempt, registry))
         ended.add_done_callback(lambda _: self._running.pop(attempt, None))
         return ended
 

@@ -15,10 +15,10 @@ from crewai.flow.runtime import Flow
 from crewledger.flows.engine import calls
 from crewledger.flows.engine.conduct import conduct_of
 from crewledger.flows.engine.questions import ask
+from crewledger.flows.engine.results import describe
 from crewledger.flows.engine.scope import Scope
-from crewledger.flows.operations.run import describe
+from crewledger.flows.engine.waiter import in_race
 from crewledger.flows.seams.patching import around, instead
-from crewledger.flows.waiter import in_race
 from crewledger.receipts.procedure import Procedure, drive, drive_async
 
 _answered: ContextVar[_Answered | None] = ContextVar("crewledger_answered", default=None)

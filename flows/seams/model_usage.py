@@ -18,7 +18,7 @@ from crewledger.flows.engine import outcomes
 from crewledger.flows.engine.journal import Journal
 from crewledger.flows.engine.models import ModelCall
 from crewledger.flows.engine.scope import Scope
-from crewledger.flows.model.job import Usage
+from crewledger.flows.model.views import Usage
 from crewledger.flows.seams.patching import around, around_overrides, require_private
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec

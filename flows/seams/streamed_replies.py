@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, ClassVar
 
-from crewledger.flows.failures import STATUS_OF_ERROR
+from crewledger.flows.engine.failures import STATUS_OF_ERROR
 
 Json = dict[str, Any]
 

@@ -12,9 +12,9 @@ from crewai import Task
 
 from crewledger.flows.engine import calls
 from crewledger.flows.engine.prompts import Fingerprint, fingerprint
+from crewledger.flows.engine.results import describe_task
 from crewledger.flows.engine.run import label
 from crewledger.flows.engine.scope import Scope
-from crewledger.flows.operations.run import describe_task
 from crewledger.flows.seams.patching import around, require_private
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec

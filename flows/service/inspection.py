@@ -6,10 +6,12 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from crewledger.flows.model.job import OWNED, Job, JobState
-from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.timeline import ReceiptView, TimelineEntry, flow_state, receipt_view, timeline
+from crewledger.flows.model.job import JobState
+from crewledger.flows.model.phases import OWNED
+from crewledger.flows.model.views import Job, ReceiptView, receipt_view
+from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
 from crewledger.flows.store.records import Record
+from crewledger.flows.store.stores import Stores
 from crewledger.receipts import Receipt
 
 
@@ -24,16 +26,16 @@ class Inspection(Job):
     receipts: list[ReceiptView]
 
 
-def inspect_job(jobs: Jobs, job: JobState) -> Inspection:
-    records = jobs.records(job)
-    receipts: dict[str, Receipt] = {receipt.receipt_id: receipt for receipt in jobs.ledger.of_job(job.id)}
+def inspect_job(stores: Stores, job: JobState) -> Inspection:
+    records = stores.records(job)
+    receipts: dict[str, Receipt] = {receipt.receipt_id: receipt for receipt in stores.ledger.of_job(job.id)}
     # A fork, or a job that shares a business key, rests on receipts that another job made.
     for receipt_id in (*(record.body.get("receipt_id") for record in records), *job.stopped_by):
         if receipt_id and receipt_id not in receipts:
-            receipts[receipt_id] = jobs.ledger.get(receipt_id)
+            receipts[receipt_id] = stores.ledger.get(receipt_id)
     return Inspection(
         **dict(job.view()),
-        interrupted=job.phase in OWNED and not jobs.database.owners.alive(job.owner),
+        interrupted=job.phase in OWNED and not stores.database.owners.alive(job.owner),
         state=flow_state(records),
         timeline=timeline([*records, *_known_only_to_the_ledger(job, records, receipts.values())]),
         receipts=[receipt_view(receipt) for receipt in receipts.values()],

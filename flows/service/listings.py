@@ -4,28 +4,16 @@ from __future__ import annotations
 
 from typing import get_args
 
-from pydantic import BaseModel
-
-from crewledger.flows.model.job import Job, Phase, Status
+from crewledger.flows.model.phases import Phase, Status
 from crewledger.flows.model.request import require_one_of
-from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.timeline import ReceiptView, receipt_view
+from crewledger.flows.model.views import JobsPage, ReceiptsPage, receipt_view
 from crewledger.flows.store.paging import read_page
+from crewledger.flows.store.stores import Stores
 from crewledger.receipts.receipt import Status as ReceiptStatus
 
 
-class JobsPage(BaseModel):
-    jobs: list[Job]
-    next_cursor: str | None
-
-
-class ReceiptsPage(BaseModel):
-    receipts: list[ReceiptView]
-    next_cursor: str | None
-
-
 def jobs_page(
-    jobs: Jobs,
+    stores: Stores,
     *,
     status: str | None = None,
     phase: str | None = None,
@@ -39,7 +27,7 @@ def jobs_page(
         if value is not None:
             require_one_of(value, get_args(choices), name)
     page, next_cursor = read_page(
-        lambda count: jobs.states.page(
+        lambda count: stores.states.page(
             status=status, phase=phase, crew_id=crew_id, crews=crews, before=cursor or None, limit=count
         ),
         limit,
@@ -49,7 +37,7 @@ def jobs_page(
 
 
 def receipts_page(
-    jobs: Jobs,
+    stores: Stores,
     *,
     status: ReceiptStatus | None = None,
     crews: tuple[str, ...] | None = None,
@@ -57,7 +45,7 @@ def receipts_page(
     limit: int = 50,
 ) -> ReceiptsPage:
     page, next_cursor = read_page(
-        lambda count: jobs.ledger.receipts(status=status, crews=crews, before=cursor, limit=count),
+        lambda count: stores.ledger.receipts(status=status, crews=crews, before=cursor, limit=count),
         limit,
         lambda receipt: receipt.receipt_id,
     )

@@ -1,4 +1,7 @@
-"""Where a `replay` starts. That is copied into its own journal when it is admitted, so it outlives the earlier job."""
+"""Where a job of the `replay` operation (CrewAI's `Crew.replay`) starts: a task of an earlier job.
+
+This is copied into the new job's journal when it is admitted, so it does not depend on the earlier job afterwards.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from crewledger.receipts import codec
 _KEY = "memo:origin#0"
 
 
-class Origin(NamedTuple):
+class ReplaySource(NamedTuple):
     inputs: dict[str, Any]
     #: The task to start from: its position, its name and its key.
     position: int
@@ -28,14 +31,14 @@ class Origin(NamedTuple):
         return Record(0, _KEY, "memo", "replay origin", 1, now, "returned", 0, now, body=body)
 
 
-def origin_in(source: JobState, source_input: dict[str, Any], records: list[Record], task_id: str) -> Origin:
+def find_source(source: JobState, source_input: dict[str, Any], records: list[Record], task_id: str) -> ReplaySource:
     live = {record.key: record for record in records if record.status != "superseded"}
     task = next(record for record in records if record.kind == "task" and record.ref == task_id)
     around = [live[key] for key in enclosing(task.key)]
     if (position := task.body["index"]) is None or [outer.kind for outer in around] not in (["crew"], ["crew", "item"]):
         raise InvalidRequest(f"task {task_id!r} is not one of a crew's own; fork job {source.action_id!r} from it")
     if source.operation == "replay":
-        earlier = stored_origin(records)
+        earlier = stored_source(records)
         inputs, kept = earlier.inputs | (source_input.get("inputs") or {}), earlier.kept
     elif source.operation == "batch_run":
         inputs, kept = source_input["inputs"][int(_stem(around[-1]))], {}
@@ -47,11 +50,11 @@ def origin_in(source: JobState, source_input: dict[str, Any], records: list[Reco
             raise InvalidRequest(f"task {sibling.name!r} before it never finished; replay from there ({sibling.ref})")
         if before:
             kept[sibling.body["index"]] = {"key": _stem(sibling), "output": codec.decode(sibling.body["result"])}
-    return Origin(inputs, position, task.name, _stem(task), kept)
+    return ReplaySource(inputs, position, task.name, _stem(task), kept)
 
 
-def stored_origin(records: list[Record]) -> Origin:
-    return Origin(**codec.decode(next(record for record in records if record.key == _KEY).body["result"]))
+def stored_source(records: list[Record]) -> ReplaySource:
+    return ReplaySource(**codec.decode(next(record for record in records if record.key == _KEY).body["result"]))
 
 
 def _stem(record: Record) -> str:

@@ -10,10 +10,9 @@ from pydantic import BaseModel
 from crewledger.flows.engine.contact.facts import contact_of, needs_remedy, remedy
 from crewledger.flows.engine.memory import display
 from crewledger.flows.model import gateway_json
-from crewledger.flows.model.job import moment
+from crewledger.flows.model.views import moment
 from crewledger.flows.store.records import Record, enclosing
-from crewledger.receipts import Receipt, codec
-from crewledger.receipts.receipt import Status
+from crewledger.receipts import codec
 
 
 class TimelineError(BaseModel):
@@ -47,26 +46,6 @@ class TimelineEntry(BaseModel):
     contact: str | None = None
     #: For unfinished work that a crash would stop the job over, what would let it go on by itself.
     remedy: str | None = None
-
-
-class ReceiptView(BaseModel):
-    receipt_id: str
-    operation_id: str
-    name: str
-    status: Status
-    state_id: str | None
-    action_id: str | None
-    crew_id: str | None
-    approval_id: str | None
-    payload: Any
-    payload_hash: str
-    result: Any
-    error: str | None
-    note: str | None
-    #: Whether `reconcile` or an idempotency key can settle a doubt without a person.
-    recoverable: bool
-    created_at: datetime | None
-    updated_at: datetime | None
 
 
 def timeline(records: list[Record]) -> list[TimelineEntry]:
@@ -118,19 +97,6 @@ def flow_state(records: list[Record]) -> Any:
         return None
     steps = [record for record in records if record.scope == flow.key and record.kind == "step" and record.finished]
     return gateway_json.coerce(display.state_after(flow, steps))
-
-
-def receipt_view(receipt: Receipt) -> ReceiptView:
-    same: tuple[str, ...] = ("receipt_id", "operation_id", "name", "status", "state_id", "payload_hash", "note")
-    same += ("action_id", "crew_id", "approval_id", "recoverable")
-    return ReceiptView(
-        **{name: getattr(receipt, name) for name in same},
-        payload=gateway_json.readable(receipt.payload_json),
-        result=gateway_json.readable(receipt.result_json),
-        error=receipt.error or receipt.unstorable,
-        created_at=moment(receipt.created_at),
-        updated_at=moment(receipt.updated_at),
-    )
 
 
 def _readable(tree: codec.Tree) -> Any:

@@ -49,7 +49,7 @@ def _implied(job: JobState, step: str, events: Sequence[Event]) -> Iterator[tupl
         if event.name == "started" and job.started_at:
             yield from _observed("wait", job.started_at - job.created_at)
         elif event.name == job.status and job.finished_at:
-            yield ("jobs", job.status if job.phase == "done" else job.phase), 1
+            yield ("jobs", job.stage), 1
             yield from _observed("duration", job.finished_at - job.created_at)
 
 

@@ -25,11 +25,6 @@ def running(database: Database) -> list[str]:
     return _action_ids(database.read("SELECT action_id FROM jobs WHERE status = 'running' ORDER BY state_id"))
 
 
-def with_answer_due(database: Database, now: float) -> list[str]:
-    """The action ids of the jobs with a question whose timeout has passed."""
-    return _action_ids(database.read("SELECT action_id FROM jobs WHERE answer_due <= ?", [now]))
-
-
 def forks_of(database: Database, action_id: str) -> list[Row]:
     return database.read("SELECT * FROM jobs WHERE forked_from = ? ORDER BY state_id", [action_id])
 

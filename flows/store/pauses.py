@@ -8,9 +8,9 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
-from crewledger.flows.model.job import moment
 from crewledger.flows.model.principal import SYSTEM, current_actor
 from crewledger.flows.model.request import checked_id
+from crewledger.flows.model.views import moment
 from crewledger.receipts import audit
 from crewledger.receipts.db.database import Database, Transaction
 

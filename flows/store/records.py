@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -107,6 +108,18 @@ def count_replays(transaction: Transaction, state_id: str, began: Iterable[int])
     sql = "UPDATE journal SET replays = replays + 1 WHERE state_id = ? AND began = ?"
     if rows := [(state_id, tick) for tick in began]:
         transaction.executemany(sql, rows)
+
+
+def finish_waiting_record(transaction: Transaction, state_id: str, ref: str, result: Any) -> None:
+    """Give a result to the record of a call that waits, as the last thing that has happened in the job."""
+    [ticks] = transaction.execute(
+        "SELECT MAX(began) AS began, MAX(ended) AS ended FROM journal WHERE state_id = ?", [state_id]
+    ).fetchall()
+    waiting = "SELECT * FROM journal WHERE state_id = ? AND ref = ? AND status = 'started'"
+    for record in map(_record, transaction.execute(waiting, (state_id, ref)).fetchall()):
+        record.status, record.finished_at, record.body["result"] = "returned", time.time(), codec.encode(result)
+        record.ended = 1 + max(ticks["began"], ticks["ended"] or 0)
+        write_records(transaction, [record.row(state_id)])
 
 
 def allow_repeat_of_format_1(transaction: Transaction, state_id: str) -> None:

@@ -12,10 +12,11 @@ from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import current_actor
+from crewledger.flows.model.waits import keys_of
+from crewledger.flows.store import outbox, waits
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
 from crewledger.flows.store.state_json import brief_json, checked_json, parse, parse_for_listing
-from crewledger.flows.store.waits import answer_due
 from crewledger.receipts import audit
 from crewledger.receipts.db.database import Database, Transaction, storable, where
 from crewledger.receipts.errors import Fenced
@@ -121,7 +122,7 @@ class States:
             and self.database.read(sql.format("AND crew_id || '' = ?"), [crew_id, count - 1])
         )
 
-    def in_doubt_of(self, receipt_id: str) -> list[str]:
+    def listing_as_uncertain(self, receipt_id: str) -> list[str]:
         """The action ids of the jobs that list this effect as uncertain, or once did."""
         sql = "SELECT action_id FROM doubts JOIN jobs USING (state_id) WHERE receipt_id = ?"
         return [row["action_id"] for row in self.database.read(sql, [receipt_id])]
@@ -175,11 +176,14 @@ class States:
             if not (row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [action_id]).fetchone()):
                 raise UnknownId(f"no job has the id {action_id!r}")
             job = parse(row)
+            waited_for = keys_of(job.waiting_for)
             if (events := transition(job, transaction)) is not None:
                 job.event_count += len(events)
                 if not _save(transaction, job, checked_json(job), step, "revision", row["revision"]):
                     raise _Overtaken
                 append_events(transaction, job.id, job.event_count - len(events), events)
+                waits.save_open(transaction, job, waited_for)
+                outbox.note_transition(transaction, job, events)
                 count_change(transaction, job, step, events)
             return job
 
@@ -204,6 +208,8 @@ class States:
             if not _save(transaction, job, state_json, step, "fence", job.fence, reindex=job.phase != "executing"):
                 raise Fenced(f"job {job.id} has been stopped or taken over")
             append_events(transaction, job.id, job.event_count - len(events), events)
+            waits.save_open(transaction, job)
+            outbox.note_transition(transaction, job, events)
             count_change(transaction, job, step, events, counts)
             also(transaction)
 
@@ -240,8 +246,9 @@ def note_copy(transaction: Transaction, job: JobState, source_id: str) -> None:
 
 
 def delete_content(transaction: Transaction, state_id: str) -> None:
-    for table in ("inputs", "events", "journal", "doubts"):
+    for table in ("inputs", "events", "journal", "doubts", "waits"):
         transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [state_id])
+    outbox.forget_content(transaction, state_id)
 
 
 def _save(
@@ -255,8 +262,8 @@ def _save(
     reindex: bool = True,
 ) -> bool:
     """An attempt's progress changes no indexed column, and naming one would write that index's page again."""
-    columns = "status = ?, phase = ?, deadline = ?, answer_due = ?, prunable_since = ?, fence = ?, held = ?, " * reindex
-    values = (job.status, job.phase, job.deadline, answer_due(job), job.finished_at, job.fence, job.held) * reindex
+    columns = "status = ?, phase = ?, deadline = ?, prunable_since = ?, fence = ?, held = ?, " * reindex
+    values = (job.status, job.phase, job.deadline, job.finished_at, job.fence, job.held) * reindex
     if not transaction.execute(
         f"UPDATE jobs SET {columns}revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
         (*values, job.action_id, expected),

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
-from crewledger.flows.model.job import moment
 from crewledger.flows.model.principal import ROLES, Principal, checked_name, current_actor
 from crewledger.flows.model.request import checked_id
+from crewledger.flows.model.views import moment
 from crewledger.receipts import audit
 from crewledger.receipts.db.database import Database, Row, Transaction, storable
 

@@ -8,7 +8,7 @@ from crewledger.flows.declarations import effect
 from crewledger.flows.engine.boundary import Boundary
 from crewledger.flows.engine.scope import current_scope
 from crewledger.flows.engine.unwinding import Stopped
-from crewledger.flows.model.job import Job
+from crewledger.flows.model.views import Job
 from crewledger.flows.runtime import Runtime
 from crewledger.receipts import NotApplied
 

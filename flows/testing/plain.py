@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 from crewledger.flows import declarations
+from crewledger.flows.engine.results import describe
 from crewledger.flows.model.errors import NoRunInScope
-from crewledger.flows.operations.run import describe
 from crewledger.flows.registry.entries import Registry
 
 

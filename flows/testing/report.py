@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from crewledger.flows.model.errors import Refusal
-from crewledger.flows.model.job import Job
+from crewledger.flows.model.views import Job
 
 #: A point is "not reached" when parallel work took another way in that run.
 Verdict = Literal["recovered", "stopped for review", "wrong", "not reached"]

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows.model.job import Job
 from crewledger.flows.model.request import checked_input
+from crewledger.flows.model.views import Job
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.testing import pauses
 from crewledger.flows.testing.points import Point, named, respelled

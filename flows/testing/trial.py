@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from crewledger.flows.engine.boundary import Boundary, Observer
-from crewledger.flows.model.job import Job
+from crewledger.flows.model.views import Job
 from crewledger.flows.runtime import Runtime
 from crewledger.flows.testing import pauses
 from crewledger.flows.testing.points import Passes, Point

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from crewledger.flows.model.errors import Conflict
+from crewledger.flows.model.views import approval_view, receipt_view
 from crewledger.flows.service.access.audit_trail import trail
-from crewledger.flows.service.access.decisions import approval_view
 from crewledger.flows.service.inspection import inspect_job
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.listings import jobs_page, receipts_page
-from crewledger.flows.service.timeline import receipt_view
 from crewledger.receipts.approvals import Verdict
 from crewledger.receipts.receipt import Status
 from crewledger.server.cli.display import say

@@ -11,8 +11,8 @@ from functools import partial
 from typing_extensions import Self
 
 from crewledger.flows.model.errors import UnknownId
-from crewledger.flows.model.job import OWNED, JobState
-from crewledger.flows.service.feedback import expire_questions
+from crewledger.flows.model.job import JobState
+from crewledger.flows.model.phases import OWNED
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.receipts.errors import StoreFull
@@ -148,7 +148,7 @@ class LocalDispatcher:
         for action_id in changed:
             self._try(partial(jobs.request_stop, action_id, "timeout"))
         changed += [job.action_id for job in jobs.decisions.catch_up()]
-        changed += expire_questions(jobs)
+        changed += jobs.settle_all_due_waits()
         owned = {phase: jobs.states.in_phase(phase, crews) for phase in OWNED}
         if time.monotonic() - self._last_checked_held > _CHECK_HELD_SECONDS:
             self._last_checked_held = time.monotonic()

@@ -28,7 +28,7 @@ def _split_names(listed: str) -> tuple[str, ...]:
 
 
 def _known_operations(names: tuple[str, ...]) -> tuple[str, ...]:
-    from crewledger.flows.operations.inputs import INPUTS
+    from crewledger.flows.model.operation_inputs import INPUTS
 
     if not names or not set(names) <= set(INPUTS):
         raise ValueError(f"it takes one or more of {', '.join(INPUTS)}")

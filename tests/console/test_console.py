@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from crewledger.flows.model.job import JobError
 from crewledger.flows.model.request import Request
+from crewledger.flows.model.views import JobError
 from crewledger.flows.service.jobs import Jobs
 from support.sidecar import TOKEN
 from support.world import script

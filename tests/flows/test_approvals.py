@@ -116,7 +116,7 @@ def test_a_rejection_ends_the_job_before_the_model_hears_of_it(open_runtime, cre
 
 
 def test_parallel_calls_are_decided_one_by_one(open_runtime, crew_with, gated, paid, tag, monkeypatch):
-    monkeypatch.setattr("crewledger.flows.waiter.GATHER_SECONDS", 0)
+    monkeypatch.setattr("crewledger.flows.engine.waiter.GATHER_SECONDS", 0)
     together = threading.Barrier(3)
     pay = gated(approval=lambda name: True if paid or runtime.approvals(status="all") else together.wait(30) >= 0)
     runtime = open_runtime(crew_with(tool("pay")(pay)))

@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from crewledger.flows.model.errors import Conflict
-from crewledger.flows.model.job import OWNED, Event, JobError
+from crewledger.flows.model.job import Event
+from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.request import Request
-from crewledger.flows.service.jobs import MAX_BARREN_ATTEMPTS, Jobs
+from crewledger.flows.model.views import JobError
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.recovery import MAX_ATTEMPTS_WITHOUT_PROGRESS
 from crewledger.receipts.errors import Fenced
 
 REQUEST = Request("crew", "job", timeout_ms=600_000)
@@ -52,7 +55,7 @@ class Job(RuleBasedStateMachine):
         own, _ = attempt = self.attempts[-1 - pick % len(self.attempts)]
         current = self.job.phase == "executing" and self.job.attempt == own.attempt
         if act == "park":
-            own.set_aside("queued")
+            own.leave_memory([], None)
         event = {"complete": lambda: own.complete({}), "fail": lambda: own.fail(JobError(type="E", message=""))}.get(
             act, lambda: Event(act, {})
         )()
@@ -137,7 +140,7 @@ def test_attempts_that_record_nothing_end_the_job(jobs):
     jobs.admit(REQUEST)
     while jobs.claim("job", "an owner that has died"):
         job = jobs.recover("job", auto_resume=True)
-    assert (job.attempt, job.error.type) == (MAX_BARREN_ATTEMPTS, "CrashLoop")
+    assert (job.attempt, job.error.type) == (MAX_ATTEMPTS_WITHOUT_PROGRESS, "CrashLoop")
 
 
 def test_an_archived_id_never_runs_again(jobs):

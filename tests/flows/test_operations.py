@@ -26,7 +26,7 @@ from crewledger.flows import (
     effect,
     resumable,
 )
-from crewledger.flows.operations.inputs import require_valid
+from crewledger.flows.model.operation_inputs import require_valid
 from crewledger.flows.testing import ScriptedModel
 from support.world import script
 

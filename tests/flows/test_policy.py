@@ -8,7 +8,7 @@ from crewai import LLM, Agent, Crew, Task
 from crewai.tools import tool
 
 from crewledger.flows import Policy, RegistryError, effect, read_only
-from crewledger.flows.failures import classify
+from crewledger.flows.engine.failures import classify
 from crewledger.flows.testing import ScriptedModel, call
 from support.flows import flow_of
 from support.ordinary import on_a_background_thread

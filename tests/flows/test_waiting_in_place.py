@@ -348,7 +348,7 @@ def has_a_tool_ask():
 
 @pytest.mark.parametrize("person", [has_a_task_reviewed, has_a_tool_ask])
 def test_a_crew_that_loses_a_race_while_it_asks_holds_nothing_up(open_runtime, monkeypatch, person):
-    monkeypatch.setattr("crewledger.flows.waiter.IDLE_SECONDS", 0.2)
+    monkeypatch.setattr("crewledger.flows.engine.waiter.IDLE_SECONDS", 0.2)
     runtime = open_runtime(race(person(), rule_decides := threading.Event()))
     assert runtime.start("it", action_id="job").held
     rule_decides.set()
@@ -374,7 +374,7 @@ def test_each_item_of_a_held_batch_posts_once(open_runtime, asking, chat):
 @pytest.mark.parametrize("person", [asks, is_reviewed])
 @pytest.mark.parametrize("winner", ["by rule", "by person"])
 def test_either_side_can_win_a_race_with_a_person(open_runtime, monkeypatch, person, winner):
-    monkeypatch.setattr("crewledger.flows.waiter.IDLE_SECONDS", 0.2)
+    monkeypatch.setattr("crewledger.flows.engine.waiter.IDLE_SECONDS", 0.2)
     runtime = open_runtime(race(person(), rule_decides := threading.Event()))
     assert "race" in runtime.start("it", action_id="job").held
     if winner == "by rule":
@@ -385,7 +385,7 @@ def test_either_side_can_win_a_race_with_a_person(open_runtime, monkeypatch, per
 
 
 def test_a_race_that_loses_its_process_is_run_again(open_runtime, monkeypatch, elsewhere):
-    monkeypatch.setattr("crewledger.flows.waiter.IDLE_SECONDS", 0.2)
+    monkeypatch.setattr("crewledger.flows.engine.waiter.IDLE_SECONDS", 0.2)
     monkeypatch.setattr("crewledger.flows.runner.attempts._DRAIN_SECONDS", 0.3)
     with open_runtime(flow := race(asks(), rule_decides := threading.Event())) as runtime:
         assert runtime.start("it", action_id="job").held

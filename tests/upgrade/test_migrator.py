@@ -150,7 +150,7 @@ def test_migrating_what_the_release_made_gives_the_schema_of_a_fresh_install(sto
 
 
 def test_our_classes_are_renamed_and_no_hash_or_text_of_the_user_changes(stores, released):
-    from crewledger.flows.model.job import Usage
+    from crewledger.flows.model.views import Usage
 
     value = [Usage(total_tokens=7), {"class": "crewledger.flows.job:Usage", "$": "model"}]
     with stores.open(stores.new(released)) as jobs:

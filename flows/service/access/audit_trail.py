@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 
 from pydantic import BaseModel
 
-from crewledger.flows.model.job import moment
-from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.model.job import JobState
+from crewledger.flows.model.principal import current_actor
+from crewledger.flows.model.views import moment
 from crewledger.flows.store.paging import read_page
+from crewledger.flows.store.stores import Stores
 from crewledger.receipts import audit
-from crewledger.receipts.db.database import storable
+from crewledger.receipts.db.database import Transaction, storable
 
 
 class AuditView(BaseModel):
@@ -29,14 +33,14 @@ class AuditPage(BaseModel):
 
 
 def trail(
-    jobs: Jobs,
+    stores: Stores,
     *,
     action_id: str | None = None,
     crews: tuple[str, ...] | None = None,
     cursor: str | None = None,
     limit: int = 50,
 ) -> AuditPage:
-    databases = (jobs.database, jobs.ledger.database)
+    databases = (stores.database, stores.ledger.database)
     page, next_cursor = read_page(
         lambda count: audit.entries(
             databases, action_id=storable(action_id), crews=crews, before=cursor or None, limit=count
@@ -47,4 +51,16 @@ def trail(
     return AuditPage(
         entries=[AuditView.model_validate(vars(entry) | {"time": moment(entry.time)}) for entry in page],
         next_cursor=next_cursor,
+    )
+
+
+def audit_entry(action: str, job: JobState, subject: str | None = None) -> Callable[[Transaction], None]:
+    """The write that records the current actor doing this to the job, for the transaction that does it."""
+    return partial(
+        audit.record,
+        actor=current_actor(),
+        action=action,
+        action_id=job.action_id,
+        crew_id=job.crew_id,
+        subject=subject,
     )

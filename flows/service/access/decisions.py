@@ -1,4 +1,4 @@
-"""Approvals as people meet them, and the carrying of each outcome to its job.
+"""Listing and deciding approvals, and delivering each outcome to the job that waits for it.
 
 An outcome is written in the ledger first, marked undelivered, and the job is changed after. `catch_up` finishes that
 after a crash between the two, or when the job was still executing, and it notices expiry.
@@ -7,74 +7,32 @@ after a crash between the two, or when the job was still executing, and it notic
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
-from typing import Any, Literal, get_args
-
-from pydantic import BaseModel
+from typing import Literal, get_args
 
 from crewledger.flows.engine import uncertainty
-from crewledger.flows.model import gateway_json
+from crewledger.flows.engine.scope import current_scope
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
-from crewledger.flows.model.job import OWNED, Event, JobError, JobState, moment
+from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.principal import SYSTEM, checked_name, current_actor
 from crewledger.flows.model.request import MAX_NOTE_LENGTH, checked_note, require_one_of
+from crewledger.flows.model.views import ApprovalsPage, approval_error, approval_view
+from crewledger.flows.service import recovery
 from crewledger.flows.store import waits
 from crewledger.flows.store.paging import read_page
-from crewledger.flows.store.states import States
-from crewledger.receipts import Ledger, StoreError
+from crewledger.flows.store.stores import Stores
+from crewledger.receipts import StoreError
 from crewledger.receipts.approvals import Approval, ApprovalStatus, Verdict
 from crewledger.receipts.db.database import Transaction
 
 _ALL = 1_000_000
 
 
-class ApprovalView(BaseModel):
-    approval_id: str
-    status: ApprovalStatus
-    action_id: str
-    state_id: str
-    crew_id: str
-    name: str
-    operation_id: str
-    #: The arguments that the effect will be called with.
-    payload: Any
-    payload_hash: str
-    started_by: list[str]
-    created_at: datetime
-    expires_at: datetime
-    approver: str | None
-    note: str | None
-    decided_at: datetime | None
-    receipt_id: str | None
-
-
-class ApprovalsPage(BaseModel):
-    approvals: list[ApprovalView]
-    next_cursor: str | None
-
-
-def approval_view(approval: Approval) -> ApprovalView:
-    times = {name: moment(getattr(approval, name)) for name in ("created_at", "expires_at", "decided_at")}
-    payload = gateway_json.readable(approval.payload_json)
-    return ApprovalView.model_validate(vars(approval) | times | {"payload": payload})
-
-
-def refusal(approval: Approval) -> JobError:
-    """Why a job ends over an approval that it did not get."""
-    kind, ending = ("ApprovalExpired", "expired") if approval.status == "expired" else ("Rejected", "was rejected")
-    message = (
-        f"the approval {approval.approval_id} of {approval.name!r} {ending}, so the call was not made; "
-        "fork the job or start a new action to ask again"
-    )
-    return JobError(type=kind, message=message)
-
-
 class Decisions:
-    def __init__(self, states: States, ledger: Ledger, after_answer: Callable[[JobState], JobState]) -> None:
-        self._after_answer = after_answer
-        self._states, self._ledger, self._approvals = states, ledger, ledger.approvals
+    def __init__(self, stores: Stores) -> None:
+        self._stores, self._states, self._approvals = stores, stores.states, stores.ledger.approvals
 
     def page(
         self,
@@ -85,7 +43,7 @@ class Decisions:
         cursor: str | None = None,
         limit: int = 50,
     ) -> ApprovalsPage:
-        """Newest first. A pending one is listed only while deciding it could still do something."""
+        """Newest first. A pending approval whose job has ended is withdrawn, and so not listed as pending."""
         require_one_of(status, (*get_args(ApprovalStatus), "all"), "status")
         self.catch_up()
         try:
@@ -101,19 +59,17 @@ class Decisions:
                 limit,
                 lambda approval: approval.approval_id,
             )
-            if not [approval for approval in page if self._withdraw_if_moot(approval)]:
+            if not [approval for approval in page if self._withdraw_if_job_ended(approval)]:
                 return ApprovalsPage(approvals=list(map(approval_view, page)), next_cursor=next_cursor)
 
     def get(self, approval_id: str) -> Approval:
         approval = self._approvals.get(approval_id)
-        return self._approvals.get(approval_id) if self._withdraw_if_moot(approval) else approval
+        return self._approvals.get(approval_id) if self._withdraw_if_job_ended(approval) else approval
 
     def decide(
         self, approval_id: str, verdict: Verdict, payload_hash: str, note: str | None = None, by: str | None = None
     ) -> Approval:
         """Approve or reject as `by`, or as the current actor."""
-        from crewledger.flows.engine.scope import current_scope
-
         if current_scope.get() is not None:
             raise Conflict("an approval cannot be decided from inside a job")
         if not isinstance(payload_hash, str):
@@ -129,11 +85,11 @@ class Decisions:
         return approval
 
     def catch_up(self) -> list[JobState]:
-        """Tell jobs of the outcomes that they have not heard. Returns the jobs that changed."""
+        """Deliver the outcomes that have not reached their jobs, and notice expiry. Returns the jobs that changed."""
         changed = []
         for approval in self._approvals.unspent(expired_by=time.time()):
             with suppress(StoreError):
-                self._approvals.lapse(approval, "withdrawn" if self._is_moot(approval) else "expired", SYSTEM)
+                self._approvals.lapse(approval, "withdrawn" if self._job_has_ended(approval) else "expired", SYSTEM)
         for approval in self._approvals.undelivered():
             # One job that cannot be read must not hold up the others.
             with suppress(StoreError):
@@ -141,16 +97,16 @@ class Decisions:
         return [job for job in changed if job]
 
     def withdraw_all(self, job: JobState) -> None:
-        """Take an ended job's requests out of the inbox."""
+        """Withdraw the pending approvals of a job that has ended."""
         for approval in self._approvals.page(status="pending", state_id=job.id, limit=_ALL):
             self._approvals.lapse(approval, "withdrawn", SYSTEM)
 
     def _deliver(self, approval: Approval) -> JobState | None:
         changed = False
 
-        def hear(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+        def apply(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
             nonlocal changed
-            events = _hear(job, transaction, approval)
+            events = _apply_outcome(job, transaction, approval)
             changed = events is not None
             return events
 
@@ -158,7 +114,7 @@ class Decisions:
         if job and job.owner and job.phase not in OWNED and _ends(job, approval):
             job, changed = self._end_held(job, approval), True
         elif job and job.status == "running" and job.phase not in OWNED:
-            job = self._after_answer(self._states.change(job.action_id, "decide", hear))
+            job = recovery.after_wait(self._stores, self._states.change(job.action_id, "decide", apply))
         # An attempt may have looked at the approval before it was decided, and be about to wait for it.
         if job and job.phase in OWNED and not changed:
             return None
@@ -169,23 +125,23 @@ class Decisions:
 
     def _end_held(self, seen: JobState, approval: Approval) -> JobState:
         """Take a job from the attempt that holds it. The ledger is fenced first, so its list of effects is final."""
-        self._ledger.raise_fence(seen.id, seen.fence + 1)
-        effects = uncertainty.listed(uncertainty.uncertain(self._ledger.of_job(seen.id)))
+        self._stores.ledger.raise_fence(seen.id, seen.fence + 1)
+        effects = uncertainty.listed(uncertainty.uncertain(self._stores.ledger.of_job(seen.id)))
 
         def end(job: JobState, _: Transaction) -> Sequence[Event] | None:
             if (job.fence, job.status) != (seen.fence, "running"):
                 return None
             job.fence, job.uncertain_effects = job.fence + 1, effects
-            return [job.fail(refusal(approval), "rejected")]
+            return [job.fail(approval_error(approval), "rejected")]
 
         return self._states.change(seen.action_id, "decide", end)
 
-    def _withdraw_if_moot(self, approval: Approval) -> bool:
-        if moot := approval.status == "pending" and self._is_moot(approval):
+    def _withdraw_if_job_ended(self, approval: Approval) -> bool:
+        if ended := approval.status == "pending" and self._job_has_ended(approval):
             self._approvals.lapse(approval, "withdrawn", SYSTEM)
-        return moot
+        return ended
 
-    def _is_moot(self, approval: Approval) -> bool:
+    def _job_has_ended(self, approval: Approval) -> bool:
         return not self._states.is_running(approval.state_id)
 
     def _job(self, approval: Approval) -> JobState | None:
@@ -195,15 +151,15 @@ class Decisions:
             return None
 
 
-def _hear(job: JobState, transaction: Transaction, approval: Approval) -> Sequence[Event] | None:
+def _apply_outcome(job: JobState, transaction: Transaction, approval: Approval) -> Sequence[Event] | None:
     if job.status != "running" or job.phase in OWNED:
         return None
     # A job that still waits for a withdrawn approval asks anew.
     if approval.status in ("approved", "withdrawn"):
-        return waits.release(job, transaction, approval.approval_id, at_once=True)
-    return [job.fail(refusal(approval), "rejected")] if _ends(job, approval) and not job.owner else None
+        return waits.settle(job, transaction, approval.approval_id, approval.status)
+    return [job.fail(approval_error(approval), "rejected")] if _ends(job, approval) and not job.owner else None
 
 
 def _ends(job: JobState, approval: Approval) -> bool:
-    waited_for = waits.entry_for(job, approval.approval_id)
+    waited_for = job.wait(approval.approval_id)
     return approval.status == "rejected" or (approval.status == "expired" and waited_for is not None)

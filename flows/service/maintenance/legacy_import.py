@@ -14,9 +14,10 @@ import portalocker
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict
-from crewledger.flows.model.job import Event, JobError, JobState
-from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.views import JobError
 from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
+from crewledger.flows.store.stores import Stores
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import ordered_id, set_meta_once
 from crewledger.receipts.db.files import open_private
@@ -30,23 +31,23 @@ _INTERRUPTED = JobError(
 )
 
 
-def import_journal(jobs: Jobs, path: Path) -> None:
+def import_journal(stores: Stores, path: Path) -> None:
     """Add the ids that the store has never had. The file is left as it is, and the same content is read only once."""
     try:
         if path.name in (STATE_FILE, LEDGER_FILE) or not path.exists():
             return
         with open_private(path.with_name(f"{path.name}.lock")) as lock:
             portalocker.lock(lock, portalocker.LOCK_EX | portalocker.LOCK_NB)
-            _import(jobs, path, path.read_bytes())
+            _import(stores, path, path.read_bytes())
     except portalocker.LockException:
         raise Conflict(f"the reference sidecar is still using {path}; stop it first") from None
     except OSError as error:
         raise StoreError(f"cannot import the journal {path}: {error.strerror}") from error
 
 
-def _import(jobs: Jobs, path: Path, content: bytes) -> None:
+def _import(stores: Stores, path: Path, content: bytes) -> None:
     mark = f"imported {hashlib.sha256(content).hexdigest()}"
-    if mark in jobs.database.meta():
+    if mark in stores.database.meta():
         return
     added = 0
     for position, record in enumerate(_records(path, content)):
@@ -57,8 +58,8 @@ def _import(jobs: Jobs, path: Path, content: bytes) -> None:
         job, events = _job(gateway_json.coerce(record))
         # An id that has been archived since stays archived.
         with suppress(Conflict):
-            added += jobs.states.insert(job, {}, events) is job
-    set_meta_once(jobs.database, mark, path.name)
+            added += stores.states.insert(job, {}, events) is job
+    set_meta_once(stores.database, mark, path.name)
     log.info("imported %d jobs from %s", added, path)
 
 
@@ -83,6 +84,7 @@ def _job(record: dict[str, Any]) -> tuple[JobState, list[Event]]:
         operation=str(record.get("operation") or "run"),
         request_hash=str(record.get("input_hash") or ""),
         created_at=time.time(),
+        phase="cancelling" if record.get("status") == "cancelled" else "executing",
         replayable=False,
     )
     events = [
@@ -117,9 +119,9 @@ def _end(job: JobState, status: Any, output: Any, last: dict[str, Any]) -> Event
         return event
     if status == "cancelled":
         # The reference answered a cancel before the work had stopped.
-        return job.cancel(in_doubt=True)
+        return job.cancel(uncertain=True)
     if status == "failed":
         message = str(last.get("message") or "the job failed in the reference sidecar")
         error = JobError(type=str(last.get("error_type") or "Interrupted"), message=message)
-        return job.fail(error, in_doubt=last.get("uncertain_outcome") is not False)
-    return job.fail(_INTERRUPTED, "needs_review", in_doubt=True)
+        return job.fail(error, uncertain=last.get("uncertain_outcome") is not False)
+    return job.fail(_INTERRUPTED, "needs_review", uncertain=True)

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING
 from typing_extensions import Self
 
 from crewledger.flows.engine import uncertainty
-from crewledger.flows.model.job import Event, JobError, JobState
+from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import SYSTEM
+from crewledger.flows.model.views import JobError
 from crewledger.flows.store import index
 from crewledger.flows.store.state_json import DamagedState
+from crewledger.flows.store.stores import Stores
 from crewledger.receipts.approvals import Approval
 from crewledger.receipts.db.database import Transaction
 
 if TYPE_CHECKING:
-    from crewledger.flows.service.jobs import Jobs
     from crewledger.receipts.db.postgres.database import PostgresDatabase
 
 
@@ -31,7 +32,7 @@ class Unfinished:
     approvals: list[Approval]
 
     @classmethod
-    def of(cls, copy: Jobs) -> Self:
+    def of(cls, copy: Stores) -> Self:
         jobs = []
         for action_id in index.running(copy.database):
             # A job that cannot be read cannot run either.
@@ -39,7 +40,7 @@ class Unfinished:
                 jobs.append(copy.states.get(action_id))
         return cls(jobs, copy.ledger.approvals.unspent())
 
-    def hold_for_review(self, copy: Jobs, source: str) -> None:
+    def hold_for_review(self, copy: Stores, source: str) -> None:
         message = (
             f"the job was restored from {source}, and nothing records what it did after that; "
             "check the outside systems before you resume it"
@@ -53,8 +54,8 @@ class Unfinished:
             job.uncertain_effects = uncertainty.listed(found.effects)
             job.stopped_by = [receipt.receipt_id for receipt in found.blocking]
             if job.stopping == "cancel":
-                return [job.cancel(in_doubt=True)]
-            return [job.fail(JobError(type="Restored", message=message), "needs_review", in_doubt=True)]
+                return [job.cancel(uncertain=True)]
+            return [job.fail(JobError(type="Restored", message=message), "needs_review", uncertain=True)]
 
         for seen in self.jobs:
             found = uncertainty.assess(copy.records(seen), copy.ledger.of_job(seen.id))
@@ -63,12 +64,12 @@ class Unfinished:
             copy.ledger.approvals.lapse(approval, "withdrawn", SYSTEM)
 
 
-def hold_if_restored(jobs: Jobs, database: PostgresDatabase) -> None:
+def hold_if_restored(stores: Stores, database: PostgresDatabase) -> None:
     """`back_up` holds the jobs in its own copy. For a PostgreSQL dump, the first process that opens it does so."""
     if not database.has_moved():
         return
-    unfinished = Unfinished.of(jobs)
+    unfinished = Unfinished.of(stores)
     # Otherwise another node has been quicker, and the list may hold jobs that are newer than the restore.
     if database.has_moved():
-        unfinished.hold_for_review(jobs, "a dump of the database")
+        unfinished.hold_for_review(stores, "a dump of the database")
         database.record_place()

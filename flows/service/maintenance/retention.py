@@ -11,11 +11,12 @@ from pydantic import BaseModel
 
 from crewledger.flows.engine import uncertainty
 from crewledger.flows.model.errors import Conflict, UnknownId
-from crewledger.flows.model.job import Event, JobState, Removal
+from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import current_actor
-from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.model.views import Removal
 from crewledger.flows.store import index
 from crewledger.flows.store.states import delete_content
+from crewledger.flows.store.stores import Stores
 from crewledger.receipts import Receipt, StoreError, audit
 from crewledger.receipts.db.database import Row, Transaction
 
@@ -41,65 +42,67 @@ class Pruned(BaseModel):
     pruned: int
 
 
-def prune_on_request(jobs: Jobs, days: float) -> Pruned:
+def prune_on_request(stores: Stores, days: float) -> Pruned:
     """As with the setting, 0 days keeps everything. A person may choose any period, so the trail says who did."""
-    if pruned := prune(jobs, days) if days else 0:
-        jobs.database.write(partial(audit.record, actor=current_actor(), action="pruned", subject=f"{days:g} days"))
+    if pruned := prune(stores, days) if days else 0:
+        stores.database.write(partial(audit.record, actor=current_actor(), action="pruned", subject=f"{days:g} days"))
     return Pruned(pruned=pruned)
 
 
-def prune(jobs: Jobs, days: float, stopped: Callable[[], bool] = lambda: False) -> int:
+def prune(stores: Stores, days: float, stopped: Callable[[], bool] = lambda: False) -> int:
     """Take the content out of the jobs that ended more than `days` ago. Returns how many there were."""
     cutoff = time.time() - days * 86_400
     pruned, place = 0, (0.0, "")
-    while not stopped() and (rows := index.prunable(jobs.database, cutoff, place, _JOBS_AT_A_TIME)):
+    while not stopped() and (rows := index.prunable(stores.database, cutoff, place, _JOBS_AT_A_TIME)):
         place = rows[-1]["prunable_since"], rows[-1]["state_id"]
-        state_ids = [row["state_id"] for row in rows if not stopped() and _prune_job(jobs, row, cutoff)]
-        jobs.ledger.forget(state_ids, "pruned", business_receipts=False)
-        jobs.ledger.approvals.forget(state_ids)
+        state_ids = [row["state_id"] for row in rows if not stopped() and _prune_job(stores, row, cutoff)]
+        stores.ledger.forget(state_ids, "pruned", business_receipts=False)
+        stores.ledger.approvals.forget(state_ids)
         # Last, so that a crash before this leaves the rest to the next pass.
-        index.mark_pruned(jobs.database, state_ids)
+        index.mark_pruned(stores.database, state_ids)
         pruned += len(state_ids)
     return pruned
 
 
-def erase(jobs: Jobs, job_id: str) -> Erased:
+def erase(stores: Stores, job_id: str) -> Erased:
     """Remove the content of a job and of its forks from both databases, and from the space that they have freed."""
-    job = index.entry(jobs.database, job_id.strip())
-    for member in _with_forks(jobs, job):
-        _require_settled(jobs, member)
+    job = index.entry(stores.database, job_id.strip())
+    for member in _with_forks(stores, job):
+        _require_settled(stores, member)
     family = []
-    for member in _with_forks(jobs, job):
+    for member in _with_forks(stores, job):
         with suppress(UnknownId):
-            jobs.states.change(member["action_id"], "erase", _erase_job)
+            stores.states.change(member["action_id"], "erase", _erase_job)
         family.append(member)
     state_ids, actor = [member["state_id"] for member in family], current_actor()
-    jobs.ledger.forget(state_ids, "erased", business_receipts=True)
-    jobs.ledger.approvals.forget(state_ids)
+    stores.ledger.forget(state_ids, "erased", business_receipts=True)
+    stores.ledger.approvals.forget(state_ids)
 
     def record(transaction: Transaction) -> None:
         for member in family:
             audit.record(transaction, actor, "erased", action_id=member["action_id"], crew_id=member["crew_id"])
 
-    jobs.database.write(record)
-    for database in (jobs.database, jobs.ledger.database):
+    stores.database.write(record)
+    for database in (stores.database, stores.ledger.database):
         database.scrub()
     forks = [member["action_id"] for member in family[1:]]
     return Erased(action_id=job["action_id"], forks=forks, forked_from=job["forked_from"])
 
 
-def _prune_job(jobs: Jobs, row: Row, cutoff: float) -> bool:
+def _prune_job(stores: Stores, row: Row, cutoff: float) -> bool:
     def empty(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
         moved_on = job.phase == "needs_review" or (job.finished_at or cutoff) >= cutoff
         return None if moved_on or job.content_removed else _empty(job, transaction, "pruned")
 
     try:
-        if _unresolved(jobs, row):
+        if _unresolved(stores, row):
             return False
-        return row["status"] == "archived" or bool(jobs.states.change(row["action_id"], "prune", empty).content_removed)
+        return row["status"] == "archived" or bool(
+            stores.states.change(row["action_id"], "prune", empty).content_removed
+        )
     except (UnknownId, StoreError):
         # One state that cannot be read must not keep the others. A store that cannot be written raises here.
-        jobs.check()
+        stores.check()
         return False
 
 
@@ -107,7 +110,7 @@ def _erase_job(job: JobState, transaction: Transaction) -> Sequence[Event]:
     if job.status == "running":
         raise _still_running(job.action_id)
     if job.phase == "needs_review":
-        job.phase = "done"
+        job.move("failed")
     return _empty(job, transaction, "erased")
 
 
@@ -121,28 +124,28 @@ def _empty(job: JobState, transaction: Transaction, how: Removal) -> Sequence[Ev
     return []
 
 
-def _with_forks(jobs: Jobs, job: Row) -> Iterator[Row]:
+def _with_forks(stores: Stores, job: Row) -> Iterator[Row]:
     """Look up a job's forks only after yielding it. Once the caller has emptied a job, it can gain no new fork."""
     family = [job]
     for member in family:
         yield member
-        family += index.forks_of(jobs.database, member["action_id"])
+        family += index.forks_of(stores.database, member["action_id"])
 
 
-def _unresolved(jobs: Jobs, row: Row) -> list[Receipt]:
-    """A receipt belongs to the job that tried last, so one with a business key can leave other jobs in doubt too."""
-    receipts = {receipt.receipt_id: receipt for receipt in jobs.ledger.of_job(row["state_id"])}
+def _unresolved(stores: Stores, row: Row) -> list[Receipt]:
+    """A receipt belongs to the job that tried last, so one with a business key can be uncertain for other jobs too."""
+    receipts = {receipt.receipt_id: receipt for receipt in stores.ledger.of_job(row["state_id"])}
     with suppress(UnknownId):
-        job = jobs.states.get(row["action_id"])
+        job = stores.states.get(row["action_id"])
         named = {*job.stopped_by, *(effect.receipt_id for effect in job.uncertain_effects)}
-        receipts |= {receipt_id: jobs.ledger.get(receipt_id) for receipt_id in named - receipts.keys()}
+        receipts |= {receipt_id: stores.ledger.get(receipt_id) for receipt_id in named - receipts.keys()}
     return uncertainty.uncertain(list(receipts.values()))
 
 
-def _require_settled(jobs: Jobs, job: Row) -> None:
+def _require_settled(stores: Stores, job: Row) -> None:
     if job["status"] == "running":
         raise _still_running(job["action_id"])
-    if unresolved := _unresolved(jobs, job):
+    if unresolved := _unresolved(stores, job):
         receipts = ", ".join(receipt.receipt_id for receipt in unresolved[:10])
         raise Conflict(f"job {job['action_id']!r} has uncertain effects ({receipts}); resolve them, then erase it")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from crewledger.flows.model.job import OWNED, Phase, Status
+from crewledger.flows.model.phases import OWNED, Phase, Status
 from crewledger.server.cli import job_text
 from crewledger.server.cli.display import local_time, print_fields, print_json, print_table, say
 from crewledger.server.cli.inputs import parse_json

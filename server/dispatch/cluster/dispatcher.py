@@ -12,7 +12,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from typing_extensions import Self
 
 from crewledger.flows.model.errors import UnknownId
-from crewledger.flows.model.job import OWNED
+from crewledger.flows.model.phases import OWNED
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes

@@ -19,12 +19,13 @@ from queue import SimpleQueue
 from typing import Any
 
 from crewledger.flows import seams
-from crewledger.flows.attempt import Attempt
 from crewledger.flows.crew_files.shared_folders import TRAINING, require_shared
+from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.control import GRACE_SECONDS, TAKEN, Control
+from crewledger.flows.engine.slots import Slots
 from crewledger.flows.model.errors import Refusal
-from crewledger.flows.operations.slots import Slots
 from crewledger.flows.registry.entries import Registry
+from crewledger.flows.runner.execution import execute
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.server.dispatch.workers.baseline import Baseline
@@ -125,7 +126,6 @@ class _Worker:
 
         attempt = Attempt(
             jobs,
-            registry,
             action_id,
             control=Control(disposable=True),
             on_events=partial(self._send, "events", ticket),
@@ -136,7 +136,7 @@ class _Worker:
         attempt.waiter.may_hold = self._settings.max_held_jobs > 0
         self._attempts[ticket] = attempt, environment
         # The copied context has what the registry set as it was imported, such as CrewAI's RAG configuration.
-        threading.Thread(target=copy_context().run, args=(self._run, ticket), daemon=True).start()
+        threading.Thread(target=copy_context().run, args=(self._run, ticket, registry), daemon=True).start()
 
     def _obey(self, order: Order, ticket: int, attempt: Attempt, environment: JobEnvironment) -> None:
         if order == "lend":
@@ -156,7 +156,7 @@ class _Worker:
             threading.Thread(target=self._report_stop, args=(ticket, attempt, environment), daemon=True).start()
         attempt.waiter.nudge()
 
-    def _run(self, ticket: int) -> None:
+    def _run(self, ticket: int, registry: Registry) -> None:
         attempt, environment = self._attempts[ticket]
         current_action.set(attempt.action_id)
         current_environment.set(environment)
@@ -164,7 +164,7 @@ class _Worker:
         turn.wait()
         ending: Ending = "broken"
         try:
-            attempt.execute()
+            execute(attempt, registry)
             ending = "ended"
         except (Refusal, StoreError) as error:
             log.error("job %r could not be recorded: %s", attempt.action_id, error)

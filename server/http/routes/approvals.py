@@ -9,7 +9,7 @@ from aiohttp import web
 from pydantic import Field
 
 from crewledger.flows.model.request import MAX_NOTE_LENGTH
-from crewledger.flows.service.access.decisions import ApprovalsPage, ApprovalView, approval_view
+from crewledger.flows.model.views import ApprovalsPage, ApprovalView, approval_view
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
 from crewledger.server.http.access import principal
 from crewledger.server.http.context import CONTEXT

@@ -16,7 +16,8 @@ from pydantic import BaseModel
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import UnknownId
-from crewledger.flows.model.job import JobState, Status
+from crewledger.flows.model.job import JobState
+from crewledger.flows.model.phases import Status
 from crewledger.flows.store.events import StoredEvent
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Closing

@@ -9,7 +9,7 @@ from typing import Literal
 from aiohttp import web
 from pydantic import BaseModel
 
-from crewledger.flows.operations.inputs import CONTROL_OPERATIONS
+from crewledger.flows.model.operation_inputs import CONTROL_OPERATIONS
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.server.http.access import principal

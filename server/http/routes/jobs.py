@@ -10,10 +10,12 @@ from aiohttp import web
 from pydantic import BaseModel, Field
 
 from crewledger.flows.model.errors import UnknownId
-from crewledger.flows.model.job import Job, JobState, Phase, Status
+from crewledger.flows.model.job import JobState
+from crewledger.flows.model.phases import Phase, Status
 from crewledger.flows.model.request import MAX_NOTE_LENGTH
+from crewledger.flows.model.views import Job, JobsPage
 from crewledger.flows.service.feedback import give_feedback
-from crewledger.flows.service.listings import JobsPage, jobs_page
+from crewledger.flows.service.listings import jobs_page
 from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
 from crewledger.server.http.access import principal, require_own_operation
 from crewledger.server.http.context import CONTEXT, Context

@@ -9,8 +9,8 @@ from aiohttp import web
 from pydantic import Field
 
 from crewledger.flows.model.request import MAX_NOTE_LENGTH
-from crewledger.flows.service.listings import ReceiptsPage, receipts_page
-from crewledger.flows.service.timeline import ReceiptView, receipt_view
+from crewledger.flows.model.views import ReceiptsPage, ReceiptView, receipt_view
+from crewledger.flows.service.listings import receipts_page
 from crewledger.receipts.receipt import Status
 from crewledger.server.http.access import principal
 from crewledger.server.http.context import CONTEXT

@@ -13,9 +13,10 @@ from pydantic import BaseModel, Field, RootModel
 
 from crewledger.flows.engine.control import GRACE_SECONDS
 from crewledger.flows.model.errors import UnknownId
-from crewledger.flows.model.job import Job, JobState
+from crewledger.flows.model.job import JobState
+from crewledger.flows.model.operation_inputs import CONTROL_OPERATIONS, INPUTS
 from crewledger.flows.model.request import MAX_ID_LENGTH, Request, checked_input
-from crewledger.flows.operations.inputs import CONTROL_OPERATIONS, INPUTS
+from crewledger.flows.model.views import Job
 from crewledger.server.changes import Watcher
 from crewledger.server.http.access import principal, require_own_operation, require_own_states
 from crewledger.server.http.context import CONTEXT, Context

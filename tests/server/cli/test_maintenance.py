@@ -14,8 +14,8 @@ import pytest
 
 from crewledger.flows.engine import uncertainty
 from crewledger.flows.model.errors import Conflict, UnknownId
-from crewledger.flows.model.job import JobError
 from crewledger.flows.model.request import Request
+from crewledger.flows.model.views import JobError
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.maintenance import retention
 from crewledger.flows.service.maintenance.backup import back_up

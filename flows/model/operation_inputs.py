@@ -1,4 +1,4 @@
-"""The input of each operation, as the gateway contract defines it. Nothing here imports CrewAI."""
+"""The input of each operation, as the gateway contract defines it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, RootModel, ValidationError
 
-from crewledger.flows.crew_files.artifacts import NAME_PATTERN
 from crewledger.flows.model.errors import InvalidRequest
 
+ARTIFACT_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 _ADDRESS_OR_CREDENTIAL = re.compile(
     r"""
     // | [\s?=&\#\\{"%\[]                                     # a URL, a query or a configuration
@@ -56,7 +56,7 @@ class ReplayInput(_Closed):
 
 class TrainInput(_Closed):
     n_iterations: int = Field(ge=1, le=100)
-    artifact_name: str = Field(pattern=NAME_PATTERN)
+    artifact_name: str = Field(pattern=ARTIFACT_NAME)
     inputs: dict[str, Any] | None = None
 
 

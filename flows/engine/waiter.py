@@ -23,10 +23,12 @@ from crewledger.flows.engine.control import TAKEN, Control, Halt
 from crewledger.flows.engine.shared_job import SharedJob
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
-from crewledger.flows.service.feedback import expire_questions
-from crewledger.flows.store import waits
-from crewledger.flows.store.records import PLAIN_CODE, Record
+from crewledger.flows.model.phases import WAITING
+from crewledger.flows.model.waits import Wait, distinct, keys_of, phase_of
+from crewledger.flows.store.records import PLAIN_CODE
 from crewledger.flows.store.state_json import DamagedState
+from crewledger.flows.store.stores import Stores
+from crewledger.flows.store.waits import read_settled
 from crewledger.receipts import StoreError
 from crewledger.receipts.errors import Fenced
 from crewledger.receipts.procedure import Procedure, blocking
@@ -34,7 +36,6 @@ from crewledger.receipts.procedure import Procedure, blocking
 if TYPE_CHECKING:
     from crewledger.flows.engine.run import Run
     from crewledger.flows.engine.scope import Scope
-    from crewledger.flows.service.jobs import Jobs
 
 log = logging.getLogger("crewledger")
 
@@ -54,9 +55,9 @@ _Outcome = Literal["settled", "stopped", "lost"]
 
 
 @dataclass(eq=False)
-class _Wait:
+class _BlockedCall:
     scope: Scope
-    entry: dict[str, Any]
+    entry: Wait
     #: Whether an approval has been decided. A question has none, as its answer takes it off the job's list.
     decided: Callable[[], bool] | None
     in_race: bool
@@ -68,30 +69,30 @@ class Waiter:
     """`on_held` gives up the job's slot. `ask_for_slot` asks for one again, which comes as a call of `grant_slot`."""
 
     def __init__(
-        self, jobs: Jobs, control: Control, on_held: Callable[[], None], ask_for_slot: Callable[[], None] | None
+        self, stores: Stores, control: Control, on_held: Callable[[], None], ask_for_slot: Callable[[], None] | None
     ) -> None:
         #: When the job was held, on the monotonic clock. None while it is not.
         self.held_since: float | None = None
         self.was_held = False
         #: False where the process is about to end, or is to keep no job in memory.
         self.may_hold = True
-        self._jobs, self._control = jobs, control
+        self._stores, self._control = stores, control
         self._on_held, self._ask_for_slot = on_held, ask_for_slot or self.grant_slot
         self._has_slot, self._must_leave = True, False
         self._shared: SharedJob | None = None
         self._nudged = threading.Event()
         self._thread: threading.Thread | None = None
-        self._waits: list[_Wait] = []
+        self._waits: list[_BlockedCall] = []
         self._lost_steps: set[Scope] = set()
         self._activity: object = None
         self._last_moved = 0.0
         control.on_stop = self.nudge
 
-    def wait(self, scope: Scope, entry: dict[str, Any], decided: Callable[[], bool] | None = None) -> Procedure[None]:
+    def wait(self, scope: Scope, entry: Wait, decided: Callable[[], bool] | None = None) -> Procedure[None]:
         """Return once the wait is settled. If the job leaves memory instead, its stop is raised."""
         control = self._control
         is_async = (yield from blocking(threading.get_ident)) != threading.get_ident()
-        wait = _Wait(scope, entry, decided, in_race.get(), blocks_loop=not is_async and _on_event_loop())
+        wait = _BlockedCall(scope, entry, decided, in_race.get(), blocks_loop=not is_async and _on_event_loop())
         wait.over.set_running_or_notify_cancel()
         with control.changed:
             if control.halt is None:
@@ -110,9 +111,11 @@ class Waiter:
         if outcome == "stopped":
             scope.abort(_parked([entry]))
 
-    def stored_record(self, run: Run, record: Record) -> Record:
-        """A question's record as whoever answered it has left it."""
-        return next(stored for stored in self._jobs.records(run.job) if stored.began == record.began)
+    def result_of(self, run: Run, key: str) -> Any:
+        """The result of a wait that has been settled."""
+        if not (settled := read_settled(self._stores.database, run.job.id, key)):
+            raise StoreError(f"the result of the wait {key} is not stored")
+        return settled.result
 
     def lose_step(self, scope: Scope) -> None:
         """The Flow has stopped waiting for this step, whose thread runs on. Its questions need no answer."""
@@ -184,8 +187,8 @@ class Waiter:
         if moved:
             self._activity, self._last_moved = activity, time.monotonic()
         stored = self._read(run)
-        struck = self._shared.listed - set(waits.request_ids(stored)) if self._shared and stored else set()
-        settled = [wait for wait in blocked if (wait.decided() if wait.decided else wait.entry["request_id"] in struck)]
+        struck = self._shared.listed - keys_of(stored.waiting_for) if self._shared and stored else set()
+        settled = [wait for wait in blocked if (wait.decided() if wait.decided else wait.entry.key in struck)]
         entries = _entries([wait for wait in blocked if wait not in settled])
         held = self.held_since and stored and stored.phase != "executing"
         if run.job.overdue():
@@ -195,7 +198,7 @@ class Waiter:
             control.stop(TAKEN)
         elif held and blocked and (self._must_leave or control.draining):
             control.stop(_parked(_entries(blocked)))
-        elif held and stored and stored.phase in waits.WAITING and not (moved or settled):
+        elif held and stored and stored.phase in WAITING and not (moved or settled):
             return
         elif self.held_since or settled:
             self._go_on(run, entries, settled)
@@ -204,7 +207,7 @@ class Waiter:
         elif self._shared or (entries and others):
             self._share(run).list_waits(entries)
 
-    def _patience(self, blocked: list[_Wait], others: set[Scope]) -> float:
+    def _patience(self, blocked: list[_BlockedCall], others: set[Scope]) -> float:
         """How long nothing must have moved for the job to count as waiting."""
         # With its event loop blocked, the other work may be unable to end.
         if not others or any(wait.blocks_loop for wait in blocked):
@@ -216,13 +219,13 @@ class Waiter:
         if self._shared is None:
             return None
         stored = self._shared.read()
-        if (waits.answer_due(stored) or inf) <= time.time():
-            expire_questions(self._jobs)
+        if stored.due_waits():
+            self._stores.settle_due_waits(stored)
             return self._shared.read()
         return stored
 
-    def _go_on(self, run: Run, entries: list[dict[str, Any]], settled: list[_Wait]) -> None:
-        answered = {wait.entry["request_id"] for wait in settled}
+    def _go_on(self, run: Run, entries: list[Wait], settled: list[_BlockedCall]) -> None:
+        answered = {wait.entry.key for wait in settled}
         if self._shared and self._shared.list_waits(entries, answered).phase != "executing":
             return  # Its crew is paused.
         if self.held_since:
@@ -232,7 +235,7 @@ class Waiter:
             for wait in settled:
                 wait.over.set_result("settled")
 
-    def _come_to_rest(self, run: Run, entries: list[dict[str, Any]], blocked: list[_Wait], others: set[Scope]) -> None:
+    def _come_to_rest(self, run: Run, entries: list[Wait], blocked: list[_BlockedCall], others: set[Scope]) -> None:
         unreplayable = holding.reason_to_stay(run)
         reason = unreplayable or _reason_beside(blocked, others)
         if reason is None or self._control.draining or not self.may_hold:
@@ -240,21 +243,20 @@ class Waiter:
             return
         self.was_held = True
         stored = self._share(run).list_waits(entries, held=reason, for_step=bool(others) and not unreplayable)
-        if stored.phase in waits.WAITING:
+        if stored.phase in WAITING:
             self.held_since, self._has_slot = time.monotonic(), False
             self._on_held()
 
     def _share(self, run: Run) -> SharedJob:
-        self._shared = self._shared or SharedJob(self._jobs.states, run.recorder)
+        self._shared = self._shared or SharedJob(self._stores.states, run.recorder)
         return self._shared
 
 
-def _entries(blocked: list[_Wait]) -> list[dict[str, Any]]:
-    """Calls that share a business key share one approval, which is listed once."""
-    return list({wait.entry["request_id"]: wait.entry for wait in blocked}.values())
+def _entries(blocked: list[_BlockedCall]) -> list[Wait]:
+    return distinct(wait.entry for wait in blocked)
 
 
-def _reason_beside(blocked: list[_Wait], others: set[Scope]) -> str | None:
+def _reason_beside(blocked: list[_BlockedCall], others: set[Scope]) -> str | None:
     """Why the job must stay although replay could bring it back: something other than an answer may move it on."""
     if racing := next((wait for wait in blocked if wait.in_race), None):
         return f"{racing.scope.place()} is in a race that another step may win"
@@ -263,8 +265,8 @@ def _reason_beside(blocked: list[_Wait], others: set[Scope]) -> str | None:
     return None
 
 
-def _parked(entries: list[dict[str, Any]]) -> Halt:
-    return Halt("parked", waits.phase_of(entries), waiting_for=entries)
+def _parked(entries: list[Wait]) -> Halt:
+    return Halt("parked", phase_of(entries), waiting_for=entries)
 
 
 def _on_event_loop() -> bool:

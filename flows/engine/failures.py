@@ -4,44 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Literal
 
-FailureClass = Literal[
-    "invalid_input",
-    "permission_denied",
-    "rejected",
-    "transient",
-    "permanent",
-    "unacceptable_content",
-    "incompatible_state",
-]
+from crewledger.flows.model.failure_classes import CLASS_OF_TYPE, FailureClass
 
-#: A resume can help with these: after a while, after a grant or a larger budget, or once what is named is put right.
-RESUMABLE: frozenset[FailureClass] = frozenset({"transient", "permission_denied", "incompatible_state"})
-
-# Our own error types, and exception classes by name, so that no provider's package has to be imported.
-_NAMES: dict[FailureClass, str] = {
-    "invalid_input": "InvalidRequest PayloadConflict LLMContextLengthExceededError ContextWindowExceededError",
-    "permission_denied": """
-        ToolNotAllowed BudgetExceeded UnpricedModel PermissionError MissingAPIKeyError MCPAuthenticationError
-        SMTPAuthenticationError LLMCallBlockedError HookAborted
-        """,
-    "rejected": "Rejected ApprovalExpired",
-    "transient": """
-        Interrupted TimeoutError ConnectionError APIConnectionError TimeoutException NetworkError RemoteProtocolError
-        ClientConnectionError Timeout EndpointConnectionError ThrottlingException SMTPServerDisconnected gaierror
-        EmptyLLMResponseError StoreError ServiceRequestError ServiceResponseError IncompleteReadError ProtocolError
-        ClientPayloadError ChunkedEncodingError
-        """,
-    "unacceptable_content": """
-        ContentFilterFinishReasonError ContentPolicyViolationError ConverterError OutputParserError
-        """,
-    "incompatible_state": """
-        ReplayDrift RepeatedEffect OutcomeUncertain UnstorableValue IncompatibleStore UnsupportedCrewAI
-        Restored UnsharedFolder
-        """,
-}
-_BY_NAME = {name: failure_class for failure_class, names in _NAMES.items() for name in names.split()}
 _BY_STATUS: dict[int, FailureClass] = {
     **dict.fromkeys((400, 413, 422), "invalid_input"),
     **dict.fromkeys((401, 402, 403), "permission_denied"),
@@ -79,10 +44,6 @@ _BY_TEXT: dict[str, FailureClass] = {
 }
 
 
-def class_of_type(error_type: str) -> FailureClass:
-    return _BY_NAME.get(error_type, "permanent")
-
-
 def classify(error: BaseException) -> FailureClass:
     """The class of the outermost error in the chain that has one. What is not recognised is permanent."""
     return next(filter(None, map(_own_class, chain(error))), "permanent")
@@ -117,7 +78,7 @@ def _own_class(error: BaseException) -> FailureClass | None:
     for status in (*statuses, STATUS_OF_ERROR.get(str(code)), STATUS_OF_ERROR.get(str(kind))):
         if isinstance(status, int) and 400 <= status < 600:
             return _BY_STATUS.get(status, "permanent")
-    if known := [_BY_NAME[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in _BY_NAME]:
+    if known := [CLASS_OF_TYPE[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in CLASS_OF_TYPE]:
         return known[0]
     text = error.args[0] if error.args and isinstance(error.args[0], str) else ""
     return next((failure_class for start, failure_class in _BY_TEXT.items() if re.match(start, text)), None)

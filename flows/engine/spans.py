@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from crewledger.flows import span_export
+from crewledger.flows.engine import span_export
 from crewledger.flows.store.records import Record, enclosing
 
 if TYPE_CHECKING:

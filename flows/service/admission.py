@@ -1,0 +1,163 @@
+"""The ways in which a job gets into the queue: as a new one, as a fork, or by being resumed."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from crewledger.flows.engine import uncertainty
+from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
+from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.principal import current_actor
+from crewledger.flows.model.request import Request, checked_action_id
+from crewledger.flows.service import forks, replay_source
+from crewledger.flows.service.access.audit_trail import audit_entry
+from crewledger.flows.service.access.decisions import Decisions
+from crewledger.flows.store.events import reopen_log
+from crewledger.flows.store.records import write_records
+from crewledger.flows.store.states import note_copy
+from crewledger.flows.store.stores import Stores
+from crewledger.flows.store.tasks import job_of_task
+from crewledger.receipts import Receipt
+from crewledger.receipts.db.database import Transaction, ordered_id
+
+
+def admit(stores: Stores, request: Request) -> JobState:
+    """Queue a job, or return the one that this same request started before."""
+    job = JobState(
+        id=ordered_id(),
+        action_id=_admissible(stores, request.action_id),
+        crew_id=request.crew_id,
+        operation=request.operation,
+        request_hash=request.digest(),
+        stream=request.stream,
+        trace_context=request.trace_context,
+        timeout_ms=request.timeout_ms or request.default_timeout_ms,
+        clock=request.clock,
+    )
+    return _insert(
+        stores, job, request.input, _copy_replay_source(stores, job, request) if job.operation == "replay" else None
+    )
+
+
+def fork(stores: Stores, source_id: str, action_id: str | None = None, from_step: str | None = None) -> JobState:
+    """Queue a new job that keeps the source's work before `from_step`, or all of it."""
+    source = stores.states.get(source_id)
+    receipts = _settled_receipts(stores, source)
+    state_id = ordered_id()
+    action_id = f"act_{state_id.replace('-', '')}" if action_id is None else checked_action_id(action_id)
+    job = JobState(
+        **source.model_dump(include={"crew_id", "operation", "stream", "timeout_ms", "clock", "started_by"}),
+        id=state_id,
+        action_id=action_id,
+        request_hash=Request(source.crew_id, action_id, {source.id: from_step}, "fork").digest(),
+        forked_from=source.action_id,
+    )
+    records = forks.inherit(stores.records(source), receipts, from_step, source, job)
+    rows = [record.row(job.id) for record in records]
+    return _insert(stores, job, stores.states.input(source), lambda transaction: write_records(transaction, rows))
+
+
+def resume(stores: Stores, action_id: str) -> JobState:
+    """Queue a failed job again. One that is running or completed is returned as it is."""
+    _require_journal(seen := stores.states.get(action_id))
+    if seen.status in ("running", "completed"):
+        return seen
+    if seen.status == "cancelled" or seen.phase == "rejected":
+        ending = "cancelled" if seen.status == "cancelled" else "rejected"
+        raise Conflict(f"job {action_id!r} was {ending} and cannot be resumed; fork it or start a new action")
+    if open_receipts := uncertainty.uncertain([stores.ledger.get(receipt_id) for receipt_id in seen.stopped_by]):
+        raise Conflict(uncertainty.unresolved(open_receipts).message)
+    effects = uncertainty.listed(uncertainty.uncertain(stores.ledger.of_job(seen.id)))
+
+    # Approvals that were requested before the failure may have expired since; the next attempt asks anew.
+    Decisions(stores).withdraw_all(seen)
+    record = audit_entry("resumed", seen)
+
+    def reopen(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+        if (job.status, job.fence) != ("failed", seen.fence):
+            return None
+        _require_journal(job)
+        reopen_log(transaction, job.id, job.event_count)
+        record(transaction)
+        job.move("queued")
+        job.finished_at = job.error = None
+        job.uncertain_outcome, job.uncertain_effects, job.stopped_by = False, effects, []
+        job.waived += filter(None, [job.under_review])
+        job.under_review, job.stopping, job.barren_attempts = None, None, 0
+        job.start_clock()
+        return [job.queued_event()]
+
+    return stores.states.change(action_id, "resume", reopen)
+
+
+def _admissible(stores: Stores, action_id: str) -> str:
+    """An id imported from the reference sidecar may be one that a new job could not have."""
+    try:
+        return checked_action_id(action_id)
+    except InvalidRequest:
+        with suppress(UnknownId):
+            return stores.states.get(action_id).action_id
+        raise
+
+
+def _copy_replay_source(stores: Stores, job: JobState, request: Request) -> Callable[[Transaction], None] | None:
+    """The write that gives a job of the `replay` operation the outputs that it keeps. It is erased with its source."""
+    # A repeated request gets its job, whatever has become of the task since.
+    with suppress(UnknownId):
+        stores.states.get(job.action_id, to_continue=True)
+        return None
+    task_id = request.input["task_id"].strip()
+    source = stores.states.get(job_of_task(stores.database, job.crew_id, task_id))
+    _settled_receipts(stores, source)
+    job.started_by = list(source.started_by)
+    row = (
+        replay_source.find_source(source, stores.states.input(source), stores.records(source), task_id)
+        .record()
+        .row(job.id)
+    )
+
+    def write(transaction: Transaction) -> None:
+        note_copy(transaction, job, source.action_id)
+        write_records(transaction, [row])
+
+    return write
+
+
+def _settled_receipts(stores: Stores, source: JobState) -> list[Receipt]:
+    """The receipts of a job that another can go on from: it has ended, has its journal, and nothing is uncertain."""
+    if source.status == "running":
+        raise Conflict(f"job {source.action_id!r} is running; go on from it once it has ended")
+    _require_journal(source)
+    receipts = stores.ledger.of_job(source.id)
+    if open_receipts := uncertainty.uncertain(receipts + [stores.ledger.get(r) for r in source.stopped_by]):
+        raise Conflict(uncertainty.unresolved(open_receipts).message)
+    return receipts
+
+
+def _insert(
+    stores: Stores, job: JobState, caller_input: dict[str, Any], also: Callable[[Transaction], None] | None = None
+) -> JobState:
+    job.created_at = time.time()
+    job.start_clock()
+    job.started_by = list(dict.fromkeys([*job.started_by, current_actor()]))
+    record = audit_entry("started", job, subject=job.forked_from)
+
+    def with_it(transaction: Transaction) -> None:
+        record(transaction)
+        if also:
+            also(transaction)
+
+    stored = stores.states.insert(job, caller_input, [job.queued_event()], with_it)
+    if stored.request_hash != job.request_hash:
+        raise Conflict(f"action {job.action_id!r} is bound to a different request; use a new action id")
+    if stored.content_removed:
+        raise Conflict(f"action {job.action_id!r} never runs again, and its outcome was {stored.content_removed}")
+    return stored
+
+
+def _require_journal(job: JobState) -> None:
+    if not job.replayable:
+        raise Conflict(f"the journal of job {job.action_id!r} is gone, so nothing can safely go on from it")

@@ -1,0 +1,70 @@
+"""The job store and the ledger, opened as a pair."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.principal import SYSTEM, current_actor
+from crewledger.flows.store import waits
+from crewledger.flows.store.events import StoredEvent, read_events
+from crewledger.flows.store.pauses import Pauses
+from crewledger.flows.store.records import Record, read_records
+from crewledger.flows.store.states import States
+from crewledger.flows.store.tokens import Tokens
+from crewledger.receipts import Ledger, audit
+from crewledger.receipts.db.database import Database, Transaction
+
+
+class Stores:
+    def __init__(self, database: Database, ledger: Ledger) -> None:
+        self.database = database
+        self.ledger = ledger
+        self.states = States(database)
+        self.pauses = Pauses(database)
+        self.tokens = Tokens(database)
+
+    def close(self) -> None:
+        self.database.close()
+        self.ledger.close()
+
+    def check(self) -> None:
+        """Raise a StoreError unless both databases can be read, and written if the last write to one failed."""
+        for database in (self.database, self.ledger.database):
+            database.check()
+
+    def find(self, any_id: str, *, to_continue: bool = False) -> JobState:
+        """The job with this action id or state id."""
+        for look_up in (partial(self.states.get, to_continue=to_continue), self.states.by_state_id):
+            with suppress(UnknownId):
+                return look_up(any_id.strip())
+        raise UnknownId(f"no job has the action id or state id {any_id.strip()[:300]!r}")
+
+    def events(self, job: JobState, cursor: int = 0, limit: int = 1_000_000_000) -> list[StoredEvent]:
+        return read_events(self.database, job.id, cursor, limit)
+
+    def records(self, job: JobState) -> list[Record]:
+        return read_records(self.database, job.id)
+
+    def settle_wait(self, seen: JobState, key: str, result: Any, actor: str | None = None) -> JobState:
+        """Settle a wait and audit that, unless the job has been stopped, taken over or timed out since it was seen."""
+        actor = actor or current_actor()
+
+        def settle(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+            if job.fence != seen.fence or job.overdue():
+                return None
+            if (events := waits.settle(job, transaction, key, result)) is not None:
+                audit.record(transaction, actor, "answered", action_id=job.action_id, crew_id=job.crew_id, subject=key)
+            return events
+
+        return self.states.change(seen.action_id, "settle_wait", settle)
+
+    def settle_due_waits(self, job: JobState) -> JobState:
+        """Settle with None each wait of the job whose time has come."""
+        for wait in job.due_waits():
+            job = self.settle_wait(job, wait.key, None, SYSTEM)
+        return job
