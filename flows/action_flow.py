@@ -14,7 +14,7 @@ from crewledger.flows.operations import batch, evaluation, replay, run, stores, 
 from crewledger.flows.operations.work import Operation, perform
 from crewledger.flows.persistence import JobPersistence
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.seams.internal_flow import InternalFlow
+from crewledger.flows.seams.required.internal_flow import InternalFlow
 from crewledger.flows.service import recovery
 
 

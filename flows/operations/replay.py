@@ -12,8 +12,8 @@ from crewledger.flows.engine.run import label
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.run import kick_off
 from crewledger.flows.operations.work import Work
-from crewledger.flows.seams.first_task import starting_at
-from crewledger.flows.seams.tasks import identity
+from crewledger.flows.seams.features.start_from_task import starting_at
+from crewledger.flows.seams.required.tasks import identity
 from crewledger.flows.service.replay_source import ReplaySource, stored_source
 
 

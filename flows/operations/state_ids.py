@@ -11,7 +11,7 @@ from crewai.flow.persistence.sqlite import SQLiteFlowPersistence
 from crewledger.flows.crew_files.shared_folders import stop_unless_shared
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
-from crewledger.flows.seams.flow_steps import give_state_id
+from crewledger.flows.seams.required.flow_steps import give_state_id
 from crewledger.flows.store.state_owners import claim_state
 
 

@@ -14,8 +14,8 @@ from crewledger.flows.engine.conduct import Conduct
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
-from crewledger.flows.seams.knowledge import erase_knowledge
-from crewledger.flows.seams.lazy_memory import memories_of
+from crewledger.flows.seams.features.knowledge import erase_knowledge
+from crewledger.flows.seams.features.memory import memories_of
 from crewledger.flows.store.tasks import forget_tasks
 
 

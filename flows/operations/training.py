@@ -11,8 +11,8 @@ from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
 from crewledger.flows.registry.crew_copy import fresh_copy
-from crewledger.flows.seams.task_feedback import trainer
-from crewledger.flows.seams.training_files import train_in_memory
+from crewledger.flows.seams.features.task_feedback import trainer
+from crewledger.flows.seams.features.training import train_in_memory
 from crewledger.receipts import NotApplied
 
 

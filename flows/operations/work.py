@@ -76,8 +76,8 @@ def perform(
     operation: Operation, scope: Scope, given: dict[str, Any], attempt: Attempt, registry: Registry
 ) -> dict[str, Any]:
     """Build the job's crew or Flow, and run the operation on it."""
-    from crewledger.flows.seams.crews import adopt_stores
-    from crewledger.flows.seams.training_files import guidance
+    from crewledger.flows.seams.features.training import guidance
+    from crewledger.flows.seams.required.crews import adopt_stores
 
     run, job = scope.run, scope.run.job
     scope.check()

@@ -93,7 +93,7 @@ class Runner:
         os.environ[f"{PREFIX}STATE_DIR"] = str(self.store.directory)
         seams.install()
         if not self.verbose:
-            from crewledger.flows.seams.console import silence
+            from crewledger.flows.seams.required.console import silence
 
             silence()
             for name in ("crewai", "crewledger"):

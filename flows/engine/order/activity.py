@@ -20,7 +20,7 @@ from crewledger.receipts.procedure import keep_loop_busy
 #: The callbacks with which asyncio ends a wait that has run out of time.
 TIMEOUT_CALLBACKS = ("_release_waiter", "_on_timeout", "_handle_timeout")
 _OWNER = "crewledger_activity"
-_WAITING_MODULES = ("threading", "queue", "crewledger.flows.seams.timeouts")
+_WAITING_MODULES = ("threading", "queue", "crewledger.flows.seams.required.timeouts")
 _LOCK_OPCODES = {dis.opmap.get(name) for name in ("BEFORE_WITH", "SETUP_WITH")}
 
 

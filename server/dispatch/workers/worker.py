@@ -96,7 +96,7 @@ class _Worker:
         self._environments.install()
         try:
             seams.install()
-            from crewledger.flows.seams.console import silence
+            from crewledger.flows.seams.required.console import silence
 
             silence()
             jobs = open_jobs(settings)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from crewai.tools import BaseTool
 
-from crewledger.flows.seams.reading_tools import only_reads
+from crewledger.flows.seams.required.read_only_tools import only_reads
 from crewledger.flows.testing.processes import in_clean_process
 from support.shapes.parts import bank, clerk, crew_of, pays
 

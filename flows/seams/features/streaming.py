@@ -22,8 +22,8 @@ from openai._streaming import SSEDecoder
 from crewledger.flows.engine.failures import is_transient_status
 from crewledger.flows.engine.models import ModelCall
 from crewledger.flows.engine.scope import Scope
+from crewledger.flows.seams.features.streamed_replies import Json, Reply, reply_for
 from crewledger.flows.seams.patching import around
-from crewledger.flows.seams.streamed_replies import Json, Reply, reply_for
 from crewledger.receipts.procedure import Procedure
 
 #: The replies to these options hold parts that are not put together here.

@@ -15,8 +15,8 @@ from crewledger.flows.engine import calls
 from crewledger.flows.engine.conduct import Conduct
 from crewledger.flows.engine.effects import tool_call
 from crewledger.flows.engine.scope import Scope, current_scope
-from crewledger.flows.seams.answers import is_retrying, one_round
 from crewledger.flows.seams.patching import around, instead, when_imported
+from crewledger.flows.seams.required.answers import is_retrying, one_round
 from crewledger.receipts import NotApplied, OutcomeUncertain
 from crewledger.receipts.procedure import Procedure
 

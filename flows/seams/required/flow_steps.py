@@ -13,8 +13,8 @@ from crewledger.flows.engine import calls
 from crewledger.flows.engine.conduct import conduct_of
 from crewledger.flows.engine.scope import Scope
 from crewledger.flows.engine.steps import Steps
-from crewledger.flows.seams.model_identity import input_files_digest
 from crewledger.flows.seams.patching import around, instead, require_private
+from crewledger.flows.seams.required.model_identity import input_files_digest
 from crewledger.receipts.procedure import Procedure
 
 #: The Flow in whose race this code runs. CrewAI ignores the errors of all that a race sets off.

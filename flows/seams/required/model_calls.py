@@ -20,10 +20,10 @@ from crewledger.flows.engine.effects import tool_call
 from crewledger.flows.engine.models import IncompleteStream, ModelCall, model_call
 from crewledger.flows.engine.run import label
 from crewledger.flows.engine.scope import Scope, current_scope
-from crewledger.flows.seams import model_usage
-from crewledger.flows.seams.model_identity import prompt_of
 from crewledger.flows.seams.patching import around_overrides, require_private, when_imported, wrapped
-from crewledger.flows.seams.tool_calls import as_wrapped, belongs_to_tool
+from crewledger.flows.seams.required import model_usage
+from crewledger.flows.seams.required.model_identity import prompt_of
+from crewledger.flows.seams.required.tool_calls import as_wrapped, belongs_to_tool
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
 from crewledger.receipts.procedure import Procedure

@@ -12,9 +12,9 @@ from crewledger.flows.engine.models import ModelCall, Prompt, model_call
 from crewledger.flows.engine.prompts import fingerprint
 from crewledger.flows.engine.scope import Scope
 from crewledger.flows.model.views import Usage
-from crewledger.flows.seams.model_identity import schema_text
-from crewledger.flows.seams.model_usage import provider_of
 from crewledger.flows.seams.patching import around
+from crewledger.flows.seams.required.model_identity import schema_text
+from crewledger.flows.seams.required.model_usage import provider_of
 from crewledger.receipts.procedure import Procedure
 
 

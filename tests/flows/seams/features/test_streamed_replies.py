@@ -2,7 +2,7 @@
 
 import pytest
 
-from crewledger.flows.seams.streamed_replies import ChatReply, MessagesReply
+from crewledger.flows.seams.features.streamed_replies import ChatReply, MessagesReply
 
 
 def piece(arguments="", name=None, **fields):

@@ -17,8 +17,8 @@ from crewai.utilities.agent_utils import is_inside_event_loop
 from crewledger.flows.engine import calls
 from crewledger.flows.engine.rounds import Round
 from crewledger.flows.engine.scope import Scope
-from crewledger.flows.seams.model_identity import input_files_digest
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
+from crewledger.flows.seams.required.model_identity import input_files_digest
 from crewledger.receipts.procedure import Procedure
 
 #: The try that CrewAI's error handler is about to make again.

@@ -26,9 +26,9 @@ from crewledger.flows.engine.prompts import fingerprint
 from crewledger.flows.engine.run import gated_in_some_run
 from crewledger.flows.engine.scope import Scope
 from crewledger.flows.model.errors import NoRunInScope
-from crewledger.flows.seams.mcp_calls import McpToolError, as_failure, shown_name
+from crewledger.flows.seams.features.mcp_calls import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
-from crewledger.flows.seams.reading_tools import only_reads
+from crewledger.flows.seams.required.read_only_tools import only_reads
 from crewledger.receipts.procedure import Procedure
 
 # These do nothing of their own but make calls that have records, or set up the agent.

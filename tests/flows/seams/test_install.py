@@ -24,9 +24,12 @@ def test_a_missing_seam_is_refused_by_name_before_anything_runs(tmp_path, monkey
     from crewai import Crew
 
     seams.install()
-    monkeypatch.setattr(seams, "_installed", seams._installed - {"crews"})
+    monkeypatch.setattr(seams, "_installed", seams._installed - {"required.crews"})
     monkeypatch.delattr(Crew, "kickoff")
-    with pytest.raises(UnsupportedCrewAI, match=r"'crews'.*kickoff"), Runtime({"a": pytest.fail}, tmp_path) as runtime:
+    with (
+        pytest.raises(UnsupportedCrewAI, match=r"'required.crews'.*kickoff"),
+        Runtime({"a": pytest.fail}, tmp_path) as runtime,
+    ):
         runtime.start("a")
 
 
@@ -35,13 +38,13 @@ def test_a_missing_seam_is_refused_by_name_before_anything_runs(tmp_path, monkey
     [
         ("speed.tls_context", "httpx", "HTTPTransport"),
         ("speed.state_classes", "crewai.flow.runtime:Flow", "_create_default_extension_state"),
-        ("speed.task_outputs", "crewai.utilities.task_output_storage_handler:TaskOutputStorageHandler", "reset"),
+        ("features.crew_replay", "crewai.utilities.task_output_storage_handler:TaskOutputStorageHandler", "reset"),
         ("speed.flow_loop", "crewai.flow.runtime:Flow", "kickoff"),
         ("speed.flow_wiring", "crewai.flow.runtime:Flow", "_condition_met"),
         ("speed.file_store", "crewai.utilities.file_store", "_run_sync"),
         ("speed.event_bus", "crewai.events.event_bus:CrewAIEventsBus", "_prepare_event"),
         ("speed.openai_sdk", "openai._base_client:BaseClient", "_process_response_data"),
-        ("lazy_memory", "crewai.memory.storage.factory", "resolve_memory_storage"),
+        ("features.memory", "crewai.memory.storage.factory", "resolve_memory_storage"),
     ],
 )
 def test_a_speed_up_that_does_not_fit_is_refused_too(seam, owner, name, monkeypatch):

@@ -10,11 +10,11 @@ from crewai import Crew
 
 from crewledger.flows.engine import calls
 from crewledger.flows.engine.scope import Scope
-from crewledger.flows.seams.crew_hooks import adopt_hooks
-from crewledger.flows.seams.knowledge import adopt_knowledge
-from crewledger.flows.seams.lazy_memory import adopt_memories
-from crewledger.flows.seams.model_identity import input_files_digest
+from crewledger.flows.seams.features.knowledge import adopt_knowledge
+from crewledger.flows.seams.features.memory import adopt_memories
 from crewledger.flows.seams.patching import around
+from crewledger.flows.seams.required.crew_hooks import adopt_hooks
+from crewledger.flows.seams.required.model_identity import input_files_digest
 from crewledger.receipts.procedure import Procedure
 
 

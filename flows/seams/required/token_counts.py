@@ -11,8 +11,8 @@ from crewai.llms.base_llm import BaseLLM
 from crewledger.flows.engine import calls
 from crewledger.flows.engine.models import ModelCall
 from crewledger.flows.engine.scope import Scope
-from crewledger.flows.seams.model_identity import prompt_of
 from crewledger.flows.seams.patching import around_overrides
+from crewledger.flows.seams.required.model_identity import prompt_of
 from crewledger.receipts.procedure import Procedure
 
 _PARAMETERS = ("messages", "tools", "response_model")
