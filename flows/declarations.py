@@ -12,11 +12,11 @@ from typing import Any, TypeVar, cast, overload
 from pydantic import BaseModel
 
 from crewledger.flows import seams
-from crewledger.flows.engine.conduct import MARK, Conduct
+from crewledger.flows.engine.call_policy import MARK, CallPolicy
+from crewledger.flows.engine.calls.effects import tool_call
 from crewledger.flows.engine.contact.callers import resumable_code
-from crewledger.flows.engine.effects import tool_call
-from crewledger.flows.engine.scope import current_scope
-from crewledger.flows.engine.unwinding import skip_handlers
+from crewledger.flows.engine.scopes.scope import current_scope
+from crewledger.flows.engine.scopes.unwinding import skip_handlers
 from crewledger.flows.model.errors import NoRunInScope
 from crewledger.flows.model.policy import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL
 from crewledger.receipts.procedure import Procedure, drive, drive_async
@@ -71,7 +71,7 @@ def effect(
     ttl = approval_ttl.total_seconds() if isinstance(approval_ttl, timedelta) else approval_ttl
     if not 0 < ttl <= LONGEST_APPROVAL_TTL:
         raise ValueError(f"approval_ttl must be more than 0 seconds and at most a year, not {approval_ttl!r}")
-    conduct = Conduct(
+    call_policy = CallPolicy(
         "effect",
         operation_id=operation_id,
         reconcile=reconcile,
@@ -81,15 +81,15 @@ def effect(
     )
 
     def declare(target: Target) -> Target:
-        # A call knows its own function by its conduct, so two targets of one decorator must not share that.
-        return _declare(replace(conduct), target)
+        # A call knows its own function by its call_policy, so two targets of one decorator must not share that.
+        return _declare(replace(call_policy), target)
 
     return declare if target is None else declare(target)
 
 
 def read_only(target: Target, /) -> Target:
     """Declare that a function, a tool or a tool class changes nothing, so an interrupted call is made again."""
-    return _declare(Conduct("read"), target)
+    return _declare(CallPolicy("read"), target)
 
 
 def resumable(target: Target, /) -> Target:
@@ -100,7 +100,7 @@ def resumable(target: Target, /) -> Target:
     """
     if inspect.isfunction(function := inspect.unwrap(cast("Any", target))):
         resumable_code.add(function.__code__)
-    return _mark(Conduct("resumable"), target)
+    return _mark(CallPolicy("resumable"), target)
 
 
 def idempotency_key() -> str:
@@ -120,30 +120,30 @@ def refuse_outside_job(name: str) -> None:
     )
 
 
-def _mark(conduct: Conduct, target: Target) -> Target:
+def _mark(call_policy: CallPolicy, target: Target) -> Target:
     if isinstance(target, BaseModel):
         # Private attributes follow a tool into its copies, and stay out of its dumps.
         private = target.__pydantic_private__ or {}
         if not hasattr(target, "func"):
-            conduct = conduct.keeping_gate_of(private.get(MARK))
-        object.__setattr__(target, "__pydantic_private__", {**private, MARK: conduct})
+            call_policy = call_policy.keeping_gate_of(private.get(MARK))
+        object.__setattr__(target, "__pydantic_private__", {**private, MARK: call_policy})
     elif isinstance(target, type):
-        setattr(target, MARK, conduct.keeping_gate_of(vars(target).get(MARK)))
+        setattr(target, MARK, call_policy.keeping_gate_of(vars(target).get(MARK)))
     elif inspect.ismethod(target):
-        return _mark(conduct, cast("Target", functools.update_wrapper(functools.partial(target), target)))
+        return _mark(call_policy, cast("Target", functools.update_wrapper(functools.partial(target), target)))
     else:
-        setattr(target, MARK, conduct)
+        setattr(target, MARK, call_policy)
     return target
 
 
-def _guard(conduct: Conduct, tool: Any) -> None:
+def _guard(call_policy: CallPolicy, tool: Any) -> None:
     """See to it that a gated tool cannot run unasked, even outside a job or once it is converted to another class."""
     ancestry = (tool if isinstance(tool, type) else type(tool)).__mro__
     if not isinstance(tool, type) and callable(getattr(tool, "func", None)):
         # A crew's factory may gate one shared tool for every job, and that must still be one gate.
         bare = getattr(tool.func, "crewledger_guards", None)
         function = bare if bare and bare is tool.func.__wrapped__ else tool.func
-        guarded = _declare(conduct, function)
+        guarded = _declare(call_policy, function)
         guarded.crewledger_guards = function
         tool.func = guarded
     elif any(kind.__module__ == "crewai.tools.base_tool" for kind in ancestry):
@@ -152,11 +152,11 @@ def _guard(conduct: Conduct, tool: Any) -> None:
         raise TypeError(f"{ancestry[0].__name__} is no CrewAI tool; put approval on the tool or function that calls it")
 
 
-def _declare(conduct: Conduct, target: Target) -> Target:
+def _declare(call_policy: CallPolicy, target: Target) -> Target:
     if isinstance(target, BaseModel | type):
-        if conduct.approval:
-            _guard(conduct, target)
-        return _mark(conduct, target)
+        if call_policy.approval:
+            _guard(call_policy, target)
+        return _mark(call_policy, target)
     if not callable(target):
         raise TypeError(f"expected a function or a tool, not a {type(target).__name__}")
     if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
@@ -166,11 +166,11 @@ def _declare(conduct: Conduct, target: Target) -> Target:
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Procedure[Any]:
         scope = current_scope.get()
-        if scope is not None and scope.conduct is conduct and not scope.entered:
+        if scope is not None and scope.call_policy is call_policy and not scope.entered:
             # The tool that wraps this function has already opened its record.
             scope.entered = True
             return (yield functools.partial(function, *args, **kwargs))
-        in_force = scope.run.limits.with_gate(conduct, name) if scope else conduct
+        in_force = scope.run.limits.with_gate(call_policy, name) if scope else call_policy
         if scope is not None and not scope.unrecorded:
             try:
                 return (yield from tool_call(scope, name, in_force, function, args, kwargs))
@@ -188,4 +188,4 @@ def _declare(conduct: Conduct, target: Target) -> Target:
         return await drive_async(call(args, kwargs))
 
     wrapper = functools.wraps(function)(declared_async if inspect.iscoroutinefunction(function) else declared)
-    return cast("Target", _mark(conduct, wrapper))
+    return cast("Target", _mark(call_policy, wrapper))

@@ -15,8 +15,8 @@ from typing import Any, Literal
 from typing_extensions import Self
 
 from crewledger.flows.engine.attempt import Attempt
-from crewledger.flows.engine.boundary import Observer
-from crewledger.flows.engine.control import GRACE_SECONDS, TAKEN
+from crewledger.flows.engine.scopes.boundary import Observer
+from crewledger.flows.engine.scopes.control import GRACE_SECONDS, TAKEN
 from crewledger.flows.model.errors import InvalidRequest
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.operation_inputs import require_valid

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from crewai_core.paths import db_storage_path
 
-from crewledger.flows.engine.calls import slug
+from crewledger.flows.engine.calls.recorded import slug
 
 
 def folder_of(crew_id: str) -> Path:

@@ -13,14 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from crewledger.flows.engine.control import review
+from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.model.errors import Refusal
 from crewledger.receipts.db.database import Database, set_meta_once
 from crewledger.receipts.db.files import sync_to_disk
 from crewledger.receipts.db.sqlite import SQLiteDatabase
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.scope import Scope
+    from crewledger.flows.engine.scopes.scope import Scope
 
 ID_FILE = ".crewledger-folder-id"
 
@@ -51,7 +51,7 @@ def stop_unless_shared(scope: Scope, purpose: str, folder: Path) -> None:
     try:
         require_shared(scope.run.ledger.database, purpose, folder)
     except UnsharedFolder as refusal:
-        scope.abort(review(type(refusal).__name__, str(refusal)))
+        scope.abort(needs_review(type(refusal).__name__, str(refusal)))
 
 
 def _id_of(folder: Path) -> str:

@@ -11,15 +11,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, ParamSpec
 
-from crewledger.flows.engine import outcomes, output, spans, uncertainty
-from crewledger.flows.engine.boundary import Observer
-from crewledger.flows.engine.control import TAKEN, Control, Halt
+from crewledger.flows.engine import output, spans
+from crewledger.flows.engine.calls import outcomes
 from crewledger.flows.engine.failures import chain, classify
-from crewledger.flows.engine.journal import Journal
-from crewledger.flows.engine.recorder import Recorder
-from crewledger.flows.engine.run import Run, label
-from crewledger.flows.engine.scope import Scope
-from crewledger.flows.engine.slots import Slots
+from crewledger.flows.engine.journal.index import Journal
+from crewledger.flows.engine.journal.recorder import Recorder
+from crewledger.flows.engine.recovery import uncertainty
+from crewledger.flows.engine.scopes.boundary import Observer
+from crewledger.flows.engine.scopes.control import TAKEN, Control, Halt
+from crewledger.flows.engine.scopes.run import Run, label
+from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.scopes.slots import Slots
 from crewledger.flows.engine.waiter import Waiter
 from crewledger.flows.model.errors import Refusal
 from crewledger.flows.model.job import Event, JobState

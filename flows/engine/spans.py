@@ -18,7 +18,7 @@ from crewledger.flows.engine import span_export
 from crewledger.flows.store.records import Record, enclosing
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.run import Run
+    from crewledger.flows.engine.scopes.run import Run
 
 #: For a kind of record, the conventions' operation and the attribute that takes the record's name.
 _OPERATIONS = {

@@ -18,9 +18,9 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal
 
-from crewledger.flows.engine import holding
-from crewledger.flows.engine.control import TAKEN, Control, Halt
-from crewledger.flows.engine.shared_job import SharedJob
+from crewledger.flows.engine.journal.shared_job import SharedJob
+from crewledger.flows.engine.recovery import holding
+from crewledger.flows.engine.scopes.control import TAKEN, Control, Halt
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import WAITING
@@ -34,8 +34,8 @@ from crewledger.receipts.errors import Fenced
 from crewledger.receipts.procedure import Procedure, blocking
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.run import Run
-    from crewledger.flows.engine.scope import Scope
+    from crewledger.flows.engine.scopes.run import Run
+    from crewledger.flows.engine.scopes.scope import Scope
 
 log = logging.getLogger("crewledger")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from crewledger.flows.engine.results import describe
+from crewledger.flows.engine.calls.results import describe
 from crewledger.flows.model.errors import Refusal
 from crewledger.flows.model.views import Usage
 from crewledger.flows.operations.items import Item

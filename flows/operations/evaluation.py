@@ -9,7 +9,7 @@ from typing import Any
 from crewai import LLM, Crew
 from crewai.utilities.evaluators.crew_evaluator_handler import CrewEvaluator
 
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model import gateway_json
 from crewledger.flows.operations.items import Item
 from crewledger.flows.operations.run import kick_off

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from crewledger.flows.engine import calls, outcomes
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import containers, outcomes
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.receipts.procedure import drive
 
 
 class Item:
     def __init__(self, parent: Scope, index: int) -> None:
         self.index = index
-        self.scope, self._record, new = drive(calls.open_container(parent, "item", f"item {index}", str(index)))
+        self.scope, self._record, new = drive(containers.open_container(parent, "item", f"item {index}", str(index)))
         self.scope.task = {"item_index": index}
         if new:
             parent.run.recorder.emit("item_started", self.scope.task)
@@ -25,7 +25,7 @@ class Item:
     def result(self, body: Callable[[], Any]) -> Any:
         if self.finished:
             return outcomes.replay(self.scope, self._record)
-        return drive(calls.enter_container(self.scope, self._record, body, self._report))
+        return drive(containers.enter_container(self.scope, self._record, body, self._report))
 
     def _report(self, outcome: Any) -> dict[str, Any]:
         run, failed = self.scope.run, isinstance(outcome, Exception)

@@ -7,8 +7,8 @@ from typing import Any
 from crewai import Crew, Task, TaskOutput
 from crewai.tasks.conditional_task import ConditionalTask
 
-from crewledger.flows.engine.results import describe
-from crewledger.flows.engine.run import label
+from crewledger.flows.engine.calls.results import describe
+from crewledger.flows.engine.scopes.run import label
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.run import kick_off
 from crewledger.flows.operations.work import Work

@@ -7,7 +7,7 @@ from typing import Any
 from crewai import Crew
 from crewai.flow.async_feedback.types import HumanFeedbackPending
 
-from crewledger.flows.engine.results import describe
+from crewledger.flows.engine.calls.results import describe
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.state_ids import settle_state_id
 from crewledger.flows.operations.work import Work

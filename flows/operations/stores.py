@@ -10,7 +10,7 @@ from crewai import Agent, Crew
 
 from crewledger.flows.crew_files.crew_storage import folder_of
 from crewledger.flows.crew_files.shared_folders import STORAGE, stop_unless_shared
-from crewledger.flows.engine.conduct import Conduct
+from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
@@ -35,7 +35,7 @@ def memory_reset(work: Work) -> dict[str, Any]:
         for reset in resets:
             reset()
 
-    work.conclude("memory_reset", Conduct("effect", idempotent=True), reset_all, command_type=command)
+    work.conclude("memory_reset", CallPolicy("effect", idempotent=True), reset_all, command_type=command)
     return {"status": "completed", "command_type": command}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from crewledger.flows.crew_files import artifacts
-from crewledger.flows.engine.conduct import Conduct
+from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
@@ -43,6 +43,8 @@ def _publish(work: Work, path: Path, learned: artifacts.Guidance) -> Any:
             raise NotApplied(error.strerror) from error
 
     try:
-        return work.conclude("publish_artifact", Conduct("effect", reconcile=landed), publish, artifact_name=path.name)
+        return work.conclude(
+            "publish_artifact", CallPolicy("effect", reconcile=landed), publish, artifact_name=path.name
+        )
     except NotApplied as refusal:
         raise Conflict(f"the artifact {path.name!r} cannot be written ({refusal}); mend that, then resume") from refusal

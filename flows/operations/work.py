@@ -11,12 +11,12 @@ from typing import Any
 
 from crewledger.flows.crew_files import artifacts
 from crewledger.flows.crew_files.shared_folders import TRAINING, stop_unless_shared
-from crewledger.flows.engine import calls
 from crewledger.flows.engine.attempt import Attempt
-from crewledger.flows.engine.conduct import Conduct
-from crewledger.flows.engine.effects import tool_call
-from crewledger.flows.engine.scope import Scope
-from crewledger.flows.engine.slots import Slots
+from crewledger.flows.engine.call_policy import CallPolicy
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.calls.effects import tool_call
+from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.scopes.slots import Slots
 from crewledger.flows.model.errors import InvalidRequest
 from crewledger.flows.registry.entries import Entry, Registry
 from crewledger.flows.store.stores import Stores
@@ -40,12 +40,12 @@ class Work:
     def entry(self) -> Entry:
         return self.registry.entry(self.scope.run.job.crew_id)
 
-    def conclude(self, name: str, conduct: Conduct, change: Callable[..., Any], **payload: str) -> Any:
+    def conclude(self, name: str, call_policy: CallPolicy, change: Callable[..., Any], **payload: str) -> Any:
         """Make the operation's own change to a store. As an effect it is fenced, and named if it is cut off."""
         limits = self.scope.run.limits
         # Budgets bound the crew, whose work is over.
         limits.policy = limits.policy.model_copy(update=dict.fromkeys(_BUDGETS))
-        return drive(tool_call(self.scope, name, conduct, change, (), payload))
+        return drive(tool_call(self.scope, name, call_policy, change, (), payload))
 
     def artifact_path(self, name: str) -> Path:
         path = self.registry.artifact_path(name)
@@ -94,5 +94,5 @@ def perform(
     if entry.artifact:
         # Journaled, so that training the crew again does not change the prompts of a job under way.
         read = partial(artifacts.read, work.artifact_path(entry.artifact))
-        guidance.set(drive(calls.recorded(scope, "memo", "artifact", read)))
+        guidance.set(drive(recorded.call(scope, "memo", "artifact", read)))
     return operation(work)

@@ -9,7 +9,7 @@ from functools import cache
 from weakref import WeakSet
 
 from crewledger.flows.engine.attempt import Attempt
-from crewledger.flows.engine.control import TAKEN
+from crewledger.flows.engine.scopes.control import TAKEN
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.runner.async_methods import in_thread
 from crewledger.flows.runner.execution import execute

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from crewledger.flows import seams
 from crewledger.flows.engine.attempt import Attempt
-from crewledger.flows.engine.control import TAKEN
+from crewledger.flows.engine.scopes.control import TAKEN
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.service import recovery

@@ -11,8 +11,8 @@ from weakref import WeakSet
 from pydantic import BaseModel
 from wrapt import register_post_import_hook
 
-from crewledger.flows.engine.threads import scope_in_force
-from crewledger.flows.engine.unwinding import skip_handlers
+from crewledger.flows.engine.contact.threads import scope_in_force
+from crewledger.flows.engine.scopes.unwinding import skip_handlers
 from crewledger.receipts.codec import subclasses
 from crewledger.receipts.procedure import Procedure, drive, drive_async
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from crewledger.flows.engine import uncertainty
+from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import current_actor

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from crewledger.flows.engine import uncertainty
+from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.model.job import Event, JobState, Stop
 from crewledger.flows.model.phases import OWNED, WAITING

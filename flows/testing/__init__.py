@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from crewledger.flows.testing.observed_effects import happened
 from crewledger.flows.testing.report import Outcome, Report, SweepError, SweepFailed
 from crewledger.flows.testing.script import call
 from crewledger.flows.testing.sweeping import sweep
-from crewledger.flows.testing.tally import happened
 from crewledger.flows.testing.trial import review
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 
 from crewledger.flows.declarations import effect
-from crewledger.flows.engine.boundary import Boundary
-from crewledger.flows.engine.scope import current_scope
-from crewledger.flows.engine.unwinding import Stopped
+from crewledger.flows.engine.scopes.boundary import Boundary
+from crewledger.flows.engine.scopes.scope import current_scope
+from crewledger.flows.engine.scopes.unwinding import Stopped
 from crewledger.flows.model.views import Job
 from crewledger.flows.runtime import Runtime
 from crewledger.receipts import NotApplied

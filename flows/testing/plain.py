@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from crewledger.flows import declarations
-from crewledger.flows.engine.results import describe
+from crewledger.flows.engine.calls.results import describe
 from crewledger.flows.model.errors import NoRunInScope
 from crewledger.flows.registry.entries import Registry
 

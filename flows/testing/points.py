@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from crewledger.flows.engine.boundary import Boundary
+from crewledger.flows.engine.scopes.boundary import Boundary
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
 

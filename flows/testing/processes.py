@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 import psutil
 
 from crewledger.flows.runner.interpreter import module_command
-from crewledger.flows.testing.shipping import Parcel
+from crewledger.flows.testing.pickling import Parcel
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows.engine.boundary import Boundary
-from crewledger.flows.testing.tally import Fact, Tally
+from crewledger.flows.engine.scopes.boundary import Boundary
+from crewledger.flows.testing.observed_effects import Fact, Tally
 from crewledger.flows.testing.unrecorded import plain_code_at_work
 
 _looking: ContextVar[bool] = ContextVar("crewledger_looking", default=False)

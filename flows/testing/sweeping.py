@@ -15,10 +15,10 @@ from crewledger.flows.model.request import checked_input
 from crewledger.flows.model.views import Job
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.testing import pauses
+from crewledger.flows.testing.pickling import mocks_left_behind
 from crewledger.flows.testing.points import Point, named, respelled
 from crewledger.flows.testing.processes import ProcessFailed, each_in_clean_process, in_clean_process
 from crewledger.flows.testing.report import Outcome, Report, SweepError, SweepFailed
-from crewledger.flows.testing.shipping import patches_left_behind
 from crewledger.flows.testing.trial import OnStop, Plan, Trial, run_plain, run_trial
 from crewledger.flows.testing.verdicts import Judge
 
@@ -58,7 +58,7 @@ def sweep(
     __tracebackhide__ = True
     began = time.monotonic()
     Registry({"target": target})
-    if patched := patches_left_behind():
+    if patched := mocks_left_behind():
         raise SweepError(
             f"this test has patched {', '.join(patched)}, but a sweep runs in new processes, which would call the "
             "real thing; apply the patch in a function, and pass that as setup="

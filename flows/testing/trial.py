@@ -17,13 +17,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from crewledger.flows.engine.boundary import Boundary, Observer
+from crewledger.flows.engine.scopes.boundary import Boundary, Observer
 from crewledger.flows.model.views import Job
 from crewledger.flows.runtime import Runtime
 from crewledger.flows.testing import pauses
+from crewledger.flows.testing.observed_effects import Fact, Tally
 from crewledger.flows.testing.points import Passes, Point
 from crewledger.flows.testing.processes import exit_code, fork
-from crewledger.flows.testing.tally import Fact, Tally
 from crewledger.receipts import codec
 
 ACTION_ID = "sweep"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from crewledger.flows.engine.contact import callers, noting
 from crewledger.flows.engine.contact.facts import Contact
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
-from crewledger.flows.testing.tally import count
+from crewledger.flows.testing.observed_effects import count
 
 _EACH_TIME = ("POST ", "PATCH ", "append to ")
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import zip_longest
 
+from crewledger.flows.testing.observed_effects import Fact
 from crewledger.flows.testing.report import Outcome, SweepError, Verdict
-from crewledger.flows.testing.tally import Fact
 from crewledger.flows.testing.trial import Trial
 
 _WORD = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.+Z-]+|[\w.-]+|[^\w\s]|\s+")

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 
 import click
 
-from crewledger.flows.engine.boundary import Boundary
+from crewledger.flows.engine.scopes.boundary import Boundary
 from crewledger.flows.testing.points import KINDS, Aim, respelled
 from crewledger.server.cli.display import Exit
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
-from crewledger.flows.engine.boundary import Boundary, Observer
+from crewledger.flows.engine.scopes.boundary import Boundary, Observer
 from crewledger.server.cli.display import harmless
 
 _BEGINS = ("before-step", "before-model", "before-intent", "before-read", "before-callback")

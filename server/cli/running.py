@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from crewledger.flows import Job, Runtime, seams
-from crewledger.flows.engine.boundary import Boundary
+from crewledger.flows.engine.scopes.boundary import Boundary
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.service.inspection import inspect_job
 from crewledger.flows.service.jobs import Jobs

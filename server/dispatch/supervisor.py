@@ -9,7 +9,7 @@ from functools import partial
 
 from typing_extensions import Self
 
-from crewledger.flows.engine.control import GRACE_SECONDS
+from crewledger.flows.engine.scopes.control import GRACE_SECONDS
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.seams import keep_crewai_offline

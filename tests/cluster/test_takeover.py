@@ -14,7 +14,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from crewledger.flows import Runtime
-from crewledger.flows.engine import uncertainty
+from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.model.request import Request
 from crewledger.flows.service.jobs import Jobs

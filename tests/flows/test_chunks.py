@@ -5,8 +5,8 @@ from contextlib import closing
 from crewai.flow import Flow, start
 from crewai.llms.base_llm import llm_call_context
 
-from crewledger.flows.engine import models
-from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.calls import models
+from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.testing import ScriptedModel
 

@@ -125,7 +125,7 @@ def test_jobs_run_side_by_side_from_an_event_loop_and_the_sync_form_works_there_
 
 def stopped():
     """Wait, inside a call, until its job has been told to stop."""
-    from crewledger.flows.engine.scope import current_scope
+    from crewledger.flows.engine.scopes.scope import current_scope
 
     control = current_scope.get().run.control
     with control.changed:

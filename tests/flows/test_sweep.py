@@ -21,7 +21,7 @@ from crewai.tools import BaseTool, tool
 from pydantic import BaseModel
 
 from crewledger.flows import effect, idempotency_key, resumable
-from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.testing import ScriptedModel, SweepError, SweepFailed, call, happened, review, sweep
 
 

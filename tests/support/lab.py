@@ -17,8 +17,8 @@ from unittest.mock import patch
 from crewledger.flows import Job, Runtime
 from crewledger.flows.model.errors import Refusal
 from crewledger.flows.testing import processes, review
+from crewledger.flows.testing.observed_effects import Tally
 from crewledger.flows.testing.points import Passes
-from crewledger.flows.testing.tally import Tally
 
 JOB = "job"
 _other_interpreter: list[Any] = []

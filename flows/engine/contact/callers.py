@@ -17,11 +17,11 @@ _Role = Literal["user", "housekeeping", "always housekeeping", "library", "entry
 # The first prefix that fits a module's name gives its role. An "entry" calls code that it was handed.
 _ROLES: tuple[tuple[_Role, tuple[str, ...]], ...] = (
     ("library", ("crewledger.flows.engine.contact.", "crewledger.flows.seams.features.mcp_calls.")),
-    ("library", ("crewledger.flows.engine.threads.", "crewai.mcp.", "crewai.tools.")),
+    ("library", ("crewledger.flows.engine.contact.threads.", "crewai.mcp.", "crewai.tools.")),
     ("library", ("crewledger.flows.testing.unrecorded.", "crewledger.flows.testing.rewrites.")),
     ("library", ("crewledger.flows.seams.required.timeouts.",)),
     ("user", ("crewledger.flows.demo.", "crewai.hooks.dispatch.", "crewai.events.utils.handlers.")),
-    ("entry", ("crewledger.receipts.procedure.", "crewledger.flows.engine.steps.", "crewai.flow.flow_wrappers.")),
+    ("entry", ("crewledger.receipts.procedure.", "crewledger.flows.engine.calls.steps.", "crewai.flow.flow_wrappers.")),
     ("entry", ("asyncio.events.",)),
     ("always housekeeping", ("logging.", "loguru.", "structlog.", "warnings.")),
     ("always housekeeping", ("opentelemetry.sdk.", "sentry_sdk.transport.")),

@@ -14,7 +14,7 @@ import wrapt
 from crewledger.flows.engine.contact import native
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.noting import observe
-from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.scopes.scope import current_scope
 
 #: The job that made each queue, and the key of the call that did.
 _makers: WeakKeyDictionary[Any, tuple[str, str]] = WeakKeyDictionary()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from crewledger.flows.engine.conduct import Conduct
+from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.store.records import Record
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.journal import Journal
+    from crewledger.flows.engine.journal.index import Journal
 
-#: The conduct of a tool of which nothing was declared.
-UNDECLARED = Conduct("effect")
+#: The call_policy of a tool of which nothing was declared.
+UNDECLARED = CallPolicy("effect")
 _RECOVERABLE = "@effect(reconcile=...) or @effect(idempotent=True)"
 TOOL_REMEDIES = f"declare it @read_only if it changes nothing, or else {_RECOVERABLE}"
 

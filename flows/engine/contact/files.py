@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 from crewledger.flows.engine.contact import callers, databases, native
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.noting import observe
-from crewledger.flows.engine.run import live_runs
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.scopes.run import live_runs
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _CONSOLE = ("/dev/null", "/dev/tty", "/dev/stdout", "/dev/stderr")

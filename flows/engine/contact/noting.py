@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from crewledger.flows.engine import unwinding
 from crewledger.flows.engine.contact import callers
 from crewledger.flows.engine.contact.facts import Contact, contact_of
-from crewledger.flows.engine.control import review
-from crewledger.flows.engine.run import label, live_runs
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.scopes import unwinding
+from crewledger.flows.engine.scopes.control import needs_review
+from crewledger.flows.engine.scopes.run import label, live_runs
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.store.records import USER_CODE
 from crewledger.receipts import StoreError
 from crewledger.receipts.errors import Fenced
@@ -58,7 +58,7 @@ def note(contact: Contact, scope: Scope | None = None, *, declared: bool = False
             scope.abort(halt)
         if owner.is_rerun and owner.kind != "read":
             message = f"{owner.place()} was run again to make a lost value, and now asks for more ({contact})"
-            scope.abort(review("ReplayDrift", f"{message}; fork from before it"))
+            scope.abort(needs_review("ReplayDrift", f"{message}; fork from before it"))
         if owner.kind not in ("effect", "read") and owner not in scope.run.in_contact:
             scope.check()
         try:

@@ -22,12 +22,12 @@ from itertools import islice
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from crewledger.flows.engine.conduct import MARK
+from crewledger.flows.engine.call_policy import MARK
 from crewledger.flows.engine.contact import callers, databases, native
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.files import is_console
 from crewledger.flows.engine.contact.noting import note
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.records import USER_CODE
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})

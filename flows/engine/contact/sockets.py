@@ -14,8 +14,8 @@ from weakref import WeakSet
 
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.noting import observe
-from crewledger.flows.engine.run import live_runs
-from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.scopes.run import live_runs
+from crewledger.flows.engine.scopes.scope import current_scope
 
 _REQUEST_LINE = re.compile(rb"([A-Z]{3,12}) \S+ HTTP/1\.[01]\r\n")
 _HOST = re.compile(rb"\r\nhost: *(?:[^\r@]*@)?([\w.:\[\]-]+)", re.IGNORECASE)

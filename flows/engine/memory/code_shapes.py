@@ -13,7 +13,7 @@ from typing import Any
 
 from crewledger.flows.engine.memory.shapes import Members, Shape, Variable, own_dict
 from crewledger.flows.engine.memory.transient import transient_fields, transient_variables
-from crewledger.flows.engine.memory.users_code import Names, is_users_function, is_users_module, names_in
+from crewledger.flows.engine.users_code import Names, is_users_function, is_users_module, names_in
 
 _CHANGE_THE_PROCESS = frozenset({"environ", "putenv", "unsetenv", "load_dotenv", "chdir"})
 #: Code that seeds a library's generator expects the numbers that follow from that.

@@ -17,8 +17,8 @@ from crewledger.flows.engine.memory.heap import Node
 from crewledger.flows.engine.memory.kinds import CLASS
 from crewledger.flows.engine.memory.paths import STATE
 from crewledger.flows.engine.memory.shapes import class_of
-from crewledger.flows.engine.memory.users_code import code_of
 from crewledger.flows.engine.memory.watch import Watch
+from crewledger.flows.engine.users_code import code_of
 from crewledger.receipts import UnstorableValue, codec
 
 _GENERATE = frozenset(

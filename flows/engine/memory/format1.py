@@ -18,10 +18,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from crewledger.flows.engine.control import review
 from crewledger.flows.engine.memory.kinds import shape_of
 from crewledger.flows.engine.memory.watch import Code
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.control import needs_review
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.records import Record
 from crewledger.receipts import UnstorableValue, codec
 
@@ -75,7 +75,7 @@ def _restore_fields(scope: Scope, code: Code, patch: Patch, flows: list[Any]) ->
                 f"skipped work left a value in the field {first} that cannot be stored; "
                 "resume the job to go on without it, or fork from before that work"
             )
-            scope.abort(review("UnstorableValue", message, waiver=waiver))
+            scope.abort(needs_review("UnstorableValue", message, waiver=waiver))
         says_connected = (text == "[true]" and field.startswith("_")) or _SAYS_IT_IS_CONNECTED.search(field)
         if _UNSTORED not in text and not (lacks_connection and says_connected):
             steps = [int(step) if step.isdigit() else step for step in re.findall(r"\w+", label)]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from crewledger.flows.engine.memory import source
 from crewledger.flows.engine.memory.kinds import FUNCTION, PER_THREAD, SCALARS, shape_of
 from crewledger.flows.engine.memory.shapes import Members, Shape, Variable
-from crewledger.flows.engine.memory.users_code import is_users_function, module_name, names_in, nested
+from crewledger.flows.engine.users_code import is_users_function, module_name, names_in, nested
 
 #: A container with more items than this is not looked at if the source shows that no code changes it.
 _LARGE = 1000

@@ -29,7 +29,7 @@ from pydantic import AnyUrl, BaseModel
 from crewledger.flows.engine.memory import code_shapes, libraries, shapes
 from crewledger.flows.engine.memory.shapes import Shape
 from crewledger.flows.engine.memory.transient import is_transient
-from crewledger.flows.engine.memory.users_code import is_users_module
+from crewledger.flows.engine.users_code import is_users_module
 from crewledger.receipts import codec
 
 SCALARS: frozenset[type] = frozenset({str, bytes, int, float, bool, type(None)})

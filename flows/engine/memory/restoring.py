@@ -16,7 +16,7 @@ from crewledger.flows.engine.memory.paths import STATE, Path, as_key, describe, 
 from crewledger.flows.engine.memory.recording import Writes
 from crewledger.flows.engine.memory.values import Decoder
 from crewledger.flows.engine.memory.watch import Code, Gap
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.receipts import UnstorableValue, codec
 
 Lost = dict[str, Any]

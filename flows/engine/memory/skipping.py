@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from crewledger.flows.engine.control import review
 from crewledger.flows.engine.memory import format1, recording
 from crewledger.flows.engine.memory.kinds import SCALARS, shape_of
 from crewledger.flows.engine.memory.missing import Missing, use
 from crewledger.flows.engine.memory.recording import Writes
 from crewledger.flows.engine.memory.restoring import Lost, Restoration
 from crewledger.flows.engine.memory.watch import Code, Watch
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.scopes.control import needs_review
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.receipts import UnstorableValue, codec
 from crewledger.receipts.procedure import Procedure
@@ -34,7 +34,7 @@ def restore(parent: Scope, record: Record, code: Code, writes: Any, again: Again
         try:
             format1.restore_writes(scope, record, code, writes)
         except UnstorableValue as refusal:
-            scope.abort(review("UnstorableValue", f"{_cannot_replay(record)}: {refusal}; fork from before it"))
+            scope.abort(needs_review("UnstorableValue", f"{_cannot_replay(record)}: {refusal}; fork from before it"))
         return False
     restoration = Restoration(scope, code, writes)
     if restoration.different and (waiver := f"first values {record.key}") not in run.job.waived:
@@ -42,7 +42,7 @@ def restore(parent: Scope, record: Record, code: Code, writes: Any, again: Again
             f"{_cannot_replay(record)}: it used {', '.join(restoration.different[:5])}, which this attempt has made "
             "differently; make that in a step or a @read_only function, or resume the job to go on with the new value"
         )
-        scope.abort(review("UnstorableValue", message, waiver=waiver))
+        scope.abort(needs_review("UnstorableValue", message, waiver=waiver))
     accepted, doubled = _waiver(scope, record) in run.job.waived, _in_doubt(scope, writes)
     is_safe = writes.get("again") and not restoration.has_run_here
     if again and (doubled or restoration.lost) and (is_safe or (accepted and record.kind in PLAIN_CODE)):
@@ -75,7 +75,7 @@ def require_nothing_missing(parent: Scope, code: Code, name: str, *, has_happene
         return
     if parent.is_rerun:
         message = f"{parent.place()} was run again to make a lost value, and now calls {name!r}; fork from before it"
-        parent.abort(review("ReplayDrift", message))
+        parent.abort(needs_review("ReplayDrift", message))
     for argument in code.arguments.values():
         if type(argument) is Missing:
             use(argument)
@@ -169,4 +169,6 @@ def _stop(scope: Scope, record: Record, lost: Lost, advice: str = "") -> NoRetur
     remedy = f"run it again{contact or ''}" if record.kind in PLAIN_CODE else "go on without that"
     advice = advice or f"resume the job to {remedy}. `transient` or `register_type` would spare this stop"
     message = f"{_cannot_replay(record)}: it left {lost['name']}, which {lost['why']}; {advice}"
-    (current_scope.get() or scope).abort(review("UnstorableValue", message, waiver=_waiver(scope, record, ahead=1)))
+    (current_scope.get() or scope).abort(
+        needs_review("UnstorableValue", message, waiver=_waiver(scope, record, ahead=1))
+    )

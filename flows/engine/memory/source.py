@@ -14,7 +14,7 @@ from math import inf
 from types import CodeType
 from typing import Any, NamedTuple
 
-from crewledger.flows.engine.memory.users_code import names_in
+from crewledger.flows.engine.users_code import names_in
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _ADDING = {

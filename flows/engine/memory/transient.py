@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeVar
 
-from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.scopes.scope import current_scope
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from crewledger.flows.engine.memory import edits, process, source
 from crewledger.flows.engine.memory.edits import ABSENT, Edit
 from crewledger.flows.engine.memory.ending import Ending
 from crewledger.flows.engine.memory.heap import Node
-from crewledger.flows.engine.memory.users_code import names_in
+from crewledger.flows.engine.users_code import names_in
 
 
 def note(ending: Ending) -> None:

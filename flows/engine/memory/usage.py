@@ -12,7 +12,7 @@ from crewledger.flows.engine.memory.heap import Heap, Node
 from crewledger.flows.engine.memory.kinds import CLASS, FUNCTION
 from crewledger.flows.engine.memory.shapes import FIELDS_SET
 from crewledger.flows.engine.memory.source import EVERY_LINE, Lines, Write
-from crewledger.flows.engine.memory.users_code import is_users_function, nested
+from crewledger.flows.engine.users_code import is_users_function, nested
 
 #: They write to the object that is being made, which is nobody else's yet.
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")

@@ -19,10 +19,10 @@ from crewledger.flows.engine.memory import edits, kinds
 from crewledger.flows.engine.memory.edits import Edit
 from crewledger.flows.engine.memory.heap import Heap, Node, Reach, Shot, clock
 from crewledger.flows.engine.memory.usage import RUNS_BESIDE_ITSELF, Usage
-from crewledger.flows.engine.memory.users_code import add_project, code_of
+from crewledger.flows.engine.users_code import add_project, code_of
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.scope import Scope
+    from crewledger.flows.engine.scopes.scope import Scope
 
 _REACHES_KEPT = 32
 _memories: WeakSet[Memory] = WeakSet()

@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 
 from pydantic_core import to_jsonable_python
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.conduct import Conduct
-from crewledger.flows.engine.effects import tool_call
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.call_policy import CallPolicy
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.calls.effects import tool_call
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.seams.patching import around, instead, when_imported
 from crewledger.flows.seams.required.answers import is_retrying, one_round
 from crewledger.receipts import NotApplied, OutcomeUncertain
@@ -66,7 +66,7 @@ def _with_seams(given: dict[str, Any]) -> dict[str, Any]:
 
 def _cards(scope: Scope, original: Callable[..., Any], agents: Any) -> Procedure[Any]:
     """The cards go into prompts, so replay needs the same ones, even if a remote agent has changed or is down."""
-    cards, failures = yield from calls.recorded(scope, "memo", "agent cards", partial(original, agents))
+    cards, failures = yield from recorded.call(scope, "memo", "agent cards", partial(original, agents))
     return dict(cards), dict(failures)
 
 
@@ -74,7 +74,9 @@ def _delegate(scope: Scope, original: Callable[..., Any], /, **given: Any) -> Pr
     run, address = scope.run, urlsplit(given["endpoint"])
     names = (NAME, given["endpoint"])
     run.limits.require_allowed(scope, *names)
-    conduct = run.limits.with_gate(Conduct("effect" if run.read_only_tools.isdisjoint(names) else "read"), *names)
+    call_policy = run.limits.with_gate(
+        CallPolicy("effect" if run.read_only_tools.isdisjoint(names) else "read"), *names
+    )
 
     async def send(**_: Any) -> Any:
         return await _send(partial(original, **given))
@@ -87,7 +89,7 @@ def _delegate(scope: Scope, original: Callable[..., Any], /, **given: Any) -> Pr
         **({"files": sorted(files)} if (files := given.get("input_files")) else {}),
     }
     try:
-        reply = yield from tool_call(scope, NAME, conduct, send, (), payload)
+        reply = yield from tool_call(scope, NAME, call_policy, send, (), payload)
     except NotApplied as refusal:
         raise refusal.__cause__ or refusal from None
     except OutcomeUncertain as doubt:

@@ -11,8 +11,8 @@ from typing import Any
 from crewai import execution
 from crewai.artifacts import ArtifactStore
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, around_overrides
 from crewledger.receipts.procedure import Procedure
 
@@ -24,7 +24,7 @@ def install() -> None:
 
 
 def _execution_id(scope: Scope, original: Callable[[], uuid.UUID]) -> Procedure[Any]:
-    return calls.recorded(scope, "memo", "execution id", original)
+    return recorded.call(scope, "memo", "execution id", original)
 
 
 def _save(scope: Scope | None, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
@@ -33,7 +33,7 @@ def _save(scope: Scope | None, original: Callable[..., Any], /, *args: Any, **kw
         return (yield body)
     given = dict(zip(("store", "artifact_id", "execution_id", "artifact", "data"), args, strict=False)) | kwargs
     stem = _stem(given["artifact"].identifier, hashlib.sha256(given["data"]).hexdigest())
-    saved = yield from calls.recorded(scope, "memo", "save artifact", body, stem=stem)
+    saved = yield from recorded.call(scope, "memo", "save artifact", body, stem=stem)
     scope.run.save(scope)
     return saved
 
@@ -44,7 +44,7 @@ def _load(scope: Scope | None, original: Callable[..., Any], /, *args: Any, **kw
     given = dict(zip(("store", "execution_id", "identifier", "version"), args, strict=False)) | kwargs
     if scope is None or _has_own_record(scope) or given.get("version") is not None:
         return (yield body)
-    return (yield from calls.recorded(scope, "memo", "load artifact", body, stem=_stem(given["identifier"])))
+    return (yield from recorded.call(scope, "memo", "load artifact", body, stem=_stem(given["identifier"])))
 
 
 def _has_own_record(scope: Scope) -> bool:

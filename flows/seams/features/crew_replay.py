@@ -17,8 +17,8 @@ from crewai.memory.storage.kickoff_task_outputs_storage import KickoffTaskOutput
 from crewai.utilities.crew_json_encoder import CrewJSONEncoder
 from crewai.utilities.task_output_storage_handler import TaskOutputStorageHandler
 
-from crewledger.flows.engine.run import Run
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.run import Run
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead
 from crewledger.flows.store.records import SKIPPED, enclosing
 from crewledger.receipts import codec

@@ -12,11 +12,11 @@ from crewai.flow.async_feedback.providers import ConsoleProvider
 from crewai.flow.async_feedback.types import HumanFeedbackPending
 from crewai.flow.runtime import Flow
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.conduct import conduct_of
-from crewledger.flows.engine.questions import ask
-from crewledger.flows.engine.results import describe
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.call_policy import call_policy_of
+from crewledger.flows.engine.calls import containers, recorded
+from crewledger.flows.engine.calls.questions import ask
+from crewledger.flows.engine.calls.results import describe
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.waiter import in_race
 from crewledger.flows.seams.patching import around, instead
 from crewledger.receipts.procedure import Procedure, drive, drive_async
@@ -43,8 +43,8 @@ def _race(_: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 def _review(scope: Scope, original: Callable[..., Any], flow: Any, step: str, /, *args: Any) -> Procedure[Any]:
     """The question, and the model call that reads a route from its answer, are kept apart from the Flow's steps."""
-    inner, record, _ = yield from calls.open_container(scope, "review", step, calls.slug(step))
-    return (yield from calls.enter_container(inner, record, partial(original, flow, step, *args)))
+    inner, record, _ = yield from containers.open_container(scope, "review", step, recorded.slug(step))
+    return (yield from containers.enter_container(inner, record, partial(original, flow, step, *args)))
 
 
 class _Reviewer:
@@ -58,8 +58,8 @@ class _Reviewer:
         if not _reads_terminal(self._own):
             request = self._own.request_feedback
             body = partial(_unless_pending, partial(request, context, flow))
-            resumable = bool(conduct_of(request))
-            answer = drive(calls.recorded(self._scope, "callback", "feedback", body, resumable=resumable))
+            resumable = bool(call_policy_of(request))
+            answer = drive(recorded.call(self._scope, "callback", "feedback", body, resumable=resumable))
             if answer is not None:
                 return str(answer)
         return self._wait(context)
@@ -103,7 +103,7 @@ def _ask(
 ) -> Procedure[Any]:
     if not _reads_terminal(flow._resolve_input_provider()):
         body = partial(original, flow, message, timeout, metadata)
-        return (yield from calls.recorded(scope, "callback", "ask", body))
+        return (yield from recorded.call(scope, "callback", "ask", body))
     # CrewAI's own handling comes second, since it would take the stop for a missing answer.
     answer = yield from ask(scope, str(message), timeout=timeout)
     token = _answered.set(_Answered(answer and answer.strip()))

@@ -13,7 +13,7 @@ from crewai.tools.tool_failure import ToolFailure, ToolFailureReason
 
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.noting import note
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, instead, when_imported
 from crewledger.receipts import NotApplied
 from crewledger.receipts.procedure import Procedure, drive

@@ -20,8 +20,8 @@ from crewai.memory.unified_memory import Memory
 
 from crewledger.flows.crew_files.crew_storage import folder_of
 from crewledger.flows.crew_files.shared_folders import STORAGE, stop_unless_shared
-from crewledger.flows.engine.run import Run
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.scopes.run import Run
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.seams.patching import instead, require_private
 
 _opened: WeakKeyDictionary[Run, _Table] = WeakKeyDictionary()

@@ -9,9 +9,9 @@ from typing import Any
 from crewai.knowledge.knowledge import Knowledge
 from crewai.memory.unified_memory import Memory
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.prompts import fingerprint
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.matching.prompts import fingerprint
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around
 from crewledger.receipts.procedure import Procedure
 
@@ -25,4 +25,4 @@ def install() -> None:
 def _once(scope: Scope, original: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     name = f"{type(store).__name__.lower()} {original.__name__}"
     asked = fingerprint([repr(args[:1] or kwargs.get("query") or kwargs.get("content"))])
-    return calls.recorded(scope, "memo", name, partial(original, store, *args, **kwargs), asked=asked)
+    return recorded.call(scope, "memo", name, partial(original, store, *args, **kwargs), asked=asked)

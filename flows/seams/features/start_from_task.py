@@ -8,7 +8,7 @@ from typing import Any
 
 from crewai import Crew
 
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead
 
 _positions: dict[int, int] = {}

@@ -19,9 +19,9 @@ import httpx
 from crewai.hooks.dispatch import HookAborted
 from openai._streaming import SSEDecoder
 
+from crewledger.flows.engine.calls.models import ModelCall
 from crewledger.flows.engine.failures import is_transient_status
-from crewledger.flows.engine.models import ModelCall
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.features.streamed_replies import Json, Reply, reply_for
 from crewledger.flows.seams.patching import around
 from crewledger.receipts.procedure import Procedure

@@ -8,9 +8,9 @@ from typing import Any
 
 from crewai.utilities.internal_instructor import InternalInstructor
 
-from crewledger.flows.engine.models import ModelCall, Prompt, model_call
-from crewledger.flows.engine.prompts import fingerprint
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls.models import ModelCall, Prompt, model_call
+from crewledger.flows.engine.matching.prompts import fingerprint
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.views import Usage
 from crewledger.flows.seams.patching import around
 from crewledger.flows.seams.required.model_identity import schema_text

@@ -12,10 +12,10 @@ from crewai.agents.agent_executor import AgentExecutor
 from crewai.core.providers.human_input import SyncHumanInputProvider
 from crewai.hooks import LLMCallHookContext, ToolCallHookContext
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.conduct import conduct_of
-from crewledger.flows.engine.questions import ask
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.call_policy import call_policy_of
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.calls.questions import ask
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around
 from crewledger.receipts.procedure import Procedure
 
@@ -60,7 +60,7 @@ def _feedback(scope: Scope, provider: Any, answer: Any, executor: Any, message: 
         source = partial(provider._prompt_input, executor.crew)
     else:
         return (yield from ask(scope, message, text)) or ""
-    given = yield from calls.recorded(scope, "callback", "feedback", source, resumable=bool(conduct_of(source.func)))
+    given = yield from recorded.call(scope, "callback", "feedback", source, resumable=bool(call_policy_of(source.func)))
     return str(given or "")
 
 

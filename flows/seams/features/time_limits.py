@@ -9,7 +9,7 @@ from typing import Any
 
 from crewai import Agent
 
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around
 from crewledger.receipts.procedure import Procedure
 

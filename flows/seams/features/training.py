@@ -14,8 +14,8 @@ from crewai.utilities.evaluators.task_evaluator import TaskEvaluator
 from crewai.utilities.training_handler import CrewTrainingHandler
 
 from crewledger.flows.crew_files import artifacts
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead, require_private
 from crewledger.receipts.procedure import drive
 
@@ -63,7 +63,7 @@ def _load(scope: Scope, original: Callable[..., Any], handler: CrewTrainingHandl
         named = path.with_suffix("")
         read = partial(artifacts.read, named) if named.is_file() else partial(original, handler)
         # Journaled, so that training the crew again does not change a prompt that has been sent.
-        own = drive(calls.recorded(scope, "memo", "artifact", read))
+        own = drive(recorded.call(scope, "memo", "artifact", read))
     return {**(own or {}), **(guidance.get() or {})}
 
 

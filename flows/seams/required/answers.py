@@ -14,9 +14,9 @@ from crewai.agents.cache.cache_handler import CacheHandler
 from crewai.lite_agent import LiteAgent
 from crewai.utilities.agent_utils import is_inside_event_loop
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.rounds import Round
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import containers
+from crewledger.flows.engine.scopes.guardrail_retries import Round
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.flows.seams.required.model_identity import input_files_digest
 from crewledger.receipts.procedure import Procedure
@@ -73,8 +73,8 @@ def _kickoff_sync(scope: Scope, original: Callable[..., Any], /, *args: Any, **k
 def _kickoff(scope: Scope, original: Callable[..., Any], agent: Agent, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     messages = args[0] if args else kwargs.get("messages")
     files = input_files_digest(2, args, kwargs)
-    inner, record = yield from calls.open_kickoff(scope, "agent", agent.role, agent, messages, files)
-    return (yield from calls.enter_container(inner, record, partial(original, agent, *args, **kwargs)))
+    inner, record = yield from containers.open_kickoff(scope, "agent", agent.role, agent, messages, files)
+    return (yield from containers.enter_container(inner, record, partial(original, agent, *args, **kwargs)))
 
 
 def _answer(scope: Scope, original: Callable[..., Any], agent: Agent, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
@@ -82,12 +82,12 @@ def _answer(scope: Scope, original: Callable[..., Any], agent: Agent, /, *args: 
     if is_retrying(scope):
         _rewind(scope)
         return (yield body)
-    inner, record, _ = yield from calls.open_container(scope, "answer", agent.role, "")
+    inner, record, _ = yield from containers.open_container(scope, "answer", agent.role, "")
     tools = kwargs.get("tools", args[2] if len(args) > 2 else None)
     task = kwargs.get("task", args[0] if args else None)
     inner.subject = _ToolBookkeeping(agent, task, [*(tools if isinstance(tools, list) else []), *(agent.tools or [])])
     with one_round(scope):
-        return (yield from calls.enter_container(inner, record, body))
+        return (yield from containers.enter_container(inner, record, body))
 
 
 def _retry(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:

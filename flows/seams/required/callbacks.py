@@ -12,10 +12,10 @@ from crewai.agent import core
 from crewai.agents.agent_executor import AgentExecutor
 from crewai.tasks.conditional_task import ConditionalTask
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.conduct import conduct_of
+from crewledger.flows.engine.call_policy import call_policy_of
+from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.memory.watch import Code
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead, wrapped
 from crewledger.receipts.procedure import Procedure
 
@@ -83,12 +83,12 @@ def _wrap_guardrail(_: Scope, original: Callable[..., Any], /, *, guardrail: Any
 def _record(scope: Scope, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     function, owner = _unbound(callback)
     roots = {"self": function if owner is None and not inspect.isroutine(function) else owner, "function": function}
-    return calls.recorded(
+    return recorded.call(
         scope,
         "callback",
         getattr(function, "__name__", type(function).__name__),
         functools.partial(callback, *args, **kwargs),
-        resumable=bool(conduct_of(function) or conduct_of(owner)),
+        resumable=bool(call_policy_of(function) or call_policy_of(owner)),
         code=Code(function, {name: root for name, root in roots.items() if root is not None}, dict(enumerate(args))),
     )
 

@@ -1,7 +1,6 @@
 """Not CrewAI but Python itself: the watchers of contact, and the passing of a job's scope to its threads."""
 
-from crewledger.flows.engine import threads
-from crewledger.flows.engine.contact import drivers, files, sockets
+from crewledger.flows.engine.contact import drivers, files, sockets, threads
 
 
 def install() -> None:

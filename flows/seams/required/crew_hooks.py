@@ -21,8 +21,8 @@ from crewai.hooks import llm_hooks, tool_hooks
 from crewai.hooks.dispatch import InterceptionPoint, _global_hooks
 from crewai.project import crew_base
 
-from crewledger.flows.engine.control import Control
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.scopes.control import Control
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.seams.patching import instead
 
 #: An attempt, and the item of its batch. Each item builds a crew of its own.

@@ -8,8 +8,8 @@ from typing import Any
 
 from crewai import Crew
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import containers
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.features.knowledge import adopt_knowledge
 from crewledger.flows.seams.features.memory import adopt_memories
 from crewledger.flows.seams.patching import around
@@ -38,5 +38,5 @@ def _kickoff(scope: Scope, original: Callable[..., Any], crew: Crew, /, *args: A
     adopt_hooks(scope, crew)
     inputs = args[0] if args else kwargs.get("inputs")
     files = input_files_digest(1, args, kwargs)
-    inner, record = yield from calls.open_kickoff(scope, "crew", crew.name or "crew", crew, inputs, files)
-    return (yield from calls.enter_container(inner, record, body))
+    inner, record = yield from containers.open_kickoff(scope, "crew", crew.name or "crew", crew, inputs, files)
+    return (yield from containers.enter_container(inner, record, body))

@@ -9,10 +9,10 @@ from typing import Any
 
 from crewai.flow.runtime import Flow
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.conduct import conduct_of
-from crewledger.flows.engine.scope import Scope
-from crewledger.flows.engine.steps import Steps
+from crewledger.flows.engine.call_policy import call_policy_of
+from crewledger.flows.engine.calls import containers
+from crewledger.flows.engine.calls.steps import Steps
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, instead, require_private
 from crewledger.flows.seams.required.model_identity import input_files_digest
 from crewledger.receipts.procedure import Procedure
@@ -40,9 +40,9 @@ def _kickoff(scope: Scope, original: Callable[..., Any], flow: Any, /, *args: An
         return (yield body)
     inputs = args[0] if args else kwargs.get("inputs")
     files = input_files_digest(1, args, kwargs)
-    inner, record = yield from calls.open_kickoff(scope, "flow", flow._definition.name, flow, inputs, files)
+    inner, record = yield from containers.open_kickoff(scope, "flow", flow._definition.name, flow, inputs, files)
     inner.steps = Steps(inner, record)
-    return (yield from calls.enter_container(inner, record, partial(inner.steps.run, body)))
+    return (yield from containers.enter_container(inner, record, partial(inner.steps.run, body)))
 
 
 def _race(_: Scope, original: Callable[..., Any], flow: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
@@ -71,7 +71,7 @@ def _execute_method(
         flow._methods[name],
         method,
         lambda step: original(flow, name, step, *args, **kwargs),
-        resumable=bool(conduct_of(flow._methods[name]) or conduct_of(type(flow))),
+        resumable=bool(call_policy_of(flow._methods[name]) or call_policy_of(type(flow))),
         # What follows the step at once shows the world that it has finished.
         save_at_once=bool(flow.persistence or definition.persist or definition.human_feedback),
         may_fail=_racing.get() is flow,

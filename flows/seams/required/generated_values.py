@@ -11,7 +11,7 @@ from typing import Any
 from crewai.utilities.prompts import Prompts
 
 from crewledger.flows.engine.contact.callers import role_of
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.seams.patching import instead
 
 

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from crewledger.flows.engine.memory import kinds
 from crewledger.flows.engine.memory.shapes import FIELDS_SET, Members, Model, class_of
-from crewledger.flows.engine.memory.users_code import is_users_module
+from crewledger.flows.engine.users_code import is_users_module
 from crewledger.flows.seams.patching import require_private
 from crewledger.flows.seams.required.model_usage import KEPT
 

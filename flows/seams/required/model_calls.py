@@ -15,11 +15,11 @@ from crewai.utilities.rpm_controller import RPMController
 from crewai.utilities.token_counter_callback import TokenCalcHandler
 from pydantic import BaseModel
 
-from crewledger.flows.engine.conduct import Conduct, conduct_of
-from crewledger.flows.engine.effects import tool_call
-from crewledger.flows.engine.models import IncompleteStream, ModelCall, model_call
-from crewledger.flows.engine.run import label
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.call_policy import CallPolicy, call_policy_of
+from crewledger.flows.engine.calls.effects import tool_call
+from crewledger.flows.engine.calls.models import IncompleteStream, ModelCall, model_call
+from crewledger.flows.engine.scopes.run import label
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.seams.patching import around_overrides, require_private, when_imported, wrapped
 from crewledger.flows.seams.required import model_usage
 from crewledger.flows.seams.required.model_identity import prompt_of
@@ -143,12 +143,12 @@ def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     def seam(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
         scope.run.limits.require_allowed(scope, name)
-        declared = conduct_of(function)
-        conduct = declared or Conduct("read" if name in scope.run.read_only_tools else "effect")
-        conduct = scope.run.limits.with_gate(conduct, name)
-        if conduct is declared:
+        declared = call_policy_of(function)
+        call_policy = declared or CallPolicy("read" if name in scope.run.read_only_tools else "effect")
+        call_policy = scope.run.limits.with_gate(call_policy, name)
+        if call_policy is declared:
             return (yield partial(original, *args, **kwargs))
-        return (yield from tool_call(scope, name, conduct, original, args, kwargs, declared and function))
+        return (yield from tool_call(scope, name, call_policy, original, args, kwargs, declared and function))
 
     return wrapped(function, seam)
 

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, PydanticUserError
 
-from crewledger.flows.engine.models import Prompt
-from crewledger.flows.engine.prompts import fingerprint
-from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.calls.models import Prompt
+from crewledger.flows.engine.matching.prompts import fingerprint
+from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.store.records import PLAIN_CODE
 
 _SETTINGS = ("model", "temperature", "top_p", "seed", "max_tokens", "reasoning_effort", "previous_response_id")

@@ -14,10 +14,10 @@ from crewai.flow.flow_context import current_flow_id
 from crewai.llms.base_llm import BaseLLM
 from crewai.types.usage_metrics import UsageMetrics
 
-from crewledger.flows.engine import outcomes
-from crewledger.flows.engine.journal import Journal
-from crewledger.flows.engine.models import ModelCall
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import outcomes
+from crewledger.flows.engine.calls.models import ModelCall
+from crewledger.flows.engine.journal.index import Journal
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.views import Usage
 from crewledger.flows.seams.patching import around, around_overrides, require_private
 from crewledger.flows.store.records import Record

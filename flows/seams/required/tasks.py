@@ -10,11 +10,11 @@ from typing import Any
 
 from crewai import Task
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.prompts import Fingerprint, fingerprint
-from crewledger.flows.engine.results import describe_task
-from crewledger.flows.engine.run import label
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import containers, recorded
+from crewledger.flows.engine.calls.results import describe_task
+from crewledger.flows.engine.matching.prompts import Fingerprint, fingerprint
+from crewledger.flows.engine.scopes.run import label
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, require_private
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
@@ -62,7 +62,7 @@ def _execute(scope: Scope, original: Callable[..., Any], task: Task, agent: Any,
         # What `replay` keeps and `test` reports.
         return {"result": codec.encode(describe_task(outcome)), "seconds": task.execution_duration or 0.0}
 
-    return (yield from calls.enter_container(inner, record, partial(original, task, agent, *args), report))
+    return (yield from containers.enter_container(inner, record, partial(original, task, agent, *args), report))
 
 
 def _open(scope: Scope, task: Task, agent: Any) -> Procedure[tuple[Scope, Record]]:
@@ -72,7 +72,7 @@ def _open(scope: Scope, task: Task, agent: Any) -> Procedure[tuple[Scope, Record
     # A task without a name goes by its position, as its description is part of a prompt.
     name = task.name or ("planning" if index is None else f"task {index + 1}")
     asked = identity(task)
-    inner, record, new = yield from calls.open_container(scope, "task", name, asked.loose, asked)
+    inner, record, new = yield from containers.open_container(scope, "task", name, asked.loose, asked)
     if new:
         with run.lock:
             record.ref = str(uuid.uuid5(uuid.UUID(run.job.id), record.key))
@@ -89,7 +89,7 @@ def _open(scope: Scope, task: Task, agent: Any) -> Procedure[tuple[Scope, Record
 
 def _save_once(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     """A later step may have changed or moved the task's output file, and replay must not bring it back."""
-    return calls.recorded(scope, "memo", "output file", partial(original, *args, **kwargs))
+    return recorded.call(scope, "memo", "output file", partial(original, *args, **kwargs))
 
 
 def _save_artifact(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:

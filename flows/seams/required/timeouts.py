@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
-from crewledger.flows.engine.calls import slug
-from crewledger.flows.engine.order.activity import is_timeout_callback
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.calls.recorded import slug
+from crewledger.flows.engine.scopes.order.activity import is_timeout_callback
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 
 _STANDARD = ("threading", "queue", "concurrent.", "asyncio.", "multiprocessing.", __name__)
 _OURS = ("crewledger.", "crewai.")

@@ -8,9 +8,9 @@ from typing import Any
 
 from crewai.llms.base_llm import BaseLLM
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.models import ModelCall
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.calls.models import ModelCall
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around_overrides
 from crewledger.flows.seams.required.model_identity import prompt_of
 from crewledger.receipts.procedure import Procedure
@@ -27,7 +27,7 @@ def _count(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args
     if scope is None or scope.unrecorded or isinstance(scope, ModelCall) or _is_estimated(llm):
         return (yield body)
     prompt = prompt_of(llm, dict(zip(_PARAMETERS, args, strict=False)) | kwargs | {"from_agent": True})
-    return (yield from calls.recorded(scope, "memo", "token count", body, asked=prompt.fingerprint))
+    return (yield from recorded.call(scope, "memo", "token count", body, asked=prompt.fingerprint))
 
 
 def _is_estimated(llm: Any) -> bool:

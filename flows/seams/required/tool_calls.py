@@ -17,14 +17,14 @@ from crewai.tools.structured_tool import CrewStructuredTool
 from crewai.tools.tool_usage import ToolUsage
 from crewai.utilities.string_utils import sanitize_tool_name
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.conduct import MARK, Conduct, conduct_of
+from crewledger.flows.engine.call_policy import MARK, CallPolicy, call_policy_of
+from crewledger.flows.engine.calls import containers, recorded
+from crewledger.flows.engine.calls.effects import tool_call
 from crewledger.flows.engine.contact.facts import UNDECLARED, Contact
 from crewledger.flows.engine.contact.noting import note_outside_job
-from crewledger.flows.engine.effects import tool_call
-from crewledger.flows.engine.prompts import fingerprint
-from crewledger.flows.engine.run import gated_in_some_run
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.matching.prompts import fingerprint
+from crewledger.flows.engine.scopes.run import gated_in_some_run
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.errors import NoRunInScope
 from crewledger.flows.seams.features.mcp_calls import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
@@ -77,12 +77,12 @@ def _body(scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args
 
 def _off_the_record(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> None:
     """A tool is about to run where it gets no receipt, and so could spend no approval."""
-    conduct = _conduct(scope, tool, function)
-    if conduct.approval or (scope is None and gated_in_some_run(*_names(tool))):
+    call_policy = _call_policy(scope, tool, function)
+    if call_policy.approval or (scope is None and gated_in_some_run(*_names(tool))):
         raise NoRunInScope(f"the tool {shown_name(tool)!r} needs approval, and was called where no job can ask for one")
     if scope:
         _require_allowed(scope, tool)
-    elif conduct.kind != "read":
+    elif call_policy.kind != "read":
         # Code may be `@resumable` on the strength of this tool's receipt.
         note_outside_job(Contact("thread", f"call the tool {shown_name(tool)!r} with no receipt"), overrules=True)
 
@@ -99,38 +99,38 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
     if id(tool) in errors:
         raise errors[id(tool)]
     _require_allowed(scope, tool)
-    conduct = _conduct(scope, tool, function)
+    call_policy = _call_policy(scope, tool, function)
     try:
-        if conduct.kind != "resumable":
-            return (yield from tool_call(scope, shown_name(tool), conduct, function, args, kwargs, tool))
+        if call_policy.kind != "resumable":
+            return (yield from tool_call(scope, shown_name(tool), call_policy, function, args, kwargs, tool))
         asked = fingerprint([repr(args), repr(sorted(kwargs.items()))])
-        stem = f"{calls.slug(tool.name)}.{asked.loose}"
-        inner, record, _ = yield from calls.open_container(scope, "delegation", tool.name, stem, asked)
+        stem = f"{recorded.slug(tool.name)}.{asked.loose}"
+        inner, record, _ = yield from containers.open_container(scope, "delegation", tool.name, stem, asked)
         inner.subject = tool
-        return (yield from calls.enter_container(inner, record, partial(function, *args, **kwargs)))
+        return (yield from containers.enter_container(inner, record, partial(function, *args, **kwargs)))
     except McpToolError as error:
         return as_failure(tool, error)
     except Exception as error:
-        if conduct is not UNDECLARED or id(error) in scope.run.effect_errors:
+        if call_policy is not UNDECLARED or id(error) in scope.run.effect_errors:
             errors[id(tool)] = error
         raise
 
 
-def _conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> Conduct:
-    conduct = _own_conduct(scope, tool, function)
+def _call_policy(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> CallPolicy:
+    call_policy = _own_call_policy(scope, tool, function)
     # A subclass with a `_run` of its own inherits nothing else that is said of a class, but it does inherit a gate.
     for kind in type(tool).__mro__:
-        conduct = conduct.keeping_gate_of(vars(kind).get(MARK))
-    return scope.run.limits.with_gate(conduct, *_names(tool)) if scope else conduct
+        call_policy = call_policy.keeping_gate_of(vars(kind).get(MARK))
+    return scope.run.limits.with_gate(call_policy, *_names(tool)) if scope else call_policy
 
 
-def _own_conduct(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> Conduct:
-    if declared := _declared_on(tool) or conduct_of(function) or conduct_of(getattr(tool, "_run", None)):
+def _own_call_policy(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> CallPolicy:
+    if declared := _declared_on(tool) or call_policy_of(function) or call_policy_of(getattr(tool, "_run", None)):
         return declared
     if isinstance(tool, _ALWAYS_ENTERED) and function.__module__.startswith("crewai."):
-        return Conduct("resumable")
+        return CallPolicy("resumable")
     named = scope and not scope.run.read_only_tools.isdisjoint(_names(tool))
-    return Conduct("read") if named or only_reads(type(tool), tool) else UNDECLARED
+    return CallPolicy("read") if named or only_reads(type(tool), tool) else UNDECLARED
 
 
 def _names(tool: Any) -> tuple[str, ...]:
@@ -138,11 +138,11 @@ def _names(tool: Any) -> tuple[str, ...]:
     return tool.name, sanitize_tool_name(tool.name), type(tool).__name__, getattr(tool, "original_tool_name", tool.name)
 
 
-def _declared_on(tool: Any) -> Conduct | None:
+def _declared_on(tool: Any) -> CallPolicy | None:
     """What is said of a class does not hold for a subclass with a `_run` of its own, which may do anything."""
-    conduct, ancestry = conduct_of(tool), type(tool).__mro__
+    call_policy, ancestry = call_policy_of(tool), type(tool).__mro__
     nearest = next((kind for kind in ancestry if MARK in vars(kind) or "_run" in vars(kind)), object)
-    return None if conduct is getattr(type(tool), MARK, None) and MARK not in vars(nearest) else conduct
+    return None if call_policy is getattr(type(tool), MARK, None) and MARK not in vars(nearest) else call_policy
 
 
 def _structured(scope: Scope, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:

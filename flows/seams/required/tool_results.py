@@ -9,8 +9,8 @@ from typing import Any
 from crewai.tools import base_tool, structured_tool
 from crewai.utilities import tool_result_artifacts
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around
 from crewledger.receipts import UnstorableValue, codec
 from crewledger.receipts.procedure import Procedure
@@ -29,9 +29,9 @@ def _wording(scope: Scope, original: Callable[..., str], tool: Any, result: Any)
         stem = None if isinstance(result, str) else codec.digest(codec.encode(result))[:20]
     except UnstorableValue:
         stem = None
-    return (yield from calls.recorded(scope, "memo", "wording", word, stem=stem)) if stem else (yield word)
+    return (yield from recorded.call(scope, "memo", "wording", word, stem=stem)) if stem else (yield word)
 
 
 def _file_name(scope: Scope, original: Callable[..., str], *args: Any) -> Procedure[Any]:
     """An oversized result goes to a file with a random name, which recorded answers then ask for."""
-    return calls.recorded(scope, "memo", "result file", partial(original, *args))
+    return recorded.call(scope, "memo", "result file", partial(original, *args))

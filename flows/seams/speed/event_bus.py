@@ -18,7 +18,7 @@ from crewai.events.utils.console_formatter import should_suppress_console_output
 from crewai.execution import get_execution_uuid
 from crewai.flow.runtime import Flow
 
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead
 
 Handler = Callable[..., Any]

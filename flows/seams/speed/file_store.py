@@ -7,7 +7,7 @@ from typing import Any
 
 from crewai.utilities import file_store
 
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from crewai.flow.runtime import Flow
 
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead, require_private
 
 # Long loops and nested crews pile up frames. Past this many, a step gets a thread for the sake of its empty stack.

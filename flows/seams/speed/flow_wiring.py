@@ -13,7 +13,7 @@ from crewai.agents.agent_executor import AgentExecutor
 from crewai.flow.flow_wrappers import FlowMethod
 from crewai.flow.runtime import Flow, _condition_satisfied, _iter_condition_events
 
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.seams.patching import instead, require_private
 
 #: The listeners that an event can trigger, by its name and whether they are routers.

@@ -15,7 +15,7 @@ from uuid import uuid4
 from crewai.flow.runtime import Flow, FlowState
 from pydantic import BaseModel
 
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead
 from crewledger.receipts import codec
 

@@ -11,7 +11,7 @@ from typing import Any
 import certifi
 import httpx
 
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead
 
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, get_args
 
-from crewledger.flows.engine import uncertainty
-from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.recovery import uncertainty
+from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import OWNED

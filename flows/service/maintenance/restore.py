@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import Self
 
-from crewledger.flows.engine import uncertainty
+from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import SYSTEM
 from crewledger.flows.model.views import JobError

@@ -9,7 +9,7 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from crewledger.flows.engine import uncertainty
+from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import current_actor

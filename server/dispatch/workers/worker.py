@@ -21,8 +21,8 @@ from typing import Any
 from crewledger.flows import seams
 from crewledger.flows.crew_files.shared_folders import TRAINING, require_shared
 from crewledger.flows.engine.attempt import Attempt
-from crewledger.flows.engine.control import GRACE_SECONDS, TAKEN, Control
-from crewledger.flows.engine.slots import Slots
+from crewledger.flows.engine.scopes.control import GRACE_SECONDS, TAKEN, Control
+from crewledger.flows.engine.scopes.slots import Slots
 from crewledger.flows.model.errors import Refusal
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.runner.execution import execute

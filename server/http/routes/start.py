@@ -11,7 +11,7 @@ from urllib.parse import quote
 from aiohttp import web
 from pydantic import BaseModel, Field, RootModel
 
-from crewledger.flows.engine.control import GRACE_SECONDS
+from crewledger.flows.engine.scopes.control import GRACE_SECONDS
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.operation_inputs import CONTROL_OPERATIONS, INPUTS

@@ -12,9 +12,9 @@ import pytest
 from crewai.flow.flow import Flow, listen, start
 
 from crewledger.flows import effect, read_only, resumable
-from crewledger.flows.engine.journal import Match
-from crewledger.flows.engine.order import pauses
-from crewledger.flows.engine.prompts import fingerprint
+from crewledger.flows.engine.journal.index import Match
+from crewledger.flows.engine.matching.prompts import fingerprint
+from crewledger.flows.engine.scopes.order import pauses
 from crewledger.flows.store.records import Record
 from crewledger.flows.testing import ScriptedModel, call, happened
 from support.lab import answer, die, first_time, stop

@@ -12,7 +12,7 @@ from threading import Event
 import portalocker
 import pytest
 
-from crewledger.flows.engine import uncertainty
+from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.request import Request
 from crewledger.flows.model.views import JobError

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from crewledger.flows.engine.contact.facts import TOOL_REMEDIES, contact_of, remedy
-from crewledger.flows.engine.journal import Journal
+from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.model.views import JobError, UncertainEffect
 from crewledger.flows.store.records import SKIPPED, Record, enclosing
 from crewledger.receipts import Receipt

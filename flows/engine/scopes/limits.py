@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NoReturn
 
-from crewledger.flows.engine.conduct import Conduct
-from crewledger.flows.engine.control import Halt
+from crewledger.flows.engine.call_policy import CallPolicy
+from crewledger.flows.engine.scopes.control import Halt
 from crewledger.flows.model.policy import DEFAULT_POLICY
 from crewledger.flows.model.views import JobError
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.run import Run
-    from crewledger.flows.engine.scope import Scope
+    from crewledger.flows.engine.scopes.run import Run
+    from crewledger.flows.engine.scopes.scope import Scope
 
 _BUDGET_OF = {"model": "max_model_calls", **dict.fromkeys(("effect", "read", "delegation"), "max_tool_calls")}
 
@@ -66,10 +66,10 @@ class Limits:
         self._run.job.spend(usage, cost)
         return cost
 
-    def with_gate(self, conduct: Conduct, *names: str) -> Conduct:
-        if conduct.approval is True or not self.policy.gates(*names):
-            return conduct
-        return conduct.gated(True, self.policy.approval_ttl)
+    def with_gate(self, call_policy: CallPolicy, *names: str) -> CallPolicy:
+        if call_policy.approval is True or not self.policy.gates(*names):
+            return call_policy
+        return call_policy.gated(True, self.policy.approval_ttl)
 
     def require_allowed(self, scope: Scope, name: str, *other_names: str) -> None:
         allowed = self.policy.allowed_tools

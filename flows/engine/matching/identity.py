@@ -18,9 +18,9 @@ from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
 
-from crewledger.flows.engine import contents
-from crewledger.flows.engine.current_time import is_current_timestamp, mentions_current_time
-from crewledger.flows.engine.journal import Journal, Match
+from crewledger.flows.engine.journal.index import Journal, Match
+from crewledger.flows.engine.matching import contents
+from crewledger.flows.engine.matching.current_time import is_current_timestamp, mentions_current_time
 from crewledger.flows.store.records import Record
 from crewledger.receipts import Receipt, codec
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from crewledger.flows.engine.conduct import Conduct
+from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.store.records import Record
 
 
@@ -20,7 +20,7 @@ class Boundary:
     #: At "after-effect", what the effect returned or raised.
     outcome: Any = None
     #: Around the body of an effect, how that was declared.
-    conduct: Conduct | None = None
+    call_policy: CallPolicy | None = None
 
     @property
     def record(self) -> Record | None:

@@ -10,18 +10,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from crewledger.flows.engine.control import TAKEN, Halt, review
-from crewledger.flows.engine.journal import Match, Weight
-from crewledger.flows.engine.order.pauses import Ending, Reason
-from crewledger.flows.engine.order.turns import Turns
+from crewledger.flows.engine.journal.index import Match, Weight
+from crewledger.flows.engine.scopes.control import TAKEN, Halt, needs_review
+from crewledger.flows.engine.scopes.order.pauses import Ending, Reason
+from crewledger.flows.engine.scopes.order.turns import Turns
 from crewledger.flows.store.records import SKIPPED, Kind, Record
 from crewledger.receipts.procedure import Procedure
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.conduct import Conduct
-    from crewledger.flows.engine.rounds import Round
-    from crewledger.flows.engine.run import Run
-    from crewledger.flows.engine.steps import Steps
+    from crewledger.flows.engine.call_policy import CallPolicy
+    from crewledger.flows.engine.calls.steps import Steps
+    from crewledger.flows.engine.scopes.guardrail_retries import Round
+    from crewledger.flows.engine.scopes.run import Run
 
 POLL = 0.005
 
@@ -46,7 +46,7 @@ class Scope:
         #: The names of CrewAI hooks that code in this call has registered, which skipping it would leave out.
         self.hooks: list[str] = []
         #: The declaration that this call was opened for, and whether its function has been entered.
-        self.conduct: Conduct | None = None
+        self.call_policy: CallPolicy | None = None
         self.entered = False
         #: The tool, Flow or task that this is a call of.
         self.subject: Any = None
@@ -138,7 +138,7 @@ class Scope:
         name: str,
         *,
         guard: Weight = Weight.NONE,
-        match: Callable[[Record], Match] = lambda _: Match.SAME,
+        match: Callable[[Record], Match] | None = None,
         stem_in_format_1: Callable[[], str] | None = None,
     ) -> Procedure[tuple[str, Record | None]]:
         """Find a call's key, and its record if it has one: the first unreached one with its stem that it matches.
@@ -158,7 +158,7 @@ class Scope:
         if not (kind in ("review", "feedback") and (halt := self.run.control.halt) and halt.waiting_for):
             self.check()
         self.turns.pauses.activity.adopt(threading.current_thread())
-        if record := (yield from self._reach(kind, stem, match)):
+        if record := (yield from self._reach(kind, stem, match or (lambda _: Match.SAME))):
             yield from self._wait_for_turn(record)
             return record.key, record
         if any(scope.expired for scope in self.lineage()):
@@ -184,7 +184,7 @@ class Scope:
         self.check()
         if ending is Ending.GAVE_UP:
             message = f"{self.place()} has waited too long for work of an earlier attempt to be reached again"
-            self.abort(review("ReplayDrift", f"{message}; resume the job to try again, or fork from before it"))
+            self.abort(needs_review("ReplayDrift", f"{message}; resume the job to try again, or fork from before it"))
         return ending is Ending.MET
 
     def close(self) -> None:
@@ -194,7 +194,7 @@ class Scope:
                 f"{self.place()} ended without reaching {missed.kind} {missed.name!r}, which an earlier attempt "
                 "performed; resume the job to accept that"
             )
-            self.abort(review("ReplayDrift", message, waiver=self.key))
+            self.abort(needs_review("ReplayDrift", message, waiver=self.key))
         if self._unreached:
             with self.run.lock:
                 self.turns.forget([record for records in self._unreached.values() for record in records.values()])
@@ -249,7 +249,7 @@ class Scope:
             missed = self._missed()
             prompts = [r for each in self._unreached.values() for r in each.values() if r.kind == kind == "model"]
         if missed:
-            self.abort(review("ReplayDrift", _drift(kind, name, [*prompts, missed][0], self.place())))
+            self.abort(needs_review("ReplayDrift", _drift(kind, name, [*prompts, missed][0], self.place())))
 
     def _missed_here(self) -> Record | None:
         with self.run.lock:

@@ -75,7 +75,7 @@ class Parcel:
         return ModuleSpec(name, None, is_package=True) if is_package else None
 
 
-def patches_left_behind() -> list[str]:
+def mocks_left_behind() -> list[str]:
     """Names in the modules under test that now hold a mock, or a function made by a test."""
 
     def is_patch(value: object) -> bool:

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from crewledger.flows.engine.boundary import Boundary, Observer
-from crewledger.flows.engine.control import TAKEN, Control
-from crewledger.flows.engine.journal import Journal
-from crewledger.flows.engine.limits import Limits
+from crewledger.flows.engine.journal.index import Journal
+from crewledger.flows.engine.journal.recorder import Recorder
 from crewledger.flows.engine.memory.watch import Memory
-from crewledger.flows.engine.recorder import Recorder
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.boundary import Boundary, Observer
+from crewledger.flows.engine.scopes.control import TAKEN, Control
+from crewledger.flows.engine.scopes.limits import Limits
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model import gateway_json
 from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
 from crewledger.receipts import Ledger, StoreError

@@ -1,7 +1,7 @@
 """A stop is no error of the user's code, so it passes that code's `except Exception` blocks.
 
 CrewAI hangs on a BaseException in places, and takes HookAborted well. So a stop is a `Stopped` only while it travels
-through the user's code: `skip_handlers` makes it one, and `calls.inside` turns it back.
+through the user's code: `skip_handlers` makes it one, and `recorded.inside` turns it back.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from crewledger.flows.store.records import USER_CODE
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.scope import Scope
+    from crewledger.flows.engine.scopes.scope import Scope
 
 
 class Stopped(BaseException):

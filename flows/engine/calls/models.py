@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from crewledger.flows.engine import calls
-from crewledger.flows.engine.journal import Match, Weight
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.journal.index import Match, Weight
+from crewledger.flows.engine.matching.prompts import Fingerprint
 from crewledger.flows.engine.memory.watch import Code
-from crewledger.flows.engine.prompts import Fingerprint
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.receipts.procedure import Procedure
 
@@ -98,7 +98,7 @@ def model_call(
     parent: Scope,
     model: str,
     prompt: Prompt,
-    body: calls.Body,
+    body: recorded.Body,
     *,
     provider: str,
     agent: dict[str, str],
@@ -123,7 +123,7 @@ def model_call(
     if record and run.journal.replays(record):
         if key not in run.seen:
             on_replay(record)
-        return (yield from calls.skip(parent, record, code))
+        return (yield from recorded.skip(parent, record, code))
     if record:
         # It was counted when it was first tried, but its tokens are paid for again.
         run.limits.check_spending(parent, will_spend=True)
@@ -144,7 +144,7 @@ def model_call(
         return {"usage": usage, **extras, **({} if cost == 0 else {"cost": cost})}
 
     try:
-        return (yield from calls.perform(call, record, body, code, conclude))
+        return (yield from recorded.perform(call, record, body, code, conclude))
     finally:
         _freeze_if_abandoned(call)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from crewledger.flows.engine.contact.facts import contact_of
 from crewledger.flows.engine.memory import recording
-from crewledger.flows.engine.run import Run
+from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.store.records import SKIPPED, enclosing
 
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from crewledger.flows.engine.current_time import has_clock, is_current
-from crewledger.flows.engine.journal import Journal, Match
-from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.journal.index import Journal, Match
+from crewledger.flows.engine.matching.current_time import has_clock, is_current
+from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.store.records import Record
 
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"

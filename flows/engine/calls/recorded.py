@@ -1,4 +1,4 @@
-"""The two plain shapes of a recorded call: one that is skipped once finished, and one that is always entered."""
+"""A call that is run and recorded once, and skipped by replay from then on."""
 
 from __future__ import annotations
 
@@ -9,18 +9,16 @@ from concurrent import futures
 from functools import partial
 from typing import Any
 
-from crewledger.flows.engine import outcomes
+from crewledger.flows.engine.calls import outcomes
 from crewledger.flows.engine.contact.facts import contact_of
 from crewledger.flows.engine.contact.reach import look_ahead
-from crewledger.flows.engine.identity import Identity
-from crewledger.flows.engine.journal import Match, Weight
+from crewledger.flows.engine.journal.index import Weight
+from crewledger.flows.engine.matching.prompts import Fingerprint
 from crewledger.flows.engine.memory import recording, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
-from crewledger.flows.engine.prompts import Fingerprint, fingerprint
-from crewledger.flows.engine.scope import Scope
-from crewledger.flows.engine.unwinding import Stopped
+from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.scopes.unwinding import Stopped
 from crewledger.flows.store.records import Kind, Record
-from crewledger.receipts import codec
 from crewledger.receipts.procedure import Procedure
 
 Body = Callable[[], Any]
@@ -121,7 +119,7 @@ def perform(
     return result
 
 
-def recorded(
+def call(
     parent: Scope,
     kind: Kind,
     name: str,
@@ -137,7 +135,7 @@ def recorded(
     guard = Weight.NONE if kind == "memo" else Weight.EFFECT
     stem = slug(name) + (f".{asked.loose}" if asked else stem)
     code = code or (None if kind == "memo" else Code(body, {"function": body}))
-    key, record = yield from parent.locate(kind, stem, name, guard=guard, match=asked.match if asked else _any)
+    key, record = yield from parent.locate(kind, stem, name, guard=guard, match=asked.match if asked else None)
     if record and run.journal.replays(record):
         return (yield from skip(parent, record, code, partial(watched, body=body)))
     record = run.begin(key, kind, name, resumable=resumable, exact=asked and asked.exact)
@@ -146,96 +144,3 @@ def recorded(
     if kind != "memo":
         run.boundary(f"before-{kind}", record)
     return (yield from perform(scope, record, body, code))
-
-
-def open_container(
-    parent: Scope,
-    kind: Kind,
-    name: str,
-    stem: str,
-    asked: Fingerprint | None = None,
-    stem_in_format_1: Callable[[], str] | None = None,
-) -> Procedure[tuple[Scope, Record, bool]]:
-    """Find or begin the record of a crew, a task or the like. The flag says whether it is new."""
-    match = asked.match if asked else _any
-    key, found = yield from parent.locate(
-        kind, stem, name, guard=Weight.EFFECT, match=match, stem_in_format_1=stem_in_format_1
-    )
-    record = found or parent.run.begin(key, kind, name, exact=asked and asked.exact)
-    # A fork reopens the containers around the place that it goes on from.
-    reopened = not record.attempt and not record.finished
-    record.attempt = record.attempt or int(reopened)
-    return Scope(parent.run, parent, record), record, found is None or reopened
-
-
-def enter_container(
-    scope: Scope, record: Record, body: Body, on_end: Callable[[Any], dict[str, Any]] = lambda _: {}
-) -> Procedure[Any]:
-    """Run a container. `on_end` gets its result or its error, unless an earlier attempt saw it end well."""
-    run = scope.run
-    with run.lock:
-        scope.fails_again = record.status == "raised" and run.journal.replays(record)
-        run.journal.retries.discard(record.key)
-
-    def end(outcome: Any, error: dict[str, Any]) -> None:
-        if record.status != "returned" and not scope.aborted and not (error and scope.fails_again):
-            with run.lock:
-                record.body.pop("error", None)
-                record.ended = record.finished_at = None
-                run.finish(record, error | on_end(outcome))
-
-    try:
-        with scope.current():
-            result = yield body
-    except Stopped:
-        scope.check()
-        raise
-    except Exception as error:
-        end(error, {"error": {"type": type(error).__name__}})
-        scope.turns.forget([record])
-        raise
-    if scope.aborted:
-        scope.check()
-    if record.kind != "flow":
-        scope.close()
-    if scope.parent:
-        try:
-            yield from scope.turns.take_turn(scope, record)
-        finally:
-            scope.turns.end_container(record)
-    is_new = record.status != "returned"
-    end(result, {})
-    if is_new:
-        scope.turns.note_return(scope, record)
-    return result
-
-
-def open_kickoff(
-    parent: Scope, kind: Kind, name: str, subject: Any, inputs: Any, files: str = ""
-) -> Procedure[tuple[Scope, Record]]:
-    """Kickoffs may run side by side, so one is known by its inputs and the digest of its files."""
-    journal, tasks = parent.run.journal, subject.tasks if kind == "crew" else []
-    if kind != "flow":
-        members = [subject, *tasks, *(subject.agents if kind == "crew" else [])]
-        journal.generated.update(str(member.id) for member in members)
-    # The job's own kickoff has no rival.
-    if not parent.parent:
-        scope, record, _ = yield from open_container(parent, kind, name, slug(name))
-    else:
-        # Crews that are built from different texts often have no inputs, and all have the same name.
-        work = [[task._original_description or task.description, task.agent and task.agent.role] for task in tasks]
-        identity = Identity(journal, inputs)
-        asked = fingerprint([identity.text()], hint=codec.digest(work)[:12] if work else "")
-        stem = ".".join(filter(None, [slug(name), asked.loose, files]))
-
-        def in_format_1() -> str:
-            return f"{slug(name)}.{fingerprint([codec.canonical(codec.encode_as_format_1(inputs))]).loose}"
-
-        scope, record, _ = yield from open_container(parent, kind, name, stem, asked, in_format_1)
-        identity.note_if_unmatchable(parent.key, record)
-    scope.subject = subject
-    return scope, record
-
-
-def _any(_: Record) -> Match:
-    return Match.SAME

@@ -7,11 +7,11 @@ import uuid
 from functools import partial
 from typing import Any
 
-from crewledger.flows.engine import outcomes
-from crewledger.flows.engine.control import TAKEN
-from crewledger.flows.engine.journal import Weight
-from crewledger.flows.engine.prompts import fingerprint
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.calls import outcomes
+from crewledger.flows.engine.journal.index import Weight
+from crewledger.flows.engine.matching.prompts import fingerprint
+from crewledger.flows.engine.scopes.control import TAKEN
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.views import moment
 from crewledger.flows.model.waits import Wait

@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from crewledger.flows.engine import calls, outcomes
-from crewledger.flows.engine.control import review
-from crewledger.flows.engine.journal import Weight
+from crewledger.flows.engine.calls import outcomes, recorded
+from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.memory import format1, opening, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
-from crewledger.flows.engine.scope import POLL, Scope
+from crewledger.flows.engine.scopes.control import needs_review
+from crewledger.flows.engine.scopes.scope import POLL, Scope
 from crewledger.flows.store.records import Record
 from crewledger.receipts import UnstorableValue
 from crewledger.receipts.procedure import Procedure, drive_async
@@ -75,7 +75,7 @@ class Steps:
 
         async def step(*args: Any, **kwargs: Any) -> Any:
             self._open()
-            key, record = await drive_async(self._scope.locate("step", calls.slug(name), name, guard=Weight.EFFECT))
+            key, record = await drive_async(self._scope.locate("step", recorded.slug(name), name, guard=Weight.EFFECT))
             taken.extend(filter(None, [record]))
             code = Code(function, {"flow": self._flow}, {**dict(enumerate(args)), **kwargs})
             body = partial(method, *args, **kwargs)
@@ -138,7 +138,7 @@ class Steps:
         def again(watch: Watch) -> Procedure[Any]:
             return _execute(_Step(watch.scope, record, watch, may_fail=False), body)
 
-        return await drive_async(calls.skip(self._scope, record, code, again))
+        return await drive_async(recorded.skip(self._scope, record, code, again))
 
     def _begin(self, key: str, name: str, earlier: Record | None, code: Code, resumable: bool, may_fail: bool) -> _Step:
         run = self._run
@@ -203,7 +203,7 @@ class Steps:
             return
         run.boundary("before-save", step.record)
         with run.memory.lock:
-            writes = calls.writes_of(step.watch, step.result)
+            writes = recorded.writes_of(step.watch, step.result)
             with run.lock:
                 run.finish(step.record, step.outcome | {"writes": writes})
                 if "error" not in step.outcome and "cancelled" not in step.outcome:
@@ -242,7 +242,7 @@ class Steps:
         self._scope.turns.pauses.note_progress()
 
     def _drift(self, what: str) -> None:
-        self._scope.abort(review("ReplayDrift", f"{what}; undo the change and resume, or fork from before it"))
+        self._scope.abort(needs_review("ReplayDrift", f"{what}; undo the change and resume, or fork from before it"))
 
 
 def _execute(step: _Step, body: partial[Any]) -> Procedure[Any]:
@@ -264,4 +264,4 @@ def _execute(step: _Step, body: partial[Any]) -> Procedure[Any]:
         return await result if inspect.iscoroutine(result) else result
 
     watch.stop_at_gaps()
-    return (yield from calls.inside(step.scope, call))
+    return (yield from recorded.inside(step.scope, call))

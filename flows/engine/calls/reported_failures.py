@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.receipts import NotApplied
 
 #: The reasons for which CrewAI's `ToolFailure` says that the call was never begun.

@@ -11,17 +11,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from crewledger.flows.engine import calls, gate, outcomes, uncertainty
-from crewledger.flows.engine.conduct import Arguments, Conduct
+from crewledger.flows.engine.arguments import Arguments
+from crewledger.flows.engine.call_policy import CallPolicy
+from crewledger.flows.engine.calls import gate, outcomes, recorded
+from crewledger.flows.engine.calls.reported_failures import ReportedFailure, raise_if_failed
 from crewledger.flows.engine.contact.facts import UNDECLARED, contact_of, may_have_changed_world
-from crewledger.flows.engine.control import TAKEN, Halt, review
-from crewledger.flows.engine.identity import Identity
-from crewledger.flows.engine.journal import Weight
+from crewledger.flows.engine.journal.index import Weight
+from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.memory import skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
-from crewledger.flows.engine.reported_failures import ReportedFailure, raise_if_failed
-from crewledger.flows.engine.rounds import Performed
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.recovery import uncertainty
+from crewledger.flows.engine.scopes.control import TAKEN, Halt, needs_review
+from crewledger.flows.engine.scopes.guardrail_retries import Performed
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue
 from crewledger.receipts.errors import ApprovalRequired, Fenced
@@ -33,17 +35,17 @@ from crewledger.receipts.receipt import Origin
 @dataclass(frozen=True)
 class Call:
     name: str
-    conduct: Conduct
+    call_policy: CallPolicy
     arguments: Arguments
     identity: Identity
-    body: calls.Body
+    body: recorded.Body
     #: The tool object, if this is a tool's call and not a declared function's.
     tool: Any
     code: Code
 
     def locate(self, parent: Scope, kind: Kind, guard: Weight) -> Procedure[tuple[str, Record | None]]:
         def stem(payload_hash: str) -> str:
-            return f"{calls.slug(self.name)}.{hashlib.sha256((self.name + payload_hash).encode()).hexdigest()[:20]}"
+            return f"{recorded.slug(self.name)}.{hashlib.sha256((self.name + payload_hash).encode()).hexdigest()[:20]}"
 
         identity = self.identity
         return parent.locate(
@@ -60,13 +62,13 @@ class Call:
 
     def again(self, watch: Watch) -> Procedure[Any]:
         self._enter(watch.scope)
-        result = yield from calls.watched(watch, self.body)
+        result = yield from recorded.watched(watch, self.body)
         if watch.scope.kind == "effect":
             raise_if_failed(watch.scope, result)
         return result
 
     def _enter(self, scope: Scope) -> Scope:
-        scope.conduct = self.conduct.declared or self.conduct
+        scope.call_policy = self.call_policy.declared or self.call_policy
         scope.subject, scope.entered = self.tool, self.tool is None
         return scope
 
@@ -74,7 +76,7 @@ class Call:
 def tool_call(
     parent: Scope,
     name: str,
-    conduct: Conduct,
+    call_policy: CallPolicy,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -83,16 +85,16 @@ def tool_call(
     arguments = Arguments(function, args, kwargs)
     identity = Identity(parent.run.journal, arguments.named, tool if arguments.receiver is None else arguments.receiver)
     body = partial(function, *args, **kwargs)
-    call = Call(name, conduct, arguments, identity, body, tool, _code(function, conduct, arguments, tool))
+    call = Call(name, call_policy, arguments, identity, body, tool, _code(function, call_policy, arguments, tool))
     try:
-        return (yield from (_effect if conduct.kind == "effect" else _read)(parent, call))
+        return (yield from (_effect if call_policy.kind == "effect" else _read)(parent, call))
     except ReportedFailure as failure:
         return failure.result
 
 
-def _code(function: Callable[..., Any], conduct: Conduct, arguments: Arguments, tool: Any) -> Code:
+def _code(function: Callable[..., Any], call_policy: CallPolicy, arguments: Arguments, tool: Any) -> Code:
     roots = {"tool": tool, "self": arguments.receiver, "function": function}
-    given = arguments.named | ({"reconcile": conduct.reconcile} if conduct.reconcile else {})
+    given = arguments.named | ({"reconcile": call_policy.reconcile} if call_policy.reconcile else {})
     return Code(function, {name: root for name, root in roots.items() if root is not None}, given)
 
 
@@ -100,7 +102,7 @@ def _read(parent: Scope, call: Call) -> Procedure[Any]:
     run = parent.run
     key, earlier = yield from call.locate(parent, "read", Weight.NONE)
     if earlier and run.journal.replays(earlier):
-        return (yield from calls.skip(parent, earlier, call.code, call.again))
+        return (yield from recorded.skip(parent, earlier, call.code, call.again))
     record = run.begin(key, "read", call.name, arguments=call.identity.payload)
     _announce(parent, record, new=earlier is None)
     run.boundary("before-read", record)
@@ -110,12 +112,12 @@ def _read(parent: Scope, call: Call) -> Procedure[Any]:
         call.identity.note_changes()
         return _report(parent, record, outcome)
 
-    return (yield from calls.perform(scope, record, call.body, call.code, report))
+    return (yield from recorded.perform(scope, record, call.body, call.code, report))
 
 
 def _effect(parent: Scope, call: Call) -> Procedure[Any]:
     run = parent.run
-    business_key = call.conduct.operation_id
+    business_key = call.call_policy.operation_id
     if callable(business_key):
         business_key = call.arguments.pass_to(business_key)
         if not isinstance(business_key, str):
@@ -126,14 +128,14 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
     skipping.require_nothing_missing(
         parent, call.code, call.name, has_happened=bool(earlier and earlier.body.get("happened"))
     )
-    gated = bool(call.conduct.approval) and (yield from gate.is_gated(parent, call, earlier))
+    gated = bool(call.call_policy.approval) and (yield from gate.is_gated(parent, call, earlier))
     # The next attempt can only match this effect if it knows the calls around it.
     if run.recorder.holds_records:
         run.save(parent)
     with run.lock:
         operation_id = (earlier and earlier.ref) or business_key or _derived_id(parent, call, key)
         record = run.begin(key, "effect", call.name, ref=operation_id, arguments=call.identity.payload, gated=gated)
-        if call.conduct is UNDECLARED and not (earlier and earlier.format == 1 and earlier.body.get("happened")):
+        if call.call_policy is UNDECLARED and not (earlier and earlier.format == 1 and earlier.body.get("happened")):
             record.body["undeclared"] = True
         _count_in_rounds(parent, call, key, operation_id)
         # An agent's tool gets its arguments from a recorded answer.
@@ -172,8 +174,8 @@ class _Performance:
             self.operation_id,
             call.identity.payload,
             perform=self.body,
-            reconcile=partial(self.ask, call.conduct.reconcile) if call.conduct.reconcile else None,
-            idempotent=call.conduct.idempotent,
+            reconcile=partial(self.ask, call.call_policy.reconcile) if call.call_policy.reconcile else None,
+            idempotent=call.call_policy.idempotent,
             name=call.name,
             origin=Origin(run.job.id, self.record.key, run.job.fence, run.job.action_id, run.job.crew_id),
             gated=self.record.body["gated"],
@@ -211,7 +213,7 @@ class _Performance:
             elif receipt.unstorable:
                 run.unstored[self.operation_id] = self.result
         except UnstorableValue as refusal:
-            scope.abort(review("UnstorableValue", f"effect {call.name!r} cannot be replayed: {refusal}"))
+            scope.abort(needs_review("UnstorableValue", f"effect {call.name!r} cannot be replayed: {refusal}"))
         outcome = outcomes.returned(run, self.record, self.result)
         if not may_have_changed_world(run.journal, self.record):
             _count_in_rounds(scope, call, self.record.key, None)
@@ -227,11 +229,11 @@ class _Performance:
     def owns(self, receipt: Receipt) -> bool:
         """An operation id that is no business key was found by this call's identity, so its receipt is this call's."""
         call = self.call
-        repeats = not call.conduct.operation_id or self.run.raised_effects.get((call.name, call.identity))
+        repeats = not call.call_policy.operation_id or self.run.raised_effects.get((call.name, call.identity))
         return call.identity.owns(receipt, self.run.job.id, repeats=bool(repeats))
 
     def body(self) -> Procedure[Any]:
-        self.run.boundary("after-intent", self.record, conduct=self.call.conduct)
+        self.run.boundary("after-intent", self.record, call_policy=self.call.call_policy)
         try:
             # Parking lets calls in flight finish, and this one's approval is spent.
             if not (self.record.body["gated"] and (halt := self.run.control.halt) and halt.kind == "parked"):
@@ -245,15 +247,15 @@ class _Performance:
         with self.run.control.changed:
             self.run.performing.add(self.scope)
         try:
-            self.result = yield from calls.inside(self.scope, self.call.body)
+            self.result = yield from recorded.inside(self.scope, self.call.body)
             raise_if_failed(self.scope, self.result)
         except BaseException as error:
             self.error = error
-            self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=error)
+            self.run.boundary("after-effect", self.record, call_policy=self.call.call_policy, outcome=error)
             raise
         # Now, as other code may run before the receipt is written.
         self.writes()
-        self.run.boundary("after-effect", self.record, conduct=self.call.conduct, outcome=self.result)
+        self.run.boundary("after-effect", self.record, call_policy=self.call.call_policy, outcome=self.result)
         return self.result
 
     def changed_nothing(self, error: BaseException) -> bool:
@@ -277,7 +279,7 @@ class _Performance:
 
     def writes(self) -> Any:
         if self.watch and not self._writes:
-            self._writes.append(calls.writes_of(self.watch, self.result))
+            self._writes.append(recorded.writes_of(self.watch, self.result))
         return self._writes[0] if self._writes else None
 
     def recover(self, receipt: Receipt, writes: Any) -> Procedure[None]:
@@ -352,7 +354,7 @@ def _replay(parent: Scope, call: Call, record: Record) -> Procedure[Any]:
     _count_in_rounds(parent, call, record.key, operation_id)
     parent.run.raised_effects.pop((call.name, call.identity), None)
     try:
-        return (yield from calls.skip(parent, record, call.code, call.again))
+        return (yield from recorded.skip(parent, record, call.code, call.again))
     except (Exception, asyncio.CancelledError) as error:
         if operation_id and not parent.aborted:
             _hold_in_doubt(parent, call, operation_id, error)
@@ -383,7 +385,7 @@ def _derived_id(parent: Scope, call: Call, key: str) -> str:
             f"after a guardrail's rejection, {parent.place()} called {call.name!r} again with other arguments, "
             "though it has already taken effect; resume the job to let the second call through"
         )
-        parent.abort(review("RepeatedEffect", message, waiver=key))
+        parent.abort(needs_review("RepeatedEffect", message, waiver=key))
     return f"{run.job.id}:{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
 

@@ -12,11 +12,11 @@ from enum import Enum, IntEnum
 from math import inf
 from typing import TYPE_CHECKING
 
-from crewledger.flows.engine.order.activity import Activity, Look, State
+from crewledger.flows.engine.scopes.order.activity import Activity, Look, State
 from crewledger.receipts.procedure import Procedure
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.run import Run
+    from crewledger.flows.engine.scopes.run import Run
 
 #: Code that polls or sleeps forever looks as if it could still make a call. Waiting for it ends after this long
 #: without progress, plus twice the longest gap in the journal. That can stop a job, and cannot change its result.

@@ -11,10 +11,10 @@ from typing import Any, cast
 from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 
-from crewledger.flows.engine.control import review
 from crewledger.flows.engine.memory.skipping import missing_result
-from crewledger.flows.engine.run import Run
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.control import needs_review
+from crewledger.flows.engine.scopes.run import Run
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.records import USER_CODE, Record
 from crewledger.receipts import UnstorableValue, codec
 
@@ -75,7 +75,7 @@ def replay(scope: Scope, record: Record) -> Any:
 
 def stop_for_value(scope: Scope, record: Record, refusal: UnstorableValue) -> None:
     message = f"{record.kind} {record.name!r} cannot be replayed: {refusal}; fork from before it to run it again"
-    scope.abort(review("UnstorableValue", message))
+    scope.abort(needs_review("UnstorableValue", message))
 
 
 def _kept(run: Run, value: Any) -> Any:

@@ -16,9 +16,9 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from crewledger.flows.engine.contact import callers
-from crewledger.flows.engine.control import TAKEN
-from crewledger.flows.engine.run import live_runs, parents_runs
-from crewledger.flows.engine.scope import Scope, current_scope
+from crewledger.flows.engine.scopes.control import TAKEN
+from crewledger.flows.engine.scopes.run import live_runs, parents_runs
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.model.policy import DEFAULT_POLICY
 from crewledger.flows.store.records import USER_CODE
 from crewledger.receipts.errors import Fenced

@@ -7,8 +7,8 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
-from crewledger.flows.engine.control import Halt, review
-from crewledger.flows.engine.scope import Scope
+from crewledger.flows.engine.scopes.control import Halt, needs_review
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.principal import SYSTEM, is_local
 from crewledger.flows.model.views import JobError, approval_error, moment
 from crewledger.flows.model.waits import Wait
@@ -19,14 +19,14 @@ from crewledger.receipts.intents import Intent
 from crewledger.receipts.procedure import Procedure, blocking
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.effects import Call
+    from crewledger.flows.engine.calls.effects import Call
 
 log = logging.getLogger("crewledger")
 
 
 def is_gated(parent: Scope, call: Call, earlier: Record | None) -> Procedure[bool]:
     """Once gated, always gated. A test that raises counts as a yes."""
-    test = call.conduct.approval
+    test = call.call_policy.approval
     gated = bool(test)
     if callable(test) and not (earlier and earlier.body.get("gated")):
         try:
@@ -45,7 +45,7 @@ def is_gated(parent: Scope, call: Call, earlier: Record | None) -> Procedure[boo
                 f"{call.name!r} needs approval, but one of its arguments has no stored form, so nobody could be shown "
                 "what they approve; pass plain values, dataclasses or pydantic models"
             )
-            parent.abort(review("UnstorableValue", message))
+            parent.abort(needs_review("UnstorableValue", message))
     return gated
 
 
@@ -64,7 +64,7 @@ def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
             intent,
             # Whoever holds the state directory could make any token, so the rule cannot bind them.
             started_by=[name for name in run.job.started_by if not is_local(name)],
-            ttl=call.conduct.approval_ttl,
+            ttl=call.call_policy.approval_ttl,
         )
     )
     if approval.status == "approved":

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from crewledger.flows.engine.recorder import Recorder
+from crewledger.flows.engine.journal.recorder import Recorder
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.model.waits import Wait, keys_of

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from crewledger.flows.engine.boundary import Boundary
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.noting import note
-from crewledger.flows.engine.scope import current_scope
+from crewledger.flows.engine.scopes.boundary import Boundary
+from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.testing.points import Point, arguments, place
 from crewledger.receipts import NotApplied, codec
 
@@ -57,7 +57,7 @@ class Tally:
         if boundary.point in ("after-intent", "after-effect"):
             name, outcome = record.name + arguments(record), boundary.outcome
             what: Any = "entered" if boundary.point == "after-intent" else "left"
-            conduct = boundary.conduct
+            call_policy = boundary.call_policy
             self.add(
                 Fact(
                     "declined" if isinstance(outcome, NotApplied) else what,
@@ -65,8 +65,8 @@ class Tally:
                     where,
                     record.key,
                     record.ref or "",
-                    idempotent=bool(conduct and conduct.idempotent),
-                    reconciles=bool(conduct and conduct.reconcile),
+                    idempotent=bool(call_policy and call_policy.idempotent),
+                    reconciles=bool(call_policy and call_policy.reconcile),
                     result=None if isinstance(outcome, BaseException) else codec.encode(outcome, stand_in=codec.opaque),
                 )
             )

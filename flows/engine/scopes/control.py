@@ -13,7 +13,7 @@ from crewledger.flows.model.waits import Wait, distinct, phase_of
 from crewledger.receipts import Receipt
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.scope import Scope
+    from crewledger.flows.engine.scopes.scope import Scope
     from crewledger.flows.engine.waiter import Waiter
 
 
@@ -41,7 +41,9 @@ TAKEN = Halt("taken")
 GRACE_SECONDS = 5.0
 
 
-def review(error_type: str, message: str, *, waiver: str | None = None, receipts: tuple[Receipt, ...] = ()) -> Halt:
+def needs_review(
+    error_type: str, message: str, *, waiver: str | None = None, receipts: tuple[Receipt, ...] = ()
+) -> Halt:
     return Halt("failed", "needs_review", JobError(type=error_type, message=message), receipts, waiver)
 
 

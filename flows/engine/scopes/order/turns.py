@@ -13,14 +13,14 @@ from itertools import pairwise
 from math import inf
 from typing import TYPE_CHECKING
 
-from crewledger.flows.engine.control import review
-from crewledger.flows.engine.order.pauses import Ending, Pauses, Reason
+from crewledger.flows.engine.scopes.control import needs_review
+from crewledger.flows.engine.scopes.order.pauses import Ending, Pauses, Reason
 from crewledger.flows.store.records import SKIPPED, Kind, Record
 from crewledger.receipts.procedure import Procedure
 
 if TYPE_CHECKING:
-    from crewledger.flows.engine.run import Run
-    from crewledger.flows.engine.scope import Scope
+    from crewledger.flows.engine.scopes.run import Run
+    from crewledger.flows.engine.scopes.scope import Scope
 
 _CALLS = ("model", "effect", "read", "callback", "feedback")
 _CONTAINERS = ("crew", "flow", "agent", "task", "delegation")
@@ -209,7 +209,7 @@ class Turns:
                 f"{record.kind} {record.name!r} in {scope.place()} came after calls that it had preceded in an earlier "
                 "attempt; resume the job to try again, or fork from before it"
             )
-            scope.abort(review("ReplayDrift", message))
+            scope.abort(needs_review("ReplayDrift", message))
 
 
 def _takes_a_turn(record: Record) -> bool:

@@ -1,0 +1,1 @@
+"""Whether a call is the one that a record was made for."""
