@@ -1,4 +1,4 @@
-"""Which registry a command runs: the one that is named, the CrewAI project it stands in, or else the demo."""
+"""Which registry a command runs: the one that is named, the project in the working directory, or else the demo."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from crewledger.flows import demo
-from crewledger.flows.registry.project import find_project
+from crewledger.flows.model.errors import RegistryError
+from crewledger.flows.registry.project import find_project, search_project
 from crewledger.receipts.db.database import set_meta_once
 from crewledger.server.cli.options import Callback
 from crewledger.server.settings import BadSetting
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 DEMO_REGISTRY = "crewledger.flows.demo:registry"
 
 
-def choose_registry(named: str | None, *, demo: bool) -> str | None:
-    return DEMO_REGISTRY if demo else named or find_project()
+def registry_to_serve(named: str | None, *, demo: bool) -> str:
+    return DEMO_REGISTRY if demo else named or _searched("is required")
 
 
 def registry_options(command: Callback) -> Callback:
@@ -32,13 +33,13 @@ def registry_options(command: Callback) -> Callback:
     @click.option("--demo", "use_demo", is_flag=True, help="Use the bundled demo, which needs no model key.")
     @functools.wraps(command)
     def with_registry(*, registry: str | None, use_demo: bool, **others: Any) -> Any:
-        return command(registry=choose_registry(registry, demo=use_demo), **others)
+        return command(registry=DEMO_REGISTRY if use_demo else registry or find_project(), **others)
 
     return with_registry
 
 
 def unused_registry_options(command: Callback) -> Callback:
-    """Lets one set of flags serve a whole session of commands."""
+    """Accepts and ignores --registry and --demo, so that a script can give every command the same flags."""
     command = click.option("--registry", hidden=True, expose_value=False)(command)
     return click.option("--demo", is_flag=True, hidden=True, expose_value=False)(command)
 
@@ -46,7 +47,7 @@ def unused_registry_options(command: Callback) -> Callback:
 def for_new_job(registry: str | None, crew_id: str | None) -> str:
     if registry or crew_id in (None, *demo.registry):
         return registry or DEMO_REGISTRY
-    raise _required(crew_id)
+    return _searched(f"is required to run {crew_id!r}")
 
 
 def for_job(registry: str | None, jobs: Jobs, job: JobState) -> str:
@@ -57,11 +58,11 @@ def for_job(registry: str | None, jobs: Jobs, job: JobState) -> str:
         roots = {record.name for record in jobs.records(job) if not record.scope and record.kind != "note"}
         if roots == {demo.NAMES[job.crew_id]} or _demo_mark(job.id) in jobs.database.meta():
             return DEMO_REGISTRY
-    raise _required(job.crew_id)
+    return _searched(f"is required to run {job.crew_id!r}")
 
 
 def mark_as_demo(jobs: Jobs, state_id: str) -> None:
-    """A job that is killed before its first record is synced has nothing else to show whose it is."""
+    """Without the mark, a job that is killed before its first record is synced could not be told from a user's."""
     set_meta_once(jobs.database, _demo_mark(state_id), "yes")
 
 
@@ -77,5 +78,8 @@ def default_crew(reference: str, crew_ids: list[str]) -> str:
     return crew_ids[0]
 
 
-def _required(crew_id: str | None) -> BadSetting:
-    return BadSetting("REGISTRY", f"is required to run {crew_id!r}: name your crews as module:attribute")
+def _searched(problem: str) -> str:
+    try:
+        return search_project()
+    except RegistryError as refusal:
+        raise BadSetting("REGISTRY", f"{problem}, as module:attribute: {refusal}") from None

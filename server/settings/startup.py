@@ -37,8 +37,6 @@ def prepare(given: GivenSettings, *, fallback_dir: Path | None, scratch: Callabl
 
 
 def _refuse_conflicts(given: GivenSettings) -> None:
-    if not given.registry:
-        raise BadSetting("REGISTRY", "is required: name your crews as module:attribute, or start in a CrewAI project")
     for name in ("allow_unauthenticated", "allow_ephemeral"):
         if getattr(given, name) and not is_loopback(given.host):
             raise BadSetting(name.upper(), f"needs a loopback {PREFIX}HOST, not {given.host!r}")

@@ -21,9 +21,9 @@ from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import require_cluster_extra
 from crewledger.server.cli.display import Exit, print_json, print_table, reserve_stdout
 from crewledger.server.cli.options import Store, json_option, remote_client
-from crewledger.server.cli.registries import DEMO_REGISTRY, choose_registry
+from crewledger.server.cli.registries import DEMO_REGISTRY, registry_to_serve
 from crewledger.server.http.tls import tls_context
-from crewledger.server.settings import DEFAULT_STATE_DIR, PREFIX, GivenSettings
+from crewledger.server.settings import DEFAULT_STATE_DIR, PREFIX, BadSetting, GivenSettings
 from crewledger.server.settings.flags import server_options
 from crewledger.server.settings.startup import is_loopback, prepare, state_directory
 
@@ -50,7 +50,8 @@ def doctor(
     """Check settings, permissions, databases, CrewAI, the registry and egress. Takes the settings of `serve`."""
     if as_json:
         reserve_stdout()
-    given = given.model_copy(update={"registry": choose_registry(given.registry, demo=demo)})
+    if demo:
+        given = given.model_copy(update={"registry": DEMO_REGISTRY})
     directory = state_directory(given.state_dir, given.state_file) or DEFAULT_STATE_DIR
     setup = _Setup(given, Store(directory.absolute(), given.database_url))
     checks = {"server": partial(_server, url, token, token_file)} if url else _CHECKS
@@ -82,7 +83,7 @@ def _settings(setup: _Setup) -> Verdict:
     given = setup.given
     # `prepare` makes the folders and the token that are missing. A check must change nothing, so they go elsewhere.
     with tempfile.TemporaryDirectory(prefix="crewledger-") as name:
-        stand_ins = {"state_dir": Path(name), "state_file": None, "registry": given.registry or DEMO_REGISTRY}
+        stand_ins = {"state_dir": Path(name), "state_file": None}
         if given.training_dir and not given.training_dir.exists():
             stand_ins["training_dir"] = Path(name, "training")
         settings = prepare(given.model_copy(update=stand_ins), fallback_dir=Path(name), scratch=Path)
@@ -139,8 +140,10 @@ def _seams(_: _Setup) -> Verdict:
 
 
 def _registry(setup: _Setup) -> Verdict:
-    if not (reference := setup.given.registry):
-        return "warning", f"none is named, and a server needs one; set {PREFIX}REGISTRY"
+    try:
+        reference = registry_to_serve(setup.given.registry, demo=False)
+    except BadSetting as refusal:
+        return "warning", f"none is named, and a server needs one. {refusal}"
     return "ok", f"{reference} has {', '.join(Registry.load(reference).entries)}"
 
 

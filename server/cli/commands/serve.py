@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from crewledger.server.cli.registries import DEMO_REGISTRY, choose_registry
+from crewledger.server.cli.registries import DEMO_REGISTRY, registry_to_serve
 from crewledger.server.dispatch.workers.fork_server import start_fork_server
 from crewledger.server.settings import DEFAULT_STATE_DIR, BadSetting, GivenSettings
 from crewledger.server.settings.flags import server_options
@@ -56,7 +56,7 @@ def worker(demo: bool, given: GivenSettings) -> None:
 def _serve(given: GivenSettings, fallback_dir: Path | None, *, demo: bool = False, http: bool = True) -> None:
     with ExitStack() as cleanup:
         settings = prepare(
-            given.model_copy(update={"registry": choose_registry(given.registry, demo=demo)}),
+            given.model_copy(update={"registry": registry_to_serve(given.registry, demo=demo)}),
             fallback_dir=fallback_dir,
             scratch=lambda: Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="crewledger-"))),
         )

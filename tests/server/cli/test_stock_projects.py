@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.providers import ANSWER, Providers
 from support.sidecar import Sidecar
 from support.world import script
 
@@ -45,14 +46,41 @@ def test_the_flow_that_crewai_creates_goes_on_by_itself_after_a_kill_during_its_
         server.kill()
 
 
-def serve_new_project(world, tmp_path, template):
+@pytest.mark.parametrize("template", ["agent", "agent --format python"])
+def test_a_standalone_agent_is_served(world, tmp_path, template):
+    with Providers() as providers:
+        server = serve_new_project(world, tmp_path, template, OPENAI_BASE_URL=providers.url())
+        try:
+            response = server.run("first", {"messages": "<<answer>>"}, "field_notes")
+            assert response.json().get("raw") == ANSWER, server.http.get("/jobs/first/timeline").text
+            server.run("second", {"topic": "otters"}, "field_notes")
+            assert 'the input "messages"' in server.settled("second")["error"]["message"]
+        finally:
+            server.kill()
+            providers.shutdown()
+
+
+def test_a_script_in_a_plain_folder_is_served_and_not_run(world, tmp_path, tag):
+    text = "from crewai import Crew\nfrom support.stock_crews import crew_of\nparts = crew_of('{a}')\n"
+    text += f"crew = Crew(agents=parts.agents, tasks=parts.tasks)\ncrew.kickoff({{'a': {script(tag)!r}}})\n"
+    (tmp_path / "crew.py").write_text(text)
+    server = Sidecar(tmp_path, world.url, f"{BIN / 'crewledger'} serve", REGISTRY=None).start()
+    try:
+        assert [server.run(tag, {"a": script(tag)}, tmp_path.name).json()["raw"]] == world.answers[tag]
+    finally:
+        server.kill()
+
+
+def serve_new_project(world, tmp_path, template, **variables):
     kind, *flags = template.split()
     # CREWAI_DMN takes the default of every question that the command would ask.
     environment = os.environ | {"CREWAI_DMN": "1", "HOME": str(tmp_path)}
     command = [BIN / "crewai", "create", kind, "field_notes", *flags]
     subprocess.run(command, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, check=True)
 
-    return Sidecar(tmp_path / "field_notes", world.url, f"{BIN / 'crewledger'} serve", REGISTRY=None).start()
+    server = Sidecar(tmp_path / "field_notes", world.url, f"{BIN / 'crewledger'} serve", REGISTRY=None)
+    server.env |= variables
+    return server.start()
 
 
 def test_a_declared_crews_default_inputs_apply(world, tmp_path, tag):

@@ -1,40 +1,30 @@
-"""The registry of a stock CrewAI project, which has none of its own: what `crewai create` made in this folder."""
+"""The kinds of project that `crewai create` makes, and that say so in `[tool.crewai]`."""
 
 from __future__ import annotations
 
 import importlib
 import inspect
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import tomli
-
 from crewledger.flows.declarations import resumable
-from crewledger.flows.model.errors import RegistryError
+from crewledger.flows.model.errors import InvalidRequest, RegistryError
 
-REFERENCE = f"{__name__}:registry"
-
-
-def find_project() -> str | None:
-    """The registry to use when none is named, if the working directory is a CrewAI project."""
-    return REFERENCE if _pyproject().get("tool", {}).get("crewai", {}).get("type") in ("crew", "flow") else None
+KINDS = ("crew", "flow", "agent")
 
 
-def registry() -> dict[str, Any]:
-    """The project's crew or Flow under the project's name. Where it has several, each goes by its class name."""
+def load_template(kind: str, name: str, root: Path, pyproject: dict[str, Any]) -> dict[str, Any]:
     from crewai import Flow
     from crewai_core.project import configured_project_definition, normalize_package_name
-    from dotenv import load_dotenv
 
-    root, pyproject = Path.cwd(), _pyproject()
-    kind, name = pyproject["tool"]["crewai"]["type"], pyproject.get("project", {}).get("name") or root.name
-    load_dotenv(root / ".env", encoding="utf-8-sig")
-    sys.path[:0] = [str(folder) for folder in (root / "src", root) if str(folder) not in sys.path]
+    if kind == "agent":
+        # A fault in the project shows at start-up, and not in the first job.
+        _agent_flow(root)
+        return {name: partial(_agent_flow, root)}
     if definition := configured_project_definition(kind, pyproject_data=pyproject, project_root=root):
-        return {name: partial(Flow.from_declaration, path=definition) if kind == "flow" else _declared_crew(definition)}
+        return {name: partial(Flow.from_declaration, path=definition) if kind == "flow" else _crew_factory(definition)}
     module = importlib.import_module(f"{normalize_package_name(name)}.{'main' if kind == 'flow' else 'crew'}")
     classes = [
         found
@@ -47,7 +37,7 @@ def registry() -> dict[str, Any]:
     return {name: classes[0]} if len(classes) == 1 else {found.__name__: found for found in classes}
 
 
-def _declared_crew(definition: Path) -> Callable[[], Any]:
+def _crew_factory(definition: Path) -> Callable[[], Any]:
     from crewai.project.crew_loader import load_crew
 
     def build() -> Any:
@@ -64,10 +54,18 @@ def _declared_crew(definition: Path) -> Callable[[], Any]:
     return build
 
 
-def _pyproject() -> dict[str, Any]:
-    try:
-        return tomli.loads(Path("pyproject.toml").read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise RegistryError(f"no registry is named, and pyproject.toml cannot be read to find one: {error}") from None
+def _agent_flow(root: Path) -> Any:
+    """A job runs a crew or a Flow, so a standalone agent becomes a Flow of one step."""
+    from crewai.flow.flow import Flow, start
+    from crewai.project import load_agent_project
+
+    agent = load_agent_project(root)
+
+    class AgentFlow(Flow):  # type: ignore[type-arg]
+        @start()
+        def answer(self) -> Any:
+            if not (messages := self.state.get("messages")) or not isinstance(messages, str | list):
+                raise InvalidRequest('an agent needs the input "messages": a text, or a list of messages')
+            return agent.kickoff(messages)
+
+    return AgentFlow()
