@@ -19,7 +19,7 @@ from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.engine.scopes.unwinding import skip_handlers
 from crewledger.flows.model.errors import NoRunInScope
 from crewledger.flows.model.policy import DEFAULT_APPROVAL_TTL, LONGEST_APPROVAL_TTL
-from crewledger.receipts.procedure import Procedure, drive, drive_async
+from crewledger.receipts.support.procedure import Procedure, drive, drive_async
 
 Target = TypeVar("Target")
 

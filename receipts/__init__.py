@@ -1,20 +1,17 @@
 """The effect ledger: a receipt for every side effect, so that none happens twice."""
 
-from crewledger.receipts.errors import (
-    AlreadySettled,
+from crewledger.receipts.ledger import Ledger
+from crewledger.receipts.receipt import AlreadySettled, OutcomeUncertain, PayloadConflict, Receipt
+from crewledger.receipts.support.errors import (
     ApprovalConflict,
     IncompatibleStore,
     NotApplied,
-    OutcomeUncertain,
-    PayloadConflict,
     SelfApproval,
     StoreError,
     UnknownApproval,
     UnknownReceipt,
     UnstorableValue,
 )
-from crewledger.receipts.ledger import Ledger
-from crewledger.receipts.receipt import Receipt
 
 __all__ = [
     "AlreadySettled",

@@ -11,15 +11,12 @@ import math
 import secrets
 import time
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from crewledger.receipts import audit, codec
 from crewledger.receipts.db.database import Database, Row, Transaction, ordered_id, storable, where
-from crewledger.receipts.errors import ApprovalConflict, ApprovalRequired, SelfApproval, UnknownApproval
-from crewledger.receipts.receipt import Receipt
-
-if TYPE_CHECKING:
-    from crewledger.receipts.intents import Intent
+from crewledger.receipts.receipt import Intent, Receipt
+from crewledger.receipts.support.errors import ApprovalConflict, ApprovalRequired, SelfApproval, UnknownApproval
 
 #: "withdrawn": the job ended before the approval was decided or spent.
 ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
@@ -41,7 +38,7 @@ class Approval:
     name: str
     payload_hash: str
     payload_json: str
-    #: Those who may not approve it.
+    #: The principals who started the job, and so may not approve it.
     started_by: list[str]
     created_at: float
     expires_at: float
@@ -57,7 +54,7 @@ class Approvals:
         self.database = database
 
     def request(self, intent: Intent, *, started_by: list[str], ttl: float) -> Approval:
-        """The unspent approval of this very call, whatever has become of it, or else a new one."""
+        """This call's unspent approval, even a rejected or expired one. If it has none, ask for one."""
         origin, operation_id, name, payload = intent.origin, intent.operation_id, intent.name, intent.payload
         if origin is None:
             raise ValueError("an approval is bound to a job, and this intent has no origin")
@@ -173,7 +170,7 @@ class Approvals:
 def spend(transaction: Transaction, state_id: str | None, receipt: Receipt, name: str) -> None:
     """Use up the approval of the intent that this transaction records, or raise and so undo that intent."""
     bound = (state_id, receipt.operation_id, storable(name), receipt.payload_hash)
-    # Finding out about an interrupted try, and finishing it, is part of the effect that was approved.
+    # Reconciling or finishing an interrupted try needs no second approval.
     spent = f"SELECT 1 FROM approvals WHERE {_BOUND} AND approval_id = ?"
     if receipt.status == "uncertain" and transaction.execute(spent, (*bound, receipt.approval_id)).fetchone():
         return

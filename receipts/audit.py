@@ -1,4 +1,4 @@
-"""Who did what, and when. Each database has the table, so that an entry is written with the change that it tells of.
+"""Who did what, and when. Each database has the table, so that an entry is written with the change that it describes.
 
 Entries hold names and ids and never content, so nothing needs to change or delete one, and the database refuses to.
 """

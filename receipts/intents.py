@@ -1,10 +1,9 @@
-"""An intent: how it claims its receipt, and the verdict on what was then performed."""
+"""The steps of one effect: claim its receipt, perform it, and work out the status that the receipt gets."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,39 +14,9 @@ from crewledger.receipts.db.database import (
     ordered_id,
     storable,
 )
-from crewledger.receipts.errors import (
-    Fenced,
-    NotApplied,
-    OutcomeUncertain,
-    UnstorableValue,
-)
-from crewledger.receipts.procedure import Procedure
-from crewledger.receipts.receipt import Origin, Receipt, Status
-
-
-@dataclass(frozen=True)
-class Intent:
-    """One effect that a caller wants to have happened."""
-
-    operation_id: str
-    payload: codec.Tree
-    perform: Callable[[], Procedure[Any]]
-    reconcile: Callable[[], Procedure[Any]] | None = None
-    idempotent: bool = False
-    name: str = ""
-    origin: Origin | None = None
-    #: Whether recording the intent must spend an approval of the origin's job.
-    gated: bool = False
-    #: Gives what `perform` changed in its job's memory, which must not be lost while the result is kept.
-    writes: Callable[[], codec.Tree] = lambda: None
-    #: Asked once `perform` has raised: whether it is known to have changed nothing.
-    changed_nothing: Callable[[BaseException], bool] = lambda _: False
-    #: Whether a receipt under this operation id is for this very call. By default the payloads' hashes decide.
-    owns: Callable[[Receipt], bool] | None = None
-    #: Takes secrets out of an error's text before it is stored.
-    scrub: Callable[[str], str] = str
-    #: Called between looks at another owner's receipt; it ends the wait by raising.
-    while_waiting: Callable[[], None] = lambda: None
+from crewledger.receipts.receipt import Intent, OutcomeUncertain, Receipt, Status
+from crewledger.receipts.support.errors import Fenced, NotApplied, UnstorableValue
+from crewledger.receipts.support.procedure import Procedure
 
 
 def record_intent(

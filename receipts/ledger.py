@@ -34,16 +34,10 @@ from crewledger.receipts.db.database import (
 )
 from crewledger.receipts.db.migrator import load_schema
 from crewledger.receipts.db.sqlite import SQLiteDatabase
-from crewledger.receipts.errors import (
-    AlreadySettled,
-    IncompatibleStore,
-    OutcomeUncertain,
-    PayloadConflict,
-    UnknownReceipt,
-)
-from crewledger.receipts.intents import Intent, applied_receipt, perform_claimed, record_intent, release_dead_owner
-from crewledger.receipts.procedure import Procedure, blocking, drive, drive_async
-from crewledger.receipts.receipt import Receipt, Status
+from crewledger.receipts.intents import applied_receipt, perform_claimed, record_intent, release_dead_owner
+from crewledger.receipts.receipt import AlreadySettled, Intent, OutcomeUncertain, PayloadConflict, Receipt, Status
+from crewledger.receipts.support.errors import IncompatibleStore, UnknownReceipt
+from crewledger.receipts.support.procedure import Procedure, blocking, drive, drive_async
 
 SCHEMA = load_schema("effect receipts", "crewledger.receipts.migrations")
 MAX_OPERATION_ID = 512
@@ -153,7 +147,7 @@ class Ledger:
     ) -> list[Receipt]:
         """Receipts, newest first; `before` is the last receipt id of the previous page."""
         found: list[Receipt] = []
-        # Only a look at its owner tells a pending receipt from an uncertain one.
+        # A receipt that is stored as pending is uncertain if its owner is gone, so the query alone cannot tell.
         stored = _STORED_AS[status]
         while len(found) < limit:
             clause, values = where({"receipt_id < ?": before or _AFTER_ALL_RECEIPTS, "crew_id IN ?": crews})

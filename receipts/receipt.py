@@ -1,14 +1,16 @@
-"""The record of one side effect."""
+"""A side effect as a caller asks for it (`Intent`), its record (`Receipt`), and the errors about such a record."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 from crewledger.receipts import codec
-from crewledger.receipts.errors import UnstorableValue
+from crewledger.receipts.support.errors import UnstorableValue
+from crewledger.receipts.support.procedure import Procedure
 
 Status = Literal["pending", "applied", "not_applied", "uncertain"]
 
@@ -37,7 +39,7 @@ class Receipt:
     unstorable: str | None
     #: What the effect raised.
     error: str | None
-    #: Whether `reconcile` or an idempotency key can settle a doubt without a person.
+    #: Whether `reconcile` or an idempotency key can settle an uncertain outcome without a person.
     recoverable: bool
     owner: str | None
     state_id: str | None
@@ -68,3 +70,64 @@ class Receipt:
                 f"operation {self.operation_id!r} was applied and will not be performed again, but {self.unstorable}; "
                 f"resolve receipt {self.receipt_id} to give it a result"
             )
+
+
+@dataclass(frozen=True)
+class Intent:
+    """One effect that a caller wants to have happened."""
+
+    operation_id: str
+    payload: codec.Tree
+    perform: Callable[[], Procedure[Any]]
+    reconcile: Callable[[], Procedure[Any]] | None = None
+    idempotent: bool = False
+    name: str = ""
+    origin: Origin | None = None
+    #: Whether recording the intent must spend an approval of the origin's job.
+    gated: bool = False
+    #: Gives what `perform` changed in its job's memory, which must not be lost while the result is kept.
+    writes: Callable[[], codec.Tree] = lambda: None
+    #: Asked once `perform` has raised: whether it is known to have changed nothing.
+    changed_nothing: Callable[[BaseException], bool] = lambda _: False
+    #: Whether a receipt under this operation id is for this very call. By default the payloads' hashes decide.
+    owns: Callable[[Receipt], bool] | None = None
+    #: Takes secrets out of an error's text before it is stored.
+    scrub: Callable[[str], str] = str
+    #: Called between looks at another owner's receipt; it ends the wait by raising.
+    while_waiting: Callable[[], None] = lambda: None
+
+
+class ReceiptError(Exception):
+    """An error about one receipt. `explanation` is a template over its fields."""
+
+    explanation: str
+
+    def __init__(self, receipt: Receipt) -> None:
+        super().__init__(receipt)
+        self.receipt = receipt
+        self.receipt_id = receipt.receipt_id
+        self.operation_id = receipt.operation_id
+
+    def __str__(self) -> str:
+        return self.explanation.format_map(vars(self.receipt))
+
+
+class PayloadConflict(ReceiptError):
+    """The operation id is bound to another payload. Nothing was performed."""
+
+    explanation = "operation {operation_id!r} is bound to another payload; a different effect needs a new operation id"
+
+
+class OutcomeUncertain(ReceiptError):
+    """The effect may or may not have happened, so it was not performed again."""
+
+    explanation = (
+        "operation {operation_id!r} may or may not have happened and was not performed again; "
+        "check the outside system, then resolve receipt {receipt_id}"
+    )
+
+
+class AlreadySettled(ReceiptError):
+    """Only an uncertain receipt can be resolved."""
+
+    explanation = "receipt {receipt_id} is {status}; only an uncertain receipt can be resolved"

@@ -9,11 +9,11 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from crewledger.receipts.errors import StoreUnavailable
+from crewledger.receipts.support.errors import StoreUnavailable
 
 T = TypeVar("T")
 
-# A change that another process makes is found by looking again.
+# No notification comes for a change that another process makes, so a request reads the store this often anyway.
 _LOOK_AGAIN_SECONDS = 1.0
 _OUTAGE_SECONDS = 60.0
 
@@ -79,7 +79,7 @@ class Changes:
                 watcher.woken.set()
 
     def fail(self, trouble: Exception, *, spare: Container[str]) -> None:
-        """End the wait of those whose jobs cannot move."""
+        """Raise `trouble` in every waiting request, except those of the jobs in `spare`."""
         for action_id, watchers in self._watchers.items():
             if action_id not in spare:
                 for watcher in watchers:

@@ -19,7 +19,7 @@ from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.maintenance.legacy_import import import_journal
 from crewledger.receipts.db.files import open_private
 from crewledger.server.changes import Changes
-from crewledger.server.dispatch.local_queue import LocalDispatcher
+from crewledger.server.dispatch.dispatcher import Dispatcher
 from crewledger.server.dispatch.pruner import pruning
 from crewledger.server.dispatch.supervisor import Supervisor
 from crewledger.server.dispatch.workers.worker import open_jobs
@@ -33,7 +33,7 @@ from crewledger.server.settings.bearer_token import MAX_TOKEN_BYTES
 
 log = logging.getLogger("crewledger")
 
-# Each admission holds one while it waits for a sync. With more of them, more share that sync, and reads get past.
+# Each admission blocks a thread until its write is synced. More threads let more share one sync.
 _STORE_THREADS = 32
 
 
@@ -76,9 +76,9 @@ async def _serve(settings: Settings, jobs: Jobs, on_ready: Callable[[str], None]
 
 async def _join(
     stack: AsyncExitStack, settings: Settings, jobs: Jobs, supervisor: Supervisor, changes: Changes
-) -> tuple[LocalDispatcher, Callable[[], Awaitable[str | None]] | None]:
+) -> tuple[Dispatcher, Callable[[], Awaitable[str | None]] | None]:
     if not settings.database_url:
-        return LocalDispatcher(settings, jobs, supervisor, changes), None
+        return Dispatcher(settings, jobs, supervisor, changes), None
     from crewledger.server.dispatch.cluster.node import Node
 
     node = Node(settings, jobs, supervisor, changes)

@@ -29,7 +29,7 @@ from crewledger.flows.model.views import JobError
 from crewledger.flows.model.waits import Wait
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import Receipt, StoreError
-from crewledger.receipts.errors import Fenced
+from crewledger.receipts.support.errors import Fenced
 
 log = logging.getLogger("crewledger")
 

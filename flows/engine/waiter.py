@@ -30,8 +30,8 @@ from crewledger.flows.store.state_json import DamagedState
 from crewledger.flows.store.stores import Stores
 from crewledger.flows.store.waits import read_settled
 from crewledger.receipts import StoreError
-from crewledger.receipts.errors import Fenced
-from crewledger.receipts.procedure import Procedure, blocking
+from crewledger.receipts.support.errors import Fenced
+from crewledger.receipts.support.procedure import Procedure, blocking
 
 if TYPE_CHECKING:
     from crewledger.flows.engine.scopes.run import Run

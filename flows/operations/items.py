@@ -7,7 +7,7 @@ from typing import Any
 
 from crewledger.flows.engine.calls import containers, outcomes
 from crewledger.flows.engine.scopes.scope import Scope
-from crewledger.receipts.procedure import drive
+from crewledger.receipts.support.procedure import drive
 
 
 class Item:

@@ -20,7 +20,7 @@ from crewledger.flows.engine.scopes.slots import Slots
 from crewledger.flows.model.errors import InvalidRequest
 from crewledger.flows.registry.entries import Entry, Registry
 from crewledger.flows.store.stores import Stores
-from crewledger.receipts.procedure import drive
+from crewledger.receipts.support.procedure import drive
 
 _BUDGETS = ("max_tool_calls", "max_tokens", "max_cost")
 

@@ -14,7 +14,7 @@ from wrapt import register_post_import_hook
 from crewledger.flows.engine.contact.threads import scope_in_force
 from crewledger.flows.engine.scopes.unwinding import skip_handlers
 from crewledger.receipts.codec import subclasses
-from crewledger.receipts.procedure import Procedure, drive, drive_async
+from crewledger.receipts.support.procedure import Procedure, drive, drive_async
 
 #: Takes the scope, the original function and the call's arguments.
 Seam = Callable[..., Procedure[Any]]

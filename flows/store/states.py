@@ -19,7 +19,7 @@ from crewledger.flows.store.events import append_events
 from crewledger.flows.store.state_json import brief_json, checked_json, parse, parse_for_listing
 from crewledger.receipts import audit
 from crewledger.receipts.db.database import Database, Transaction, storable, where
-from crewledger.receipts.errors import Fenced
+from crewledger.receipts.support.errors import Fenced
 
 #: Changes a job in place and returns the events that say so, or None to leave it as it is.
 Transition = Callable[[JobState, Transaction], Sequence[Event] | None]

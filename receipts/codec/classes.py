@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from crewledger.receipts.codec.forms import Inexact
 from crewledger.receipts.codec.own_classes import PACKAGE, find_own, is_own
-from crewledger.receipts.errors import UnstorableValue
+from crewledger.receipts.support.errors import UnstorableValue
 
 _HEAP_TYPE = 1 << 9
 

@@ -17,7 +17,7 @@ from pydantic import AnyUrl, BaseModel
 from crewledger.receipts.codec import registered
 from crewledger.receipts.codec.classes import find_class, find_importable, set_member
 from crewledger.receipts.codec.forms import COLLECTIONS, FORM, MAPPINGS, TEXTUAL, Tree
-from crewledger.receipts.errors import UnstorableValue
+from crewledger.receipts.support.errors import UnstorableValue
 
 _PARSERS: dict[str, Callable[[str], Any]] = {form: parse for form, _, parse in TEXTUAL.values()}
 _PARSERS |= {"float": float, "int": lambda digits: int(digits, 16)}

@@ -19,7 +19,7 @@ from crewledger.receipts.codec import registered, standard_values
 from crewledger.receipts.codec.classes import class_name, importable_name, members, undeclared
 from crewledger.receipts.codec.forms import COLLECTIONS, FORM, MAPPINGS, MAX_DEPTH, NEVER_STORED, TEXTUAL, Inexact, Tree
 from crewledger.receipts.codec.text import canonical
-from crewledger.receipts.errors import UnstorableValue
+from crewledger.receipts.support.errors import UnstorableValue
 
 
 class _Refusal(Exception):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from crewledger.receipts.codec.classes import class_name, find_importable
 from crewledger.receipts.codec.forms import COLLECTIONS, MAPPINGS, NEVER_STORED, TEXTUAL, Inexact
-from crewledger.receipts.errors import UnstorableValue
+from crewledger.receipts.support.errors import UnstorableValue
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from crewledger.receipts.db.owners import Liveness
-from crewledger.receipts.errors import StoreError
+from crewledger.receipts.support.errors import StoreError
 
 T = TypeVar("T")
 #: Indexed by column name; `dict(row)` works.

@@ -17,7 +17,7 @@ def sync_to_disk(path: Path) -> None:
         if sys.platform == "darwin":
             import fcntl
 
-            # There fsync stops at the drive's cache. A file system that lacks the full sync, such as SMB, gets fsync.
+            # On macOS, fsync stops at the drive's cache. A file system without F_FULLFSYNC, such as SMB, gets fsync.
             try:
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
                 return

@@ -16,7 +16,7 @@ from functools import cache
 from importlib.resources import files
 
 from crewledger.receipts.db.database import Database, SchemaChange, Transaction
-from crewledger.receipts.errors import IncompatibleStore
+from crewledger.receipts.support.errors import IncompatibleStore
 
 #: SQL statements, or a function that changes rows.
 Step = str | Callable[[Transaction], None]

@@ -1,4 +1,4 @@
-"""Who is still at work.
+"""Whether the owner of a job or of a pending receipt is still alive.
 
 An owner is a locked file. The system drops the lock when its process dies and at no other time, so an owner is never
 taken for dead because it is slow, and no clock is involved.
@@ -18,14 +18,14 @@ from typing import IO, Protocol
 import portalocker
 
 from crewledger.receipts.db.files import open_private
-from crewledger.receipts.errors import StoreError
+from crewledger.receipts.support.errors import StoreError
 
 # A file this young may be one whose owner has yet to lock it.
 _SWEEP_AFTER_SECONDS = 60
 
 
 class Owner:
-    """Held by one piece of work at a time, so that ending it gives up that work alone."""
+    """A lock that one piece of work holds at a time, so that ending it gives up no other work."""
 
     def __init__(self, folder: Path) -> None:
         self.token = uuid.uuid4().hex
@@ -100,7 +100,7 @@ class Owners:
             self._idle.pop().end()
 
     def _sweep(self) -> None:
-        # The folder comes first: another thread takes the flag to mean that it is there.
+        # Make the folder before setting the flag, from which other threads conclude that it exists.
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._swept = True
         for path in self._folder.iterdir():

@@ -20,13 +20,13 @@ from crewledger.receipts.db.database import Cursor, Row, SchemaChange, Transacti
 from crewledger.receipts.db.files import open_private
 from crewledger.receipts.db.forking import ForkGate
 from crewledger.receipts.db.owners import Owners
-from crewledger.receipts.errors import IncompatibleStore, StoreError, StoreFull
+from crewledger.receipts.support.errors import IncompatibleStore, StoreError, StoreFull
 
 T = TypeVar("T")
-#: The first with RETURNING.
+#: The first version that has RETURNING.
 MINIMUM_VERSION = (3, 35, 0)
 BUSY_SECONDS = 30
-#: A disk that was full has room again once a write of this size succeeds. A smaller one fits where jobs do not.
+#: A disk that was full has room again once a write of this size succeeds. A smaller one would prove too little.
 ROOM_BYTES = 1024 * 1024
 
 _databases: WeakSet[SQLiteDatabase] = WeakSet()
@@ -42,7 +42,7 @@ def _disconnect_all() -> None:
 def _restart_all() -> None:
     _fork_gate.reset()
     for database in _databases:
-        # A child that kept an idle owner's lock would keep its parent's next claim alive.
+        # If a child kept an idle owner's lock, the parent's next work would look alive after its death.
         database.owners.close()
         database.start_afresh()
 
@@ -199,7 +199,7 @@ class SQLiteDatabase:
         self.write(lambda transaction: transaction.execute("DELETE FROM meta WHERE name = 'probe'").rowcount)
 
     def _require_same_file(self) -> None:
-        """An open connection would go on writing to a file that nobody can read again."""
+        """Refuse a file that was deleted or replaced: an open connection would go on writing to the old one."""
         with suppress(FileNotFoundError):
             inode = self.path.stat().st_ino
             self._inode = self._inode or inode
@@ -213,7 +213,7 @@ class SQLiteDatabase:
             with self._connection() as connection, self._writers_lock():
                 self._require_same_file()
                 connection.execute("BEGIN IMMEDIATE")
-                # Only now, so that the writes which came while another process was syncing are in it.
+                # Take the batch under the lock, so that it has the writes which came while another process synced.
                 batch = self._take_waiting()
                 if len(batch) == 1:
                     batch[0].result = batch[0].work(connection)

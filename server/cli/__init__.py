@@ -69,7 +69,7 @@ class _Commands(click.Group):
 
 
 def _refuse_server(before: list[str], command: str = "", *after: str) -> None:
-    """After `start`, a --url alone is an input. Taking a server's address for one would run the job here."""
+    """Refuse --url for a command that asks no server. After `start`, a --url with no token is one of the inputs."""
     early, late = ({word.partition("=")[0] for word in words} for words in (before, after))
     as_input = command == "start" and "--url" not in early and not {"--token", "--token-file"} & (early | late)
     if command in _NO_SERVER and "--url" in early | late and not as_input:
@@ -113,7 +113,8 @@ def _run(command: click.Command) -> None:
     except Exception as error:
         from crewledger.flows.model.errors import Refusal
         from crewledger.receipts import StoreError, UnknownReceipt, UnstorableValue
-        from crewledger.receipts.errors import ApprovalError, ReceiptError
+        from crewledger.receipts.receipt import ReceiptError
+        from crewledger.receipts.support.errors import ApprovalError
 
         if not isinstance(
             error, Refusal | ApprovalError | ReceiptError | StoreError | UnknownReceipt | UnstorableValue

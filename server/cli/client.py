@@ -16,7 +16,7 @@ from crewledger.flows.service.listings import jobs_page, receipts_page
 from crewledger.receipts.approvals import Verdict
 from crewledger.receipts.receipt import Status
 from crewledger.server.cli.display import say
-from crewledger.server.cli.options import Store
+from crewledger.server.cli.store import Store
 
 Document = dict[str, Any]
 

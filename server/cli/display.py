@@ -1,4 +1,4 @@
-"""What commands print, and how they exit. Stored text is anybody's, so none of it may steer the terminal."""
+"""What commands print, and how they exit. Stored text is untrusted, so its control characters are escaped."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _STYLES = {
     **dict.fromkeys(("needs_review", "uncertain", "pending", "interrupted", "stopped for review"), "yellow"),
     **dict.fromkeys(("awaiting_approval", "awaiting_feedback", "cancelled", "warning"), "yellow"),
 }
-# An id that is folded to fit cannot be copied.
+# Tables are not wrapped, because a wrapped id cannot be copied.
 _UNLIMITED_WIDTH = 10_000
 _JOINERS = "\u200c\u200d"
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import click
 
-from crewledger.server.cli.options import Store
+from crewledger.server.cli.store import Store
 from crewledger.server.settings import DEFAULT_STATE_DIR
 from crewledger.server.settings.startup import state_directory
 

@@ -135,7 +135,7 @@ def _timeline_row(entry: Document, job: Document, statuses: dict[str, str]) -> t
 
 
 def _folded(traceback: str) -> str:
-    """Thirty frames of the engine would bury the user's own."""
+    """A traceback with the frames of crewledger and CrewAI folded away, so that the user's own stand out."""
     return _ENGINE_FRAMES.sub("  [frames of crewledger and CrewAI; inspect --json has them]\n", traceback)
 
 

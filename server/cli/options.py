@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
+from crewledger.server.cli.store import Store
 from crewledger.server.settings import DEFAULT_STATE_DIR, PREFIX
 from crewledger.server.settings.bearer_token import read_token
 from crewledger.server.settings.flags import Command, setting_option
 from crewledger.server.settings.startup import is_loopback, state_directory
 
 if TYPE_CHECKING:
-    from crewledger.flows.service.jobs import Jobs
     from crewledger.server.cli.remote_client import RemoteClient
 
 Callback = Callable[..., Any]
@@ -26,38 +25,10 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 class Word(click.Choice[str]):
-    """Takes a dash for an underscore."""
+    """A choice in which a dash may stand for an underscore."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         return super().convert(str(value).replace("-", "_"), param, ctx)
-
-
-@dataclass(frozen=True)
-class Store:
-    """Where jobs are kept. What it opens is closed when the command ends."""
-
-    directory: Path
-    database_url: str | None = field(default=None, repr=False)
-
-    def exists(self) -> bool:
-        from crewledger.flows.store.directory import LEDGER_FILE, MEMBER_FILE, STATE_FILE
-
-        names = (STATE_FILE, LEDGER_FILE, MEMBER_FILE)
-        return bool(self.database_url) or any((self.directory / name).exists() for name in names)
-
-    def open(self, *, create: bool = False, wanted: str | None = None) -> Jobs:
-        """`wanted` is the id to name if there is no store to look in."""
-        from crewledger.flows.model.errors import UnknownId
-        from crewledger.flows.service.jobs import Jobs
-
-        if not create and not self.exists():
-            unknown = "" if wanted is None else f"the id {wanted.strip()[:300]!r} is unknown: "
-            raise UnknownId(f"{unknown}no job is stored in {self.directory}; name the state directory with --state-dir")
-        # Only what may run jobs is a node, and needs a folder for its locks.
-        locks = self.directory if create else None
-        jobs = Jobs.connect(self.database_url, locks) if self.database_url else Jobs.open(self.directory)
-        click.get_current_context().call_on_close(jobs.close)
-        return jobs
 
 
 def store_options(command: Callback) -> Callback:

@@ -19,8 +19,9 @@ from crewledger.flows.service.jobs import Jobs
 from crewledger.server.cli import job_text, registries
 from crewledger.server.cli.crashing import Crash, crash_option
 from crewledger.server.cli.display import Exit, print_json, reserve_stdout, say
-from crewledger.server.cli.options import Callback, Store, json_option, store_options
+from crewledger.server.cli.options import Callback, json_option, store_options
 from crewledger.server.cli.progress import live_progress
+from crewledger.server.cli.store import Store
 from crewledger.server.settings import PREFIX
 
 

@@ -1,6 +1,6 @@
 """The slots that one attempt has: its own, and those lent to a batch one item at a time.
 
-Items, new jobs and held jobs that have been answered wait in one line, so none starves another.
+Items, new jobs and held jobs that have been answered wait for the same semaphore, so none starves another.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ _LONGEST_PAUSE = 600
 @contextmanager
 def pruning(jobs: Jobs, days: float, state_dir: Path) -> Iterator[None]:
     """With 0 days, everything is kept."""
-    # A server that was killed while it made a backup left content that neither pruning nor erasing would reach.
+    # A server that was killed while it made a backup left a partial copy, which pruning and erasing would miss.
     for leftover in state_dir.glob(f"{PARTIAL}*"):
         shutil.rmtree(leftover, ignore_errors=True)
     stop = threading.Event()

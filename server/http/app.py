@@ -20,7 +20,7 @@ from crewledger.receipts import (
     UnknownReceipt,
     UnstorableValue,
 )
-from crewledger.receipts.errors import StoreFull
+from crewledger.receipts.support.errors import StoreFull
 from crewledger.server.changes import Closing
 from crewledger.server.http.access import authenticate
 from crewledger.server.http.connections import mark_busy

@@ -66,7 +66,7 @@ class _Listener:
     def __init__(self, server: web.Server, tls: ssl.SSLContext | None) -> None:
         self.server, self.tls = server, tls
         self.open: set[_Connection] = set()
-        #: Those with no request being served, longest idle first.
+        #: The connections with no request being served, longest idle first.
         self.idle: dict[_Connection, None] = {}
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = inf if descriptors == resource.RLIM_INFINITY else int(descriptors * _SHARE_OF_DESCRIPTORS)

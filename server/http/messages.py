@@ -25,7 +25,7 @@ class Body(BaseModel):
 
 
 class Query(BaseModel):
-    # A filter that was ignored would give a page that looks filtered.
+    # An unknown parameter is refused, or a mistyped filter would silently give an unfiltered page.
     model_config = ConfigDict(extra="forbid")
 
 

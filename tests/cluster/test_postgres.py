@@ -11,7 +11,7 @@ import pytest
 from crewledger.flows import Runtime, demo
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import IncompatibleStore, Ledger, NotApplied, OutcomeUncertain, StoreError
-from crewledger.receipts.errors import StoreUnavailable
+from crewledger.receipts.support.errors import StoreUnavailable
 from support.servers import PASSWORD, query
 from support.waiting import wait_until
 

@@ -20,10 +20,9 @@ from crewledger.flows.model.request import Request
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts.db.postgres import node_identity
 from crewledger.receipts.db.postgres.owners import LEASE_SECONDS
-from crewledger.receipts.errors import Fenced
-from crewledger.receipts.intents import Intent
-from crewledger.receipts.procedure import drive
-from crewledger.receipts.receipt import Origin
+from crewledger.receipts.receipt import Intent, Origin
+from crewledger.receipts.support.errors import Fenced
+from crewledger.receipts.support.procedure import drive
 from crewledger.server.cli.commands.maintenance import cancel
 from crewledger.server.dispatch.cluster.dispatcher import TemporalDispatcher
 from support.freezing import frozen

@@ -15,7 +15,7 @@ from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.listings import receipts_page
 from crewledger.flows.service.maintenance.backup import back_up
 from crewledger.receipts import StoreError, UnknownReceipt, UnstorableValue
-from crewledger.receipts.errors import ApprovalError
+from crewledger.receipts.support.errors import ApprovalError
 
 ODD = [
     404,

@@ -17,7 +17,7 @@ from crewledger.flows.model.request import Request
 from crewledger.flows.model.views import JobError
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.recovery import MAX_ATTEMPTS_WITHOUT_PROGRESS
-from crewledger.receipts.errors import Fenced
+from crewledger.receipts.support.errors import Fenced
 
 REQUEST = Request("crew", "job", timeout_ms=600_000)
 

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from crewledger.receipts import ApprovalConflict, Ledger, NotApplied, PayloadConflict
-from crewledger.receipts.errors import ApprovalRequired
-from crewledger.receipts.intents import Intent
-from crewledger.receipts.procedure import drive
-from crewledger.receipts.receipt import Origin
+from crewledger.receipts.receipt import Intent, Origin
+from crewledger.receipts.support.errors import ApprovalRequired
+from crewledger.receipts.support.procedure import drive
 
 calls = st.tuples(st.sampled_from(["job", "job", "fork"]), st.sampled_from([1, 1, 2]))
 

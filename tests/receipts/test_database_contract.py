@@ -13,10 +13,9 @@ from crewledger.flows.model.job import Event
 from crewledger.flows.model.request import Request
 from crewledger.receipts import IncompatibleStore, NotApplied, OutcomeUncertain, PayloadConflict, StoreError
 from crewledger.receipts import ledger as ledger_module
-from crewledger.receipts.errors import ApprovalConflict, ApprovalRequired, Fenced
-from crewledger.receipts.intents import Intent
-from crewledger.receipts.procedure import drive
-from crewledger.receipts.receipt import Origin
+from crewledger.receipts.receipt import Intent, Origin
+from crewledger.receipts.support.errors import ApprovalConflict, ApprovalRequired, Fenced
+from crewledger.receipts.support.procedure import drive
 
 SET = "INSERT INTO meta (name, value) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value"
 

@@ -23,10 +23,9 @@ from crewledger.receipts import (
     UnknownReceipt,
     UnstorableValue,
 )
-from crewledger.receipts.errors import Fenced
-from crewledger.receipts.intents import Intent
-from crewledger.receipts.procedure import blocking, drive
-from crewledger.receipts.receipt import Origin
+from crewledger.receipts.receipt import Intent, Origin
+from crewledger.receipts.support.errors import Fenced
+from crewledger.receipts.support.procedure import blocking, drive
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from unittest.mock import Mock
 import pytest
 
 from crewledger.receipts import AlreadySettled, Ledger, OutcomeUncertain
-from crewledger.receipts.intents import Intent
-from crewledger.receipts.procedure import drive
+from crewledger.receipts.receipt import Intent
+from crewledger.receipts.support.procedure import drive
 from support.programs import python
 
 PATIENCE = 60

@@ -13,7 +13,7 @@ from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.scopes.unwinding import Stopped
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts import codec
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 
 def open_container(

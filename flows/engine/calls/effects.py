@@ -26,10 +26,9 @@ from crewledger.flows.engine.scopes.guardrail_retries import Performed
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue
-from crewledger.receipts.errors import ApprovalRequired, Fenced
-from crewledger.receipts.intents import Intent
-from crewledger.receipts.procedure import Procedure
-from crewledger.receipts.receipt import Origin
+from crewledger.receipts.receipt import Intent, Origin
+from crewledger.receipts.support.errors import ApprovalRequired, Fenced
+from crewledger.receipts.support.procedure import Procedure
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from crewledger.flows.model.waits import Wait
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.receipts import Receipt, UnstorableValue, codec
 from crewledger.receipts.approvals import Approval
-from crewledger.receipts.intents import Intent
-from crewledger.receipts.procedure import Procedure, blocking
+from crewledger.receipts.receipt import Intent
+from crewledger.receipts.support.procedure import Procedure, blocking
 
 if TYPE_CHECKING:
     from crewledger.flows.engine.calls.effects import Call

@@ -15,7 +15,7 @@ from crewledger.flows.engine.matching.prompts import Fingerprint
 from crewledger.flows.engine.memory.watch import Code
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 _CHUNK = {"channel": "llm", "chunk_type": "text", "tool_call": None}
 _NO_TASK = {"task_index": 0, "task_name": "", "task_id": "", "agent_role": "", "agent_id": ""}

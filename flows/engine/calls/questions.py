@@ -16,7 +16,7 @@ from crewledger.flows.model import gateway_json
 from crewledger.flows.model.views import moment
 from crewledger.flows.model.waits import Wait
 from crewledger.receipts import StoreError
-from crewledger.receipts.procedure import Procedure, blocking
+from crewledger.receipts.support.procedure import Procedure, blocking
 
 #: Of each text in `waiting_for`, which must fit an event. The timeline has them whole.
 _SHOWN_CHARACTERS = 32_000

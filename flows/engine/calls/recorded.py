@@ -19,7 +19,7 @@ from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.scopes.unwinding import Stopped
 from crewledger.flows.store.records import Kind, Record
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 Body = Callable[[], Any]
 

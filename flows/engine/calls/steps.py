@@ -24,7 +24,7 @@ from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.scope import POLL, Scope
 from crewledger.flows.store.records import Record
 from crewledger.receipts import UnstorableValue
-from crewledger.receipts.procedure import Procedure, drive_async
+from crewledger.receipts.support.procedure import Procedure, drive_async
 
 
 @dataclass(eq=False)

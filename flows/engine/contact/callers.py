@@ -21,7 +21,14 @@ _ROLES: tuple[tuple[_Role, tuple[str, ...]], ...] = (
     ("library", ("crewledger.flows.testing.unrecorded.", "crewledger.flows.testing.rewrites.")),
     ("library", ("crewledger.flows.seams.required.timeouts.",)),
     ("user", ("crewledger.flows.demo.", "crewai.hooks.dispatch.", "crewai.events.utils.handlers.")),
-    ("entry", ("crewledger.receipts.procedure.", "crewledger.flows.engine.calls.steps.", "crewai.flow.flow_wrappers.")),
+    (
+        "entry",
+        (
+            "crewledger.receipts.support.procedure.",
+            "crewledger.flows.engine.calls.steps.",
+            "crewai.flow.flow_wrappers.",
+        ),
+    ),
     ("entry", ("asyncio.events.",)),
     ("always housekeeping", ("logging.", "loguru.", "structlog.", "warnings.")),
     ("always housekeeping", ("opentelemetry.sdk.", "sentry_sdk.transport.")),

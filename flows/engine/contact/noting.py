@@ -14,7 +14,7 @@ from crewledger.flows.engine.scopes.run import label, live_runs
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.store.records import USER_CODE
 from crewledger.receipts import StoreError
-from crewledger.receipts.errors import Fenced
+from crewledger.receipts.support.errors import Fenced
 
 # Threads beneath these serve requests from outside, or run work whose submitter is known.
 _NEVER_HANDED_WORK = ("socketserver.", "anyio.", "concurrent.futures.", "multiprocessing.pool.", "crewledger.server.")

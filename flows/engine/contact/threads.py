@@ -21,7 +21,7 @@ from crewledger.flows.engine.scopes.run import live_runs, parents_runs
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.model.policy import DEFAULT_POLICY
 from crewledger.flows.store.records import USER_CODE
-from crewledger.receipts.errors import Fenced
+from crewledger.receipts.support.errors import Fenced
 
 _POOLS = ("concurrent.futures.", "multiprocessing.")
 

@@ -17,7 +17,7 @@ from crewledger.flows.store.records import Record, count_replays, write_records
 from crewledger.flows.store.states import States
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import Transaction
-from crewledger.receipts.errors import Fenced
+from crewledger.receipts.support.errors import Fenced
 
 # A held write waits this long for a sync to ride with. In a stream the wait grows, which merges more tokens.
 _FIRST_LINGER = 0.01

@@ -16,7 +16,7 @@ from crewledger.flows.store import waits
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.states import States, Transition
 from crewledger.receipts.db.database import Transaction
-from crewledger.receipts.errors import Fenced
+from crewledger.receipts.support.errors import Fenced
 
 _CHANGED_BY_WAITS = ("phase", "waiting_for", "held", "held_for_step", "deadline", "seconds_left")
 

@@ -16,7 +16,7 @@ from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.receipts import UnstorableValue, codec
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 #: Runs the work once more, in the scope of the watch that it is given.
 Again = Callable[[Watch], Procedure[Any]]

@@ -18,7 +18,7 @@ from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model import gateway_json
 from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
 from crewledger.receipts import Ledger, StoreError
-from crewledger.receipts.errors import Fenced
+from crewledger.receipts.support.errors import Fenced
 
 #: The runs in progress in this process.
 live_runs: set[Run] = set()

@@ -15,7 +15,7 @@ from crewledger.flows.engine.scopes.control import TAKEN, Halt, needs_review
 from crewledger.flows.engine.scopes.order.pauses import Ending, Reason
 from crewledger.flows.engine.scopes.order.turns import Turns
 from crewledger.flows.store.records import SKIPPED, Kind, Record
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 if TYPE_CHECKING:
     from crewledger.flows.engine.call_policy import CallPolicy

@@ -18,7 +18,7 @@ from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.seams.patching import around, instead, when_imported
 from crewledger.flows.seams.required.answers import is_retrying, one_round
 from crewledger.receipts import NotApplied, OutcomeUncertain
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 NAME = "a2a_delegation"
 

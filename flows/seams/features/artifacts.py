@@ -14,7 +14,7 @@ from crewai.artifacts import ArtifactStore
 from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, around_overrides
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 
 def install() -> None:

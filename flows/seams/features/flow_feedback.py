@@ -19,7 +19,7 @@ from crewledger.flows.engine.calls.results import describe
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.waiter import in_race
 from crewledger.flows.seams.patching import around, instead
-from crewledger.receipts.procedure import Procedure, drive, drive_async
+from crewledger.receipts.support.procedure import Procedure, drive, drive_async
 
 _answered: ContextVar[_Answered | None] = ContextVar("crewledger_answered", default=None)
 

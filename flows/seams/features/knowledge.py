@@ -24,7 +24,7 @@ from crewledger.flows.crew_files.crew_storage import folder_of
 from crewledger.flows.crew_files.knowledge_store import Embed, SharedKnowledge, erase, reading_sources
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, instead
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 _SECRET = re.compile("key|token|secret|credential|password|session")
 

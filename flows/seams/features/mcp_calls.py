@@ -16,7 +16,7 @@ from crewledger.flows.engine.contact.noting import note
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, instead, when_imported
 from crewledger.receipts import NotApplied
-from crewledger.receipts.procedure import Procedure, drive
+from crewledger.receipts.support.procedure import Procedure, drive
 
 
 class McpToolError(Exception):

@@ -24,7 +24,7 @@ from crewledger.flows.engine.failures import is_transient_status
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.features.streamed_replies import Json, Reply, reply_for
 from crewledger.flows.seams.patching import around
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 #: The replies to these options hold parts that are not put together here.
 _WHOLE_ONLY = ("stream", "logprobs", "audio", "background", "functions", "web_search_options")

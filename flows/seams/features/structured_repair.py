@@ -15,7 +15,7 @@ from crewledger.flows.model.views import Usage
 from crewledger.flows.seams.patching import around
 from crewledger.flows.seams.required.model_identity import schema_text
 from crewledger.flows.seams.required.model_usage import provider_of
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 
 def install() -> None:

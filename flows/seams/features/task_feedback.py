@@ -17,7 +17,7 @@ from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.calls.questions import ask
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 #: While a crew trains, the registry's function from a task and its answer to feedback.
 trainer: ContextVar[Callable[[Any, str], str] | None] = ContextVar("crewledger_trainer", default=None)

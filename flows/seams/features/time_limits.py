@@ -11,7 +11,7 @@ from crewai import Agent
 
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 
 def install() -> None:

@@ -17,7 +17,7 @@ from crewledger.flows.crew_files import artifacts
 from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead, require_private
-from crewledger.receipts.procedure import drive
+from crewledger.receipts.support.procedure import drive
 
 #: What the artifact of the job's registry entry tells each agent role.
 guidance: ContextVar[artifacts.Guidance | None] = ContextVar("crewledger_guidance", default=None)

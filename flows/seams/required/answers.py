@@ -19,7 +19,7 @@ from crewledger.flows.engine.scopes.guardrail_retries import Round
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.flows.seams.required.model_identity import input_files_digest
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 #: The try that CrewAI's error handler is about to make again.
 _retrying: ContextVar[Scope | None] = ContextVar("crewledger_retrying", default=None)

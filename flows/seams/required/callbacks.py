@@ -17,7 +17,7 @@ from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.memory.watch import Code
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import instead, wrapped
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 _HELD_BY: tuple[tuple[Any, tuple[str, ...], tuple[str, ...]], ...] = (
     (Crew, ("kickoff", "akickoff"), ("before_kickoff_callbacks", "after_kickoff_callbacks", "task_callback")),

@@ -15,7 +15,7 @@ from crewledger.flows.seams.features.memory import adopt_memories
 from crewledger.flows.seams.patching import around
 from crewledger.flows.seams.required.crew_hooks import adopt_hooks
 from crewledger.flows.seams.required.model_identity import input_files_digest
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 
 def install() -> None:

@@ -15,7 +15,7 @@ from crewledger.flows.engine.calls.steps import Steps
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, instead, require_private
 from crewledger.flows.seams.required.model_identity import input_files_digest
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 #: The Flow in whose race this code runs. CrewAI ignores the errors of all that a race sets off.
 _racing: ContextVar[Any] = ContextVar("crewledger_racing", default=None)

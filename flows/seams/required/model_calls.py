@@ -26,7 +26,7 @@ from crewledger.flows.seams.required.model_identity import prompt_of
 from crewledger.flows.seams.required.tool_calls import as_wrapped, belongs_to_tool
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 _PARAMETERS = tuple(inspect.signature(BaseLLM.call).parameters)[1:]
 _SHORTEST_KEY = 8

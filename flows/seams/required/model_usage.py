@@ -22,7 +22,7 @@ from crewledger.flows.model.views import Usage
 from crewledger.flows.seams.patching import around, around_overrides, require_private
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 #: What provider classes keep of one call to send with the next.
 KEPT = ("_previous_thinking_blocks", "_last_response_id", "_last_reasoning_items")

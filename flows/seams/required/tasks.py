@@ -18,7 +18,7 @@ from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, require_private
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 _opened: ContextVar[tuple[Scope, Record] | None] = ContextVar("crewledger_opened_task", default=None)
 

@@ -13,7 +13,7 @@ from crewledger.flows.engine.calls.models import ModelCall
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around_overrides
 from crewledger.flows.seams.required.model_identity import prompt_of
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 _PARAMETERS = ("messages", "tools", "response_model")
 

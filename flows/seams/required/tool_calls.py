@@ -29,7 +29,7 @@ from crewledger.flows.model.errors import NoRunInScope
 from crewledger.flows.seams.features.mcp_calls import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
 from crewledger.flows.seams.required.read_only_tools import only_reads
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 # These do nothing of their own but make calls that have records, or set up the agent.
 _ALWAYS_ENTERED = (BaseAgentTool, LoadSkillTool, RememberTool)

@@ -13,7 +13,7 @@ from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around
 from crewledger.receipts import UnstorableValue, codec
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 
 def install() -> None:

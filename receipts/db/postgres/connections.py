@@ -19,7 +19,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 from psycopg.rows import DictRow, dict_row
 
-from crewledger.receipts.errors import StoreError, StoreFull, StoreUnavailable
+from crewledger.receipts.support.errors import StoreError, StoreFull, StoreUnavailable
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ class Connections:
         self._pid = os.getpid()
 
     def run(self, schema: str, use: Callable[[Connection], T], *, patient: bool = True) -> T:
-        """Call `use`, and again on a new connection for as long as the server is away and patience lasts."""
+        """Call `use`, and again on a new connection for as long as the server is unreachable, up to `patience`."""
         began, tries = time.monotonic(), 0
         while True:
             tries += 1
@@ -113,7 +113,7 @@ class Connections:
                     raise StoreError(f"cannot use {self._describe(error)}") from None
                 self.last_failure = now = time.monotonic()
                 self._outage_began = began = min(began, self._outage_began or now)
-                # The idle ones are as old as the one that failed, so the second try is always made, on a new one.
+                # The idle connections are probably dead too. Close them, and always try once more on a new one.
                 self.close()
                 if tries > 1 and (not patient or now - began >= self.patience):
                     raise StoreUnavailable(f"cannot reach {self._describe(error)}") from None

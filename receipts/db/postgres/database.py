@@ -23,14 +23,14 @@ from crewledger.receipts.db.owners import Liveness
 from crewledger.receipts.db.postgres import dialect
 from crewledger.receipts.db.postgres.connections import Connection, Connections
 from crewledger.receipts.db.postgres.owners import OWNERS_TABLE, NodeOwners
-from crewledger.receipts.errors import IncompatibleStore, StoreError
+from crewledger.receipts.support.errors import IncompatibleStore, StoreError
 
 T = TypeVar("T")
 
 LEDGER_SCHEMA = "crewledger_receipts"
 #: The owners of the nodes that run now. It is no part of the stores, and is not migrated.
 NODES_SCHEMA = "crewledger_nodes"
-#: How long a call waits for the database to come back. It may hold a result that exists nowhere else.
+#: How long a call waits for the database to come back. Its caller may hold a result that exists nowhere else.
 _PATIENCE = 900.0
 _LAST_COMMITS = "CREATE TABLE last_commits (writer TEXT PRIMARY KEY, write_id TEXT NOT NULL, at TIMESTAMPTZ NOT NULL)"
 _META_NUMBER = "SELECT 'meta'::regclass::oid AS number"
@@ -45,7 +45,7 @@ class PostgresTransaction:
         return self.connection.execute(dialect.statement(sql), dialect.values(parameters))
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None:
-        # Not psycopg's own: no timeout frees the locks of a client that froze inside a pipeline.
+        # psycopg's `executemany` uses a pipeline, and no timeout frees the locks of a client frozen in one.
         for row in rows:
             self.execute(sql, row)
 

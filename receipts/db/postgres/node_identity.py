@@ -1,4 +1,4 @@
-"""A node's lock folder, and an identity that differs for every copy of it, since a copy holds none of the locks."""
+"""A node's lock folder and its identity. A copy of the folder holds no locks, so it must get another identity."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import portalocker
 
 from crewledger.receipts.db.files import open_private
 from crewledger.receipts.db.owners import Owners
-from crewledger.receipts.errors import StoreError
+from crewledger.receipts.support.errors import StoreError
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -36,7 +36,7 @@ class NodeIdentity:
             raise StoreError(f"cannot keep this node's locks in {error.filename}: {error.strerror}") from error
         self.locks = Owners(folder / "owners")
         with suppress(OSError):
-            # systemd's cleaner of temporary files leaves a locked folder alone, and a lost lock file means death.
+            # systemd's cleaner of temporary files leaves a locked folder alone. An owner without its file counts as dead.
             held = os.open(folder, os.O_RDONLY)
             weakref.finalize(self, os.close, held)
             with suppress(portalocker.LockException):

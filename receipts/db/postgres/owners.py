@@ -1,4 +1,4 @@
-"""Who is still at work, on any node.
+"""Whether the owner of a job or of a pending receipt is still alive, on any node.
 
 An owner is a locked file on its own node, and a row that the node renews for as long as the lock is held. Only that
 node can see the lock go, so only it can declare the owner dead, which it does by deleting the row. An owner whose row
@@ -19,7 +19,7 @@ from crewledger.receipts.db.database import Row
 from crewledger.receipts.db.owners import Owner
 from crewledger.receipts.db.postgres.connections import Connection, Connections
 from crewledger.receipts.db.postgres.node_identity import NodeIdentity
-from crewledger.receipts.errors import StoreError
+from crewledger.receipts.support.errors import StoreError
 
 OWNERS_TABLE = """
 CREATE TABLE owners (
@@ -128,13 +128,13 @@ class NodeOwners:
         if rows[0]["ours"]:
             if self._node.locks.alive(token):
                 return True
-            # Its job may be on another node before the next renewal.
+            # Delete the row now, since another node may get the job before the next renewal.
             self._execute("DELETE FROM owners WHERE token = %s", token)
             return False
         return rows[0]["fresh"] or self._was_held_up() or None
 
     def _was_held_up(self) -> bool:
-        """What kept this process from the database may have kept the other nodes from it too."""
+        """Whether this node has lately lost the database. Others may have too, so their stale leases prove nothing."""
         now = time.monotonic()
         stalled = bool(self._renewer and self._renewer.is_alive()) and now - self._last_round > _STALL_SECONDS
         recovering = now - self._last_stall < _STALL_SECONDS

@@ -20,8 +20,9 @@ from crewledger.flows.registry.entries import Registry
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import require_cluster_extra
 from crewledger.server.cli.display import Exit, print_json, print_table, reserve_stdout
-from crewledger.server.cli.options import Store, json_option, remote_client
+from crewledger.server.cli.options import json_option, remote_client
 from crewledger.server.cli.registries import DEMO_REGISTRY, registry_to_serve
+from crewledger.server.cli.store import Store
 from crewledger.server.http.tls import tls_context
 from crewledger.server.settings import DEFAULT_STATE_DIR, PREFIX, BadSetting, GivenSettings
 from crewledger.server.settings.flags import server_options

@@ -12,8 +12,9 @@ from crewledger.flows.service.feedback import give_feedback
 from crewledger.server.cli import job_text
 from crewledger.server.cli.display import Exit, print_json, say
 from crewledger.server.cli.job_ids import job_argument
-from crewledger.server.cli.options import Store, server_address_options
+from crewledger.server.cli.options import server_address_options
 from crewledger.server.cli.running import Runner, runner_options
+from crewledger.server.cli.store import Store
 
 if TYPE_CHECKING:
     from crewledger.server.cli.remote_client import RemoteClient

@@ -115,7 +115,7 @@ def _result(text: str | None) -> Any:
     try:
         return text and parse_json(text, "--result")
     except click.UsageError:
-        # What opens as JSON and is broken is a slip, and a resolution cannot be taken back.
+        # Broken JSON is refused and not stored as text, because a resolution cannot be taken back.
         if text and text.lstrip().startswith(("{", "[", '"')):
             raise
         return text

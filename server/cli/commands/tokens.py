@@ -6,7 +6,8 @@ import click
 
 from crewledger.flows.model.principal import ROLES
 from crewledger.server.cli.display import local_time, print_json, print_table, say
-from crewledger.server.cli.options import Store, json_option, store_options
+from crewledger.server.cli.options import json_option, store_options
+from crewledger.server.cli.store import Store
 
 
 @click.group()
@@ -22,7 +23,7 @@ def token() -> None:
 def create(store: Store, name: str, roles: tuple[str, ...], crews: tuple[str, ...]) -> None:
     """Print a new token. Only its hash is stored, so it cannot be shown again."""
     listed = [role.strip().lower() for given in roles for role in given.split(",")]
-    # With a database, this command is no node, and must not tie a folder to that store.
+    # With PostgreSQL, `create` would make a local state directory and bind it to that database.
     jobs = store.open(create=not store.database_url)
     click.echo(jobs.tokens.create(name, listed, [crew.strip() for crew in crews]))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 
 from temporalio import activity
@@ -18,7 +17,7 @@ from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.cluster.temporal import Temporal
 from crewledger.server.dispatch.cluster.workflow import SUPERVISE
-from crewledger.server.dispatch.local_queue import LocalDispatcher
+from crewledger.server.dispatch.dispatcher import Dispatcher
 from crewledger.server.dispatch.supervisor import Supervisor
 from crewledger.server.settings import Settings
 
@@ -26,117 +25,99 @@ log = logging.getLogger("crewledger")
 
 _HEARTBEAT_SECONDS = 0.5
 _LOOK_SECONDS = 0.5
-#: Every job comes to be among the oldest, so a long queue need not be read whole.
+#: How many queued jobs are checked for a workflow. The others' turn comes as the queue moves.
 _OLDEST = 100
-#: Temporal notices a lost node. The sweep does too, in case Temporal has lost the workflow.
-_SUSPECT_SECONDS = 3.0
 
 
-class TemporalDispatcher(LocalDispatcher):
-    sweep_seconds = 0.25
+class TemporalDispatcher(Dispatcher):
+    poll_seconds = 0.25
+    #: Temporal notices a lost node too. This check is for the case that it has lost the workflow.
+    check_owners_seconds = 3.0
+    takes_queued_jobs = False
 
     def __init__(
         self, settings: Settings, jobs: Jobs, supervisor: Supervisor, changes: Changes, temporal: Temporal
     ) -> None:
         super().__init__(settings, jobs, supervisor, changes)
         self._temporal = temporal
-        self._last_suspected = float("-inf")
-        self._slot_freed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         await super().__aenter__()
-        self._temporal.start_working(self._supervise, self._settings.max_concurrency)
-        self._looking = asyncio.create_task(self._keep_looking())
+        self._temporal.start_working(self._supervise, self.settings.max_concurrency)
+        self._starting_workflows = asyncio.create_task(self._keep_starting_workflows())
         return self
 
     async def __aexit__(self, *details: object) -> None:
-        self._looking.cancel()
+        self._starting_workflows.cancel()
         self._temporal.stop_working()
         await super().__aexit__(*details)
         await self._temporal.close()
 
     def submit(self, action_id: str) -> None:
-        if not self._supervisor.nudge(action_id):
+        if not self.supervisor.nudge(action_id):
             self._temporal.announce(action_id)
 
     @activity.defn(name=SUPERVISE)
     async def _supervise(self, action_id: str) -> None:
-        """Temporal's giving up on this activity stops no work: only the fence does, once the owner's lease is out."""
+        """Run the job on this node. If Temporal times this out, the job still runs until another node fences it."""
         beating = asyncio.create_task(_keep_beating())
         try:
             if await self._needs_attempt(action_id):
                 super().submit(action_id)
-            while self._holds(action_id):
-                if not self._open and action_id not in self._running:
+            while action_id in self.queue:
+                if not self.queue.is_open and action_id not in self.queue.running:
                     raise _try_again("the node is shutting down")
                 with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._slot_freed.wait(), _LOOK_SECONDS)
+                    await asyncio.wait_for(self.queue.moved.wait(), _LOOK_SECONDS)
         finally:
             beating.cancel()
 
     async def _needs_attempt(self, action_id: str) -> bool:
         try:
-            job = await asyncio.to_thread(self._jobs.states.get, action_id)
-            if job.phase == "queued" and action_id in self._running:
+            job = await asyncio.to_thread(self.jobs.states.get, action_id)
+            if job.phase == "queued" and action_id in self.queue.running:
                 # A node that was frozen may be stuck in a tool of an attempt that lost the job.
                 raise _try_again("an earlier attempt has not ended on this node")
-            if self._holds(action_id):
+            if action_id in self.queue:
                 return False
-            if job.status == "running" and job.crew_id not in self._supervisor.crews:
+            if job.status == "running" and job.crew_id not in self.supervisor.crews:
                 raise _try_again("the job's crew is not in this node's registry")
             if job.phase in OWNED:
-                job = await asyncio.to_thread(self._jobs.recover, action_id, auto_resume=self._settings.auto_resume)
+                job = await asyncio.to_thread(self.jobs.recover, action_id, auto_resume=self.settings.auto_resume)
         except UnknownId:
             return False
         except StoreError as error:
-            self._report(error)
+            self.queue.report(error)
             raise _try_again("the node cannot use the database") from None
         except ApplicationError:
             raise
         except Exception as error:
-            # Temporal would keep its text, which may quote the job.
+            # Temporal would store the error's text, which may quote the job's content.
             log.error("job %r met a fault in crewledger: %s", action_id, type(error).__name__)
             raise _try_again("the node met a fault") from None
         if job.phase in OWNED:
             raise _try_again("the job's owner may be alive")
         return job.phase == "queued"
 
-    def _holds(self, action_id: str) -> bool:
-        return action_id in self._running or action_id in self._queue
-
-    def _fill(self) -> None:
-        super()._fill()
-        self._slot_freed.set()
-        self._slot_freed = asyncio.Event()
-
-    def _survey(self, ours: set[str], want_work: bool) -> tuple[list[str], list[str], list[str]]:
-        return super()._survey(ours, want_work=False)
-
-    def _suspects(self, others: list[str]) -> list[str]:
-        if time.monotonic() - self._last_suspected < _SUSPECT_SECONDS:
-            return []
-        self._last_suspected = time.monotonic()
-        return others
-
-    async def _keep_looking(self) -> None:
-        """The store is the queue still. A command, a crash or Temporal's own loss leaves jobs with no workflow."""
+    async def _keep_starting_workflows(self) -> None:
+        """Start workflows for queued jobs that have none, as after a command, a crash, or a loss of Temporal's data."""
         seen: set[str] = set()
         while True:
             try:
-                free = await asyncio.to_thread(self._jobs.pauses.free, self._supervisor.crews)
-                queued = await asyncio.to_thread(self._jobs.states.in_phase, "queued", free, _OLDEST) if free else []
+                free = await asyncio.to_thread(self.jobs.pauses.free, self.supervisor.crews)
+                queued = await asyncio.to_thread(self.jobs.states.in_phase, "queued", free, _OLDEST) if free else []
             except StoreError as error:
-                self._report(error)
+                self.queue.report(error)
             else:
-                # A busy node expects jobs to wait, and minds only the one that the others may be overtaking.
-                busy = len(self._running) >= self._settings.max_concurrency
-                self._temporal.ensure([action_id for action_id in queued[: 1 if busy else None] if action_id in seen])
+                # On a busy node jobs wait anyway, so only the oldest is checked: later ones may be overtaking it.
+                first = queued[: 1 if self.queue.is_busy else None]
+                self._temporal.ensure([action_id for action_id in first if action_id in seen])
                 seen = set(queued)
             await asyncio.sleep(_LOOK_SECONDS)
 
 
 async def _keep_beating() -> None:
-    """From the server's process, which runs none of the user's code, so that no tool can starve it."""
+    """Heartbeats come from the server's process, which runs no user code, so that no tool can delay them."""
     while True:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
         activity.heartbeat()

@@ -1,4 +1,4 @@
-"""What a server does besides when its stores are in PostgreSQL, where other nodes change them too."""
+"""A server's further duties when its stores are in PostgreSQL, where other nodes change them too."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from crewledger.receipts.db.database import require_cluster_extra
 from crewledger.receipts.db.postgres.database import PostgresDatabase
 from crewledger.receipts.db.postgres.owners import NodeOwners
 from crewledger.server.changes import Changes
-from crewledger.server.dispatch.local_queue import LocalDispatcher
+from crewledger.server.dispatch.dispatcher import Dispatcher
 from crewledger.server.dispatch.supervisor import Supervisor
 from crewledger.server.settings import Settings
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 #: How long a request waits for the database to come back, before it is told to ask again.
 _REQUEST_PATIENCE = 5.0
-#: Each holds a connection while it works.
+#: Fewer than on SQLite, because each of these threads holds a connection while it works.
 _STORE_THREADS = 10
 _FOLLOW_SECONDS = 0.05
 _PROBE_SECONDS = 3.0
@@ -40,13 +40,13 @@ class Node:
         self._probing = ThreadPoolExecutor(1, "crewledger-health")
 
     @asynccontextmanager
-    async def joined(self) -> AsyncIterator[LocalDispatcher]:
+    async def joined(self) -> AsyncIterator[Dispatcher]:
         """Take part in the cluster. Gives the dispatcher, which is yet to be entered."""
         self._databases[0].connections.patience = _REQUEST_PATIENCE
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_STORE_THREADS, "crewledger-store"))
         dispatcher = await self._dispatcher()
         cast(NodeOwners, self._jobs.database.owners).keep_renewing()
-        duties = [asyncio.create_task(duty) for duty in (self._keep_following(), self._keep_tidy())]
+        duties = [asyncio.create_task(duty) for duty in (self._keep_following(), self._keep_deleting_old_commits())]
         try:
             yield dispatcher
         finally:
@@ -66,10 +66,10 @@ class Node:
             return f"cannot reach Temporal at {self._settings.temporal_address}; new jobs are stored, and stay queued"
         return None
 
-    async def _dispatcher(self) -> LocalDispatcher:
+    async def _dispatcher(self) -> Dispatcher:
         parts = (self._settings, self._jobs, self._supervisor, self._changes)
         if not self._settings.temporal_address:
-            return LocalDispatcher(*parts)
+            return Dispatcher(*parts)
         require_cluster_extra("temporalio")
         from crewledger.server.dispatch.cluster.dispatcher import TemporalDispatcher
         from crewledger.server.dispatch.cluster.temporal import Temporal, connect
@@ -98,7 +98,7 @@ class Node:
                     if row["phase"] == "cancelling" or row["status"] == "cancelled":
                         self._supervisor.stop(row["action_id"])
 
-    async def _keep_tidy(self) -> None:
+    async def _keep_deleting_old_commits(self) -> None:
         while True:
             for database in self._databases:
                 with suppress(StoreError):

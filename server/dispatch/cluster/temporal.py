@@ -31,7 +31,7 @@ _SENDERS = 8
 
 async def connect(address: str) -> Client:
     """The namespace, TLS and an API key come from Temporal's own TEMPORAL_ variables."""
-    # Its own log would repeat each failed poll of an outage.
+    # The SDK's own log would repeat each failed poll of an outage.
     quiet = LoggingConfig(filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"))
     try:
         options = ClientConfig.load_client_connect_config(disable_file=True)
@@ -59,7 +59,7 @@ class Temporal:
         self._ensured: dict[str, float] = {}
         self._senders = [asyncio.create_task(self._keep_sending()) for _ in range(_SENDERS)]
         self._stop = asyncio.Event()
-        self._away = False
+        self._unreachable = False
 
     async def reachable(self) -> bool:
         with suppress(RPCError):
@@ -88,7 +88,7 @@ class Temporal:
         self._stop.set()
 
     async def close(self) -> None:
-        """Hand back what the node still holds. If Temporal is away, the other nodes find it in the store."""
+        """Finish the activities and starts in hand. If Temporal is down, other nodes find those jobs in the store."""
         sent = asyncio.create_task(self._outbox.join())
         await asyncio.wait([self._working, sent], timeout=_CALL_TIMEOUT.total_seconds())
         for task in (self._working, sent, *self._senders):
@@ -114,11 +114,11 @@ class Temporal:
                 rpc_timeout=_CALL_TIMEOUT,
             )
         except RPCError as error:
-            if not self._away:
+            if not self._unreachable:
                 log.error("Temporal takes no workflows (%s); jobs stay queued until it does", error.status.name)
-            self._away = True
+            self._unreachable = True
         else:
-            self._away = False
+            self._unreachable = False
 
     async def _keep_working(self, supervise: Callable[[str], Awaitable[None]], slots: int) -> None:
         while not self._stop.is_set():

@@ -1,4 +1,4 @@
-"""What Temporal knows of an action: its id, and that some node should see to it. The store knows the rest."""
+"""The workflow that gets a job to a node. Temporal knows only the action id; the store knows the rest."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from temporalio.common import RetryPolicy
 
 SUPERVISE = "supervise"
 HEARTBEAT_TIMEOUT = timedelta(seconds=5)
-# These only find the job a node. Its attempts are counted and bounded in the store, and a job that outlasts the
-# retries gets a new run from the next sweep.
+# These retries only look for a node; the store counts the job's attempts. When they run out, a dispatcher starts a
+# new workflow.
 _RETRIES = RetryPolicy(
     initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=1), maximum_attempts=60
 )

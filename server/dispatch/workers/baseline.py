@@ -1,7 +1,7 @@
-"""What jobs leave behind in a worker.
+"""Finds out whether jobs have changed their worker process.
 
-A worker that has been changed is replaced, not repaired: a module that set a variable as it was imported would not set
-it again.
+A worker that has been changed is replaced, not repaired: if a variable that a module set on import were removed,
+the module would not set it again.
 """
 
 from __future__ import annotations

@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 
-# Each line lists the process groups as they now are, and the server's death ends the input. The pause leaves the first
-# move to the workers, which also know of programs that left their group.
+# The server writes a line with the workers' process groups whenever they change, and its death ends the input. The
+# pause lets the workers kill themselves first, which also reaches the programs that have left their group.
 _SCRIPT = """
 trap '' HUP INT TERM
 groups=
@@ -22,7 +22,7 @@ while read -r line; do groups=$line; done
 class Reaper:
     def __init__(self) -> None:
         self._shell: subprocess.Popen[bytes] | None = None
-        # An image without a shell has only the workers' own watch.
+        # In an image without a shell, workers still end themselves when the server goes.
         with suppress(FileNotFoundError):
             quiet = subprocess.DEVNULL
             self._shell = subprocess.Popen(

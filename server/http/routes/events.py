@@ -30,7 +30,7 @@ log = logging.getLogger("crewledger")
 routes = Routes()
 
 KEEP_ALIVE_SECONDS = 10
-# What one reader holds in memory, however far behind it is. A larger event goes alone.
+# These bound the memory of one reader, however far behind it is. A larger event is sent alone.
 _EVENTS_AT_FIRST = 8
 _EVENTS_AT_A_TIME = 64
 _CHARACTERS_AT_A_TIME = 64 * 1024
@@ -101,7 +101,7 @@ async def stream_events(request: web.Request, job: JobState, cursor: int) -> web
     if request.method == "HEAD":
         return response
     await response.prepare(request)
-    # Once the headers are out, all that is left of an error is a stream without its last event.
+    # Once the headers are sent, an error can only end the stream before its last event.
     with suppress(Closing, ConnectionError, Refused, UnknownId):
         try:
             async for frames in _follow(request.app[CONTEXT], job, cursor):
@@ -118,7 +118,7 @@ async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator
     with context.changes.watch(job.action_id, every_event=True) as watcher:
         while job.status == "running" or cursor < job.event_count:
             events, more = await watcher.read(_next_events, context, job, cursor, limit)
-            # What does not fit is read again, so among large events few are asked for.
+            # Events that did not fit are read again, so ask for few while they are large.
             limit = min(2 * len(events), _EVENTS_AT_A_TIME) if more else _EVENTS_AT_A_TIME
             if events:
                 cursor, last_write = cursor + len(events), time.monotonic()

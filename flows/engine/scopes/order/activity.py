@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from crewledger.receipts.procedure import keep_loop_busy
+from crewledger.receipts.support.procedure import keep_loop_busy
 
 #: The callbacks with which asyncio ends a wait that has run out of time.
 TIMEOUT_CALLBACKS = ("_release_waiter", "_on_timeout", "_handle_timeout")

@@ -13,7 +13,7 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from crewledger.flows.engine.scopes.order.activity import Activity, Look, State
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 if TYPE_CHECKING:
     from crewledger.flows.engine.scopes.run import Run

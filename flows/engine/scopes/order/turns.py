@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.order.pauses import Ending, Pauses, Reason
 from crewledger.flows.store.records import SKIPPED, Kind, Record
-from crewledger.receipts.procedure import Procedure
+from crewledger.receipts.support.procedure import Procedure
 
 if TYPE_CHECKING:
     from crewledger.flows.engine.scopes.run import Run

@@ -1,51 +1,8 @@
 """What the ledger raises, and the one thing that an effect raises to it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from crewledger.receipts.receipt import Receipt
-
 
 class NotApplied(Exception):
     """Raised by an effect, or by its `reconcile`, to say that nothing happened."""
-
-
-class ReceiptError(Exception):
-    """An error about one receipt. `explanation` is a template over its fields."""
-
-    explanation: str
-
-    def __init__(self, receipt: Receipt) -> None:
-        super().__init__(receipt)
-        self.receipt = receipt
-        self.receipt_id = receipt.receipt_id
-        self.operation_id = receipt.operation_id
-
-    def __str__(self) -> str:
-        return self.explanation.format_map(vars(self.receipt))
-
-
-class PayloadConflict(ReceiptError):
-    """The operation id is bound to another payload. Nothing was performed."""
-
-    explanation = "operation {operation_id!r} is bound to another payload; a different effect needs a new operation id"
-
-
-class OutcomeUncertain(ReceiptError):
-    """The effect may or may not have happened, so it was not performed again."""
-
-    explanation = (
-        "operation {operation_id!r} may or may not have happened and was not performed again; "
-        "check the outside system, then resolve receipt {receipt_id}"
-    )
-
-
-class AlreadySettled(ReceiptError):
-    """Only an uncertain receipt can be resolved."""
-
-    explanation = "receipt {receipt_id} is {status}; only an uncertain receipt can be resolved"
 
 
 class UnknownReceipt(LookupError):
