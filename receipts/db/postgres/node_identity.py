@@ -36,7 +36,7 @@ class NodeIdentity:
             raise StoreError(f"cannot keep this node's locks in {error.filename}: {error.strerror}") from error
         self.locks = Owners(folder / "owners")
         with suppress(OSError):
-            # systemd's cleaner of temporary files leaves a locked folder alone. An owner without its file counts as dead.
+            # A lock keeps systemd from cleaning up the folder, which would make its owners look dead.
             held = os.open(folder, os.O_RDONLY)
             weakref.finalize(self, os.close, held)
             with suppress(portalocker.LockException):
