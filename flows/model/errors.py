@@ -1,4 +1,4 @@
-"""Refusals. Each is raised before anything has changed, and its text is safe to show to the caller."""
+"""The errors with which a request is refused. Their text is safe to show to the caller."""
 
 
 class Refusal(Exception):
@@ -11,6 +11,14 @@ class UnknownId(Refusal, LookupError):
 
 class Conflict(Refusal):
     """The request does not fit the job as it stands."""
+
+
+class Forbidden(Refusal):
+    """The principal may not do this, or it has been switched off."""
+
+
+class QueueFull(Refusal):
+    """The crew has too many queued jobs. The same request may be sent again later."""
 
 
 class InvalidRequest(Refusal, ValueError):

@@ -16,6 +16,14 @@ from crewledger.flows.model.errors import InvalidRequest
 Role = Literal["caller", "operator", "approver"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
+# Who may give a command. Any one role of a group is enough.
+ANY_ROLE = ROLES
+CALLERS: tuple[Role, ...] = ("caller",)
+OPERATORS: tuple[Role, ...] = ("operator",)
+APPROVERS: tuple[Role, ...] = ("approver",)
+CALLERS_AND_OPERATORS = CALLERS + OPERATORS
+APPROVAL_READERS = OPERATORS + APPROVERS
+
 
 class Principal(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -41,7 +49,7 @@ _actor: ContextVar[str | None] = ContextVar("crewledger_actor", default=None)
 
 @contextmanager
 def acting_as(name: str) -> Iterator[None]:
-    """Put this name to what is started, decided or changed inside the block."""
+    """Name this actor in the audit trail for what is started, decided or changed inside the block."""
     token = _actor.set(name)
     try:
         yield
@@ -55,6 +63,11 @@ def current_actor() -> str:
         return _actor.get() or _LOCAL + getpass.getuser()
     except (KeyError, OSError):
         return f"{_LOCAL}unknown"
+
+
+def local_principal() -> Principal:
+    """Whoever can open the store itself may do everything."""
+    return Principal(name=current_actor(), roles=ROLES)
 
 
 def is_local(name: str) -> bool:

@@ -14,6 +14,7 @@ from crewledger.flows.model.errors import InvalidRequest, TooLarge
 MAX_INPUT_BYTES = 1024 * 1024
 MAX_ID_LENGTH = 256
 MAX_NOTE_LENGTH = 2048
+MAX_TIMEOUT_MS = 365 * 24 * 3600 * 1000
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -27,9 +28,15 @@ class Request:
     timeout_ms: int | None = None
     #: Applies when the request names no timeout, and is no part of its hash.
     default_timeout_ms: int | None = None
+    #: On the "executing" clock, time in the queue and time spent waiting do not count towards the timeout.
     clock: Literal["wall", "executing"] = "wall"
     stream: bool = False
     trace_context: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        checked_input(self.input)
+        if (timeout := self.timeout_ms) is not None and (type(timeout) is not int or not 0 < timeout <= MAX_TIMEOUT_MS):
+            raise InvalidRequest(f"timeout_ms must be a whole number from 1 to {MAX_TIMEOUT_MS}, not {timeout!r}")
 
     def digest(self) -> str:
         """The gateway contract's `input_hash`."""
@@ -44,6 +51,17 @@ def checked_id(value: str, name: str = "action_id") -> str:
     gateway_json.require_json(value, name)
     if _CONTROL_CHARACTER.search(value):
         raise InvalidRequest(f"{name} must hold no control characters")
+    return value
+
+
+def trimmed_id(value: str, name: str) -> str:
+    """For an id that a person may have pasted with space around it."""
+    return checked_id(value.strip() if isinstance(value, str) else value, name)
+
+
+def require_text(value: str, name: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{name} must be text, not a {type(value).__name__}")
     return value
 
 

@@ -1,4 +1,4 @@
-"""Async twins of blocking methods. The logic stays in the one method, which runs on a thread of its own."""
+"""Async forms of blocking methods. The logic stays in the one method, which runs on a thread of its own."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _cancelled: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("cr
 
 
 def in_thread(work: Callable[[], Result]) -> Future[Result]:
-    """Not in a pool, where jobs that last for hours would take every place."""
+    """Run `work` on a new thread. A pool would fill up with jobs that last for hours."""
     ended: Future[Result] = Future()
     ended.set_running_or_notify_cancel()
 
@@ -32,12 +32,12 @@ def in_thread(work: Callable[[], Result]) -> Future[Result]:
 
 
 def raise_if_cancelled() -> None:
-    """Where a blocking method would meet Ctrl-C, its twin meets the cancellation of its task."""
+    """Raise in the thread of an async method whose task has been cancelled, as Ctrl-C would in the blocking one."""
     if (cancelled := _cancelled.get(None)) and cancelled.is_set():
         raise asyncio.CancelledError
 
 
-def twin(method: Callable[Parameters, Result]) -> Callable[Parameters, Coroutine[Any, Any, Result]]:
+def async_method(method: Callable[Parameters, Result]) -> Callable[Parameters, Coroutine[Any, Any, Result]]:
     @functools.wraps(method)
     async def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         cancelled = threading.Event()

@@ -8,7 +8,7 @@ from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict, InvalidRequest, TooLarge, UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import WAITING
-from crewledger.flows.model.request import checked_id
+from crewledger.flows.model.request import checked_id, require_text
 from crewledger.flows.service import recovery
 from crewledger.flows.store.records import Record
 from crewledger.flows.store.stores import Stores
@@ -18,9 +18,7 @@ MAX_FEEDBACK_BYTES = 1024 * 1024
 
 def give_feedback(stores: Stores, action_id: str, request_id: str | None, feedback: str) -> JobState:
     """Answer a question, or without a `request_id` the only one. The same answer may be sent again."""
-    if not isinstance(feedback, str):
-        raise InvalidRequest(f"feedback must be text, not a {type(feedback).__name__}")
-    gateway_json.require_json(feedback, "feedback")
+    gateway_json.require_json(require_text(feedback, "feedback"), "feedback")
     if len(feedback.encode()) > MAX_FEEDBACK_BYTES:
         raise TooLarge(f"feedback is over the limit of {MAX_FEEDBACK_BYTES} bytes")
     job = stores.states.get(action_id, to_continue=True)

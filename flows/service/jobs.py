@@ -44,8 +44,6 @@ class Jobs(Stores):
     claim = recovery.claim
     request_stop = recovery.request_stop
     finish_stop = recovery.finish_stop
-    may_still_act = recovery.may_still_act
-    require_stopped = recovery.require_stopped
 
     @property
     def decisions(self) -> Decisions:

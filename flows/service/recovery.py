@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from crewledger.flows.engine.recovery import uncertainty
-from crewledger.flows.model.errors import Conflict
 from crewledger.flows.model.job import Event, JobState, Stop
 from crewledger.flows.model.phases import OWNED, WAITING
 from crewledger.flows.model.request import checked_note
@@ -94,12 +93,6 @@ def may_still_act(stores: Stores, job: JobState) -> bool:
     """Whether an effect of the job is in the hands of an owner that is not known to be dead."""
     owners = stores.ledger.database.owners
     return any(receipt.owner and not owners.dead(receipt.owner) for receipt in stores.ledger.of_job(job.id))
-
-
-def require_stopped(stores: Stores, job: JobState) -> None:
-    """Ending a job stops no tool on a node that has only fallen silent."""
-    if job.uncertain_outcome and may_still_act(stores, job):
-        raise Conflict(f"job {job.action_id!r} can begin no new call, but a silent node may still run its tool")
 
 
 def recover(

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from crewledger.flows.model.errors import Conflict, InvalidRequest, TooLarge, UnknownId
+from crewledger.flows.model.errors import Conflict, Forbidden, InvalidRequest, QueueFull, TooLarge, UnknownId
 from crewledger.receipts import (
     AlreadySettled,
     ApprovalConflict,
@@ -60,6 +60,7 @@ _GROUPS = (
 )
 
 _STATUS: dict[type[Exception], int] = {
+    Forbidden: 403,
     SelfApproval: 403,
     UnknownId: 404,
     UnknownApproval: 404,
@@ -111,6 +112,8 @@ async def _explain_refusals(request: web.Request, handler: Handler) -> web.Strea
         return await handler(request)
     except Refused as refusal:
         return reply({"detail": refusal.detail}, refusal.status, refusal.headers)
+    except QueueFull as error:
+        return reply({"detail": str(error)}, 429, {"Retry-After": "5"})
     except web.HTTPException as error:
         allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
         return reply(

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from aiohttp import web
 
+from crewledger.flows.model.job import JobState
+from crewledger.flows.service.access.rules import Offer
+from crewledger.flows.service.job_service import JobService
 from crewledger.flows.service.jobs import Jobs
 from crewledger.server.changes import Changes
-from crewledger.server.http.messages import Refused
 from crewledger.server.settings import Settings
 
 
@@ -35,15 +38,16 @@ class Context:
     #: Says why a node cannot take work, if it cannot, without waiting for an outage to end.
     node_trouble: Callable[[], Awaitable[str | None]] | None = None
 
-    def require_room(self, crew_id: str, action_id: str | None) -> None:
-        """Refuse a new job while its crew's queue is full. A request that is sent again still gets its job."""
-        states, most = self.jobs.states, self.settings.max_queued_jobs
-        if states.has_queued(crew_id, most) and not (action_id and states.crew_of("action_id", action_id)):
-            detail = (
-                f"crew {crew_id!r} has {most} jobs queued, so this one was not stored; send it again later, "
-                "or raise AIP_CREWAI_MAX_QUEUED_JOBS"
-            )
-            raise Refused(429, detail, {"Retry-After": "5"})
+    @cached_property
+    def service(self) -> JobService:
+        settings = self.settings
+        offer = Offer(self.crews, settings.allowed_operations, settings.allowed_eval_llms, settings.max_queued_jobs)
+        return JobService(self.jobs, offer)
+
+    def dispatch_if_queued(self, job: JobState) -> JobState:
+        if job.phase == "queued":
+            self.dispatcher.submit(job.action_id)
+        return job
 
 
 CONTEXT = web.AppKey("context", Context)

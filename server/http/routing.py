@@ -2,7 +2,7 @@
 
     routes = Routes()
 
-    @routes.post("/jobs/{action_id}/fork", roles=STEERERS, body=ForkBody, response=Job)
+    @routes.post("/jobs/{action_id}/fork", roles=CALLERS_AND_OPERATORS, body=ForkBody, response=Job)
     async def fork_job(request: web.Request, body: ForkBody) -> Job: ...
 
 Before the handler runs, the token and its role are checked, whatever the path names is checked against the
@@ -19,7 +19,7 @@ from aiohttp import web
 from pydantic import BaseModel
 from typing_extensions import NotRequired, Required, TypedDict, Unpack
 
-from crewledger.flows.model.principal import ROLES, Role, acting_as
+from crewledger.flows.model.principal import Role
 from crewledger.server.http.access import authorize
 from crewledger.server.http.messages import read_body, read_query, reply
 
@@ -28,11 +28,6 @@ Declared = TypeVar("Declared", bound=Handler)
 #: Any one of these roles is enough. A "public" route needs no token.
 Access = tuple[Role, ...] | Literal["public"]
 
-CALLERS: Access = ("caller",)
-OPERATORS: Access = ("operator",)
-APPROVERS: Access = ("approver",)
-STEERERS: Access = ("caller", "operator")
-ANY_ROLE: Access = ROLES
 PUBLIC: Access = "public"
 
 
@@ -66,12 +61,8 @@ class Route:
     all_crews: bool = False
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
-        if self.roles == "public":
-            return await self._answer(request)
-        with acting_as((await authorize(request, self.roles, all_crews=self.all_crews)).name):
-            return await self._answer(request)
-
-    async def _answer(self, request: web.Request) -> web.StreamResponse:
+        if self.roles != "public":
+            await authorize(request, self.roles, all_crews=self.all_crews)
         given: dict[str, Any] = {}
         if self.query:
             given["query"] = read_query(request, self.query)

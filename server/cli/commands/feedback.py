@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 from crewledger.flows.model.errors import Conflict
-from crewledger.flows.service.feedback import give_feedback
+from crewledger.flows.model.principal import local_principal
+from crewledger.flows.service.job_service import JobService
 from crewledger.server.cli import job_text
 from crewledger.server.cli.display import Exit, print_json, say
 from crewledger.server.cli.job_ids import job_argument
@@ -54,8 +55,8 @@ def feedback(
     if remote:
         _print(remote.feedback(job_id, request_id, said[0]), as_json=runner.as_json)
         return Exit.DONE
-    jobs = runner.store.open()
-    job = give_feedback(jobs, jobs.find(job_id, to_continue=True).action_id, request_id, said[0])
+    service, who = JobService(runner.store.open()), local_principal()
+    job = service.answer(who, service.find(who, job_id, to_continue=True).action_id, said[0], request_id)
     served = _has_server(runner.store)
     if job.phase == "queued" and runner.registry and not served:
         return runner.go_on(job_id, lambda runtime: runtime.recover(job_id))

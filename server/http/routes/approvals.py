@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Literal
 
 from aiohttp import web
 from pydantic import Field
 
+from crewledger.flows.model.principal import APPROVAL_READERS, APPROVERS
 from crewledger.flows.model.request import MAX_NOTE_LENGTH
-from crewledger.flows.model.views import ApprovalsPage, ApprovalView, approval_view
+from crewledger.flows.model.views import ApprovalsPage, ApprovalView
+from crewledger.flows.service.job_service import JobService
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
-from crewledger.server.http.access import principal
+from crewledger.server.http.access import ask
 from crewledger.server.http.context import CONTEXT
 from crewledger.server.http.messages import Body, Query
-from crewledger.server.http.routing import APPROVERS, Access, Routes
+from crewledger.server.http.routing import Routes
 
 routes = Routes()
-
-_READERS: Access = ("operator", "approver")
 
 
 class ApprovalsQuery(Query):
@@ -33,18 +32,16 @@ class DecisionBody(Body):
     note: str | None = Field(None, max_length=MAX_NOTE_LENGTH)
 
 
-@routes.get("/approvals", roles=_READERS, query=ApprovalsQuery, response=ApprovalsPage)
+@routes.get("/approvals", roles=APPROVAL_READERS, query=ApprovalsQuery, response=ApprovalsPage)
 async def list_approvals(request: web.Request, query: ApprovalsQuery) -> ApprovalsPage:
     """Approvals with their payloads, newest first."""
-    decisions = request.app[CONTEXT].jobs.decisions
-    return await asyncio.to_thread(decisions.page, crews=principal(request).crews, **dict(query))
+    return await ask(request, JobService.approvals, **dict(query))
 
 
-@routes.get("/approvals/{approval_id}", roles=_READERS, response=ApprovalView)
+@routes.get("/approvals/{approval_id}", roles=APPROVAL_READERS, response=ApprovalView)
 async def get_approval(request: web.Request) -> ApprovalView:
     """One approval."""
-    decisions = request.app[CONTEXT].jobs.decisions
-    return approval_view(await asyncio.to_thread(decisions.get, request.match_info["approval_id"]))
+    return await ask(request, JobService.approval, request.match_info["approval_id"])
 
 
 @routes.post("/approvals/{approval_id}/approve", roles=APPROVERS, body=DecisionBody, response=ApprovalView)
@@ -61,10 +58,10 @@ async def reject(request: web.Request, body: DecisionBody) -> ApprovalView:
 
 async def _decide(request: web.Request, verdict: Verdict, body: DecisionBody) -> ApprovalView:
     context = request.app[CONTEXT]
-    approval = await asyncio.to_thread(
-        context.jobs.decisions.decide, request.match_info["approval_id"], verdict, body.payload_hash, body.note
+    approval = await ask(
+        request, JobService.decide, request.match_info["approval_id"], verdict, body.payload_hash, body.note
     )
     if verdict == "approved" and approval.crew_id in context.crews:
         context.dispatcher.submit(approval.action_id)
     context.changes.notify(approval.action_id)
-    return approval_view(approval)
+    return approval

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
-
 from aiohttp import web
 from pydantic import Field
 
-from crewledger.flows.service.access.audit_trail import AuditPage, trail
-from crewledger.server.http.access import principal
-from crewledger.server.http.context import CONTEXT
+from crewledger.flows.model.principal import OPERATORS
+from crewledger.flows.service.access.audit_trail import AuditPage
+from crewledger.flows.service.job_service import JobService
+from crewledger.server.http.access import ask
 from crewledger.server.http.messages import Query
-from crewledger.server.http.routing import OPERATORS, Routes
+from crewledger.server.http.routing import Routes
 
 routes = Routes()
 
@@ -25,4 +24,4 @@ class AuditQuery(Query):
 @routes.get("/audit", roles=OPERATORS, query=AuditQuery, response=AuditPage)
 async def list_audit(request: web.Request, query: AuditQuery) -> AuditPage:
     """Who did what, newest first."""
-    return await asyncio.to_thread(trail, request.app[CONTEXT].jobs, crews=principal(request).crews, **dict(query))
+    return await ask(request, JobService.audit, **dict(query))

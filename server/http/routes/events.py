@@ -18,13 +18,14 @@ from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import Status
+from crewledger.flows.model.principal import ANY_ROLE
 from crewledger.flows.store.events import StoredEvent
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Closing
 from crewledger.server.http.access import authenticate
 from crewledger.server.http.context import CONTEXT, Context
 from crewledger.server.http.messages import Query, Refused, validated
-from crewledger.server.http.routing import ANY_ROLE, Routes
+from crewledger.server.http.routing import Routes
 
 log = logging.getLogger("crewledger")
 routes = Routes()

@@ -10,12 +10,13 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from crewledger.flows.model.operation_inputs import CONTROL_OPERATIONS
+from crewledger.flows.model.principal import ANY_ROLE
 from crewledger.flows.service.jobs import Jobs
 from crewledger.receipts import StoreError
 from crewledger.server.http.access import principal
 from crewledger.server.http.context import CONTEXT
 from crewledger.server.http.messages import reply
-from crewledger.server.http.routing import ANY_ROLE, Routes
+from crewledger.server.http.routing import Routes
 
 routes = Routes()
 

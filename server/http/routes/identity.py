@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from aiohttp import web
 
-from crewledger.flows.model.principal import Principal
+from crewledger.flows.model.principal import ANY_ROLE, Principal
 from crewledger.server.http.access import principal
-from crewledger.server.http.routing import ANY_ROLE, Routes
+from crewledger.server.http.routing import Routes
 
 routes = Routes()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import time
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -12,16 +12,17 @@ from pydantic import BaseModel, Field
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import Phase, Status
+from crewledger.flows.model.principal import ANY_ROLE, CALLERS_AND_OPERATORS, OPERATORS
 from crewledger.flows.model.request import MAX_NOTE_LENGTH
 from crewledger.flows.model.views import Job, JobsPage
-from crewledger.flows.service.feedback import give_feedback
-from crewledger.flows.service.listings import jobs_page
+from crewledger.flows.service.job_service import JobService, NotYetStopped
 from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
-from crewledger.server.http.access import principal, require_own_operation
-from crewledger.server.http.context import CONTEXT, Context
+from crewledger.receipts.support.procedure import drive_async
+from crewledger.server.http.access import ask, principal
+from crewledger.server.http.context import CONTEXT
 from crewledger.server.http.messages import Body, Query, Refused, reply
 from crewledger.server.http.routes.start import STOP_SECONDS, Id
-from crewledger.server.http.routing import ANY_ROLE, OPERATORS, STEERERS, Routes
+from crewledger.server.http.routing import Routes
 
 routes = Routes()
 
@@ -74,7 +75,7 @@ class Archived(BaseModel):
 @routes.get("/jobs", "/runs", roles=ANY_ROLE, query=JobsQuery, response=JobsPage)
 async def list_jobs(request: web.Request, query: JobsQuery) -> JobsPage:
     """Jobs, newest first, without their outputs."""
-    return await asyncio.to_thread(jobs_page, request.app[CONTEXT].jobs, crews=principal(request).crews, **dict(query))
+    return await ask(request, JobService.jobs, **dict(query))
 
 
 @routes.get("/jobs/{action_id}", "/runs/{action_id}", roles=ANY_ROLE, response=Job)
@@ -91,7 +92,7 @@ async def get_timeline(request: web.Request) -> Timeline:
     return Timeline(action_id=job.action_id, timeline=entries)
 
 
-@routes.get("/flows/{state_id}", roles=STEERERS, response=StoredState)
+@routes.get("/flows/{state_id}", roles=CALLERS_AND_OPERATORS, response=StoredState)
 async def get_flow_state(request: web.Request) -> StoredState:
     """The stored state of a job's Flow."""
     jobs = request.app[CONTEXT].jobs
@@ -102,7 +103,7 @@ async def get_flow_state(request: web.Request) -> StoredState:
 @routes.post(
     "/jobs/{action_id}/cancel",
     "/runs/{action_id}/cancel",
-    roles=STEERERS,
+    roles=CALLERS_AND_OPERATORS,
     body=CancelBody,
     response=Job,
     other_responses={504: StillStopping},
@@ -114,52 +115,56 @@ async def cancel_job(request: web.Request, body: CancelBody) -> web.Response:
         raise Refused(400, "the action_id of the body is not the one in the path")
     if (await _job(request)).crew_id != body.crew_id:
         raise UnknownId(f"crew {body.crew_id!r} has no job with the id {body.action_id!r}")
-    patience = time.monotonic() + STOP_SECONDS
     with context.changes.watch(body.action_id) as watcher:
-        job = await asyncio.to_thread(context.jobs.request_stop, body.action_id, "cancel", body.reason)
-        context.dispatcher.interrupt(job.action_id)
-        while job.status == "running" and time.monotonic() < patience:
-            await watcher.wait()
-            job = await _job(request)
-    if job.status == "running":
-        detail = "no new call can begin, but a tool is still running on a worker that other jobs share; ask again"
-    elif job.uncertain_outcome and await asyncio.to_thread(context.jobs.may_still_act, job):
-        detail = "no new call can begin, but a node that has fallen silent may still be running a tool; ask again"
-    else:
-        return reply(job.view())
-    return reply(StillStopping(**dict(job.view()), detail=detail), 504)
-
-
-@routes.post("/jobs/{action_id}/resume", "/runs/{action_id}/resume", roles=STEERERS, body=Body, response=Job)
-async def resume_job(request: web.Request, body: Body) -> Job:
-    """Go on with a failed job."""
-    context = request.app[CONTEXT]
-    return _queued(context, await asyncio.to_thread(context.jobs.resume, (await _runnable(request)).action_id))
-
-
-@routes.post("/jobs/{action_id}/fork", "/runs/{action_id}/fork", roles=STEERERS, body=ForkBody, response=Job)
-async def fork_job(request: web.Request, body: ForkBody) -> Job:
-    """Start a new lineage that keeps a job's work before a step, or all of it."""
-    context = request.app[CONTEXT]
-    source = await _runnable(request)
-    await asyncio.to_thread(context.require_room, source.crew_id, body.action_id)
-    return _queued(
-        context, await asyncio.to_thread(context.jobs.fork, source.action_id, body.action_id, body.from_step)
-    )
+        interrupt = partial(context.dispatcher.interrupt, body.action_id)
+        cancelling = context.service.cancel(
+            principal(request),
+            body.action_id,
+            body.reason,
+            seconds=STOP_SECONDS,
+            wait=watcher.wait,
+            on_requested=interrupt,
+        )
+        try:
+            return reply((await drive_async(cancelling)).view())
+        except NotYetStopped as error:
+            return reply(StillStopping(**dict(error.job), detail=str(error)), 504)
 
 
 @routes.post(
-    "/jobs/{action_id}/feedback", "/runs/{action_id}/feedback", roles=STEERERS, body=FeedbackBody, response=Job
+    "/jobs/{action_id}/resume", "/runs/{action_id}/resume", roles=CALLERS_AND_OPERATORS, body=Body, response=Job
+)
+async def resume_job(request: web.Request, body: Body) -> Job:
+    """Go on with a failed job."""
+    job = await ask(request, JobService.resume, request.match_info["action_id"])
+    return request.app[CONTEXT].dispatch_if_queued(job).view()
+
+
+@routes.post(
+    "/jobs/{action_id}/fork", "/runs/{action_id}/fork", roles=CALLERS_AND_OPERATORS, body=ForkBody, response=Job
+)
+async def fork_job(request: web.Request, body: ForkBody) -> Job:
+    """Start a new job that keeps a job's work before a step, or all of it."""
+    job = await ask(request, JobService.fork, request.match_info["action_id"], body.action_id, body.from_step)
+    return request.app[CONTEXT].dispatch_if_queued(job).view()
+
+
+@routes.post(
+    "/jobs/{action_id}/feedback",
+    "/runs/{action_id}/feedback",
+    roles=CALLERS_AND_OPERATORS,
+    body=FeedbackBody,
+    response=Job,
 )
 async def answer_job(request: web.Request, body: FeedbackBody) -> Job:
     """Answer a question in a job's `waiting_for`."""
     context = request.app[CONTEXT]
-    action_id = (await _runnable(request)).action_id
-    job = await asyncio.to_thread(give_feedback, context.jobs, action_id, body.request_id, body.feedback)
-    context.changes.notify(action_id)
-    if job.phase == "executing":
-        context.dispatcher.submit(action_id)
-    return _queued(context, job)
+    job = await ask(request, JobService.answer, request.match_info["action_id"], body.feedback, body.request_id)
+    context.changes.notify(job.action_id)
+    # A held job is executing again, and needs a slot.
+    if job.phase in ("queued", "executing"):
+        context.dispatcher.submit(job.action_id)
+    return job.view()
 
 
 @routes.delete(
@@ -174,26 +179,9 @@ async def archive_job(request: web.Request) -> Archived:
     action_id = request.match_info["action_id"]
     if request.headers.get("X-AIP-Archive-Confirmation") != action_id:
         raise Refused(428, "archiving needs the header X-AIP-Archive-Confirmation, with the action id as its value")
-    await asyncio.to_thread(request.app[CONTEXT].jobs.states.archive, action_id)
+    await ask(request, JobService.archive, action_id)
     return Archived(action_id=action_id)
 
 
 async def _job(request: web.Request) -> JobState:
-    return await asyncio.to_thread(request.app[CONTEXT].jobs.states.get, request.match_info["action_id"])
-
-
-async def _runnable(request: web.Request) -> JobState:
-    context = request.app[CONTEXT]
-    job = await asyncio.to_thread(context.jobs.states.get, request.match_info["action_id"], to_continue=True)
-    if job.crew_id not in context.crews:
-        raise Refused(409, f"the crew {job.crew_id!r} of this job is not in this server's registry")
-    if job.operation not in context.settings.allowed_operations:
-        raise Refused(403, f"the operation {job.operation} is off; AIP_CREWAI_ALLOWED_OPERATIONS turns it on")
-    require_own_operation(principal(request), job.operation)
-    return job
-
-
-def _queued(context: Context, job: JobState) -> Job:
-    if job.phase == "queued":
-        context.dispatcher.submit(job.action_id)
-    return job.view()
+    return await ask(request, JobService.get, request.match_info["action_id"])

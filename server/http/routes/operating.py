@@ -8,14 +8,17 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import Field
 
-from crewledger.flows.service.inspection import Inspection, inspect_job
+from crewledger.flows.model.principal import ANY_ROLE, OPERATORS
+from crewledger.flows.service.inspection import Inspection
+from crewledger.flows.service.job_service import JobService
 from crewledger.flows.service.maintenance.backup import write_archive
-from crewledger.flows.service.maintenance.retention import Erased, Pruned, erase, prune_on_request
+from crewledger.flows.service.maintenance.retention import Erased, Pruned
+from crewledger.server.http.access import ask
 from crewledger.server.http.context import CONTEXT
 from crewledger.server.http.messages import Body, reply
 from crewledger.server.http.metrics import StoreCollector
 from crewledger.server.http.openapi import document
-from crewledger.server.http.routing import ANY_ROLE, OPERATORS, ROUTES, Routes
+from crewledger.server.http.routing import ROUTES, Routes
 from crewledger.server.settings.fields import MAX_RETENTION_DAYS
 
 routes = Routes()
@@ -43,14 +46,14 @@ async def get_openapi(request: web.Request) -> web.Response:
 @routes.post("/jobs/{action_id}/erase", "/runs/{action_id}/erase", roles=OPERATORS, body=Body, response=Erased)
 async def erase_job(request: web.Request, body: Body) -> Erased:
     """Remove the content of a finished job and of its forks for good. Ids and hashes stay."""
-    return await asyncio.to_thread(erase, request.app[CONTEXT].jobs, request.match_info["action_id"])
+    return await ask(request, JobService.erase, request.match_info["action_id"])
 
 
 @routes.get("/jobs/{action_id}/inspection", "/runs/{action_id}/inspection", roles=OPERATORS, response=Inspection)
 async def get_inspection(request: web.Request) -> Inspection:
     """A job with its Flow state, its timeline and its receipts."""
-    jobs = request.app[CONTEXT].jobs
-    return await asyncio.to_thread(lambda: inspect_job(jobs, jobs.states.get(request.match_info["action_id"])))
+    job = await ask(request, JobService.get, request.match_info["action_id"])
+    return await ask(request, JobService.inspect, job)
 
 
 @routes.post("/prune", roles=OPERATORS, all_crews=True, body=PruneBody, response=Pruned)
@@ -58,7 +61,7 @@ async def prune_jobs(request: web.Request, body: PruneBody) -> Pruned:
     """Take the content out of the jobs that ended longer ago than the retention period."""
     context = request.app[CONTEXT]
     days = context.settings.retention_days if body.retention_days is None else body.retention_days
-    return await asyncio.to_thread(prune_on_request, context.jobs, days)
+    return await ask(request, JobService.prune, days)
 
 
 @routes.post("/backup", roles=OPERATORS, all_crews=True, body=Body, response=None, media_types=("application/x-tar",))

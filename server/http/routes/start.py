@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 import time
 from typing import Annotated, Any
@@ -12,17 +11,18 @@ from aiohttp import web
 from pydantic import BaseModel, Field, RootModel
 
 from crewledger.flows.engine.scopes.control import GRACE_SECONDS
-from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.operation_inputs import CONTROL_OPERATIONS, INPUTS
-from crewledger.flows.model.request import MAX_ID_LENGTH, Request, checked_input
+from crewledger.flows.model.principal import CALLERS
+from crewledger.flows.model.request import MAX_ID_LENGTH, Request
 from crewledger.flows.model.views import Job
+from crewledger.flows.service.job_service import JobService
 from crewledger.server.changes import Watcher
-from crewledger.server.http.access import principal, require_own_operation, require_own_states
+from crewledger.server.http.access import ask
 from crewledger.server.http.context import CONTEXT, Context
 from crewledger.server.http.messages import Body, Refused, reply, validated
 from crewledger.server.http.routes.events import first_unseen, stream_events
-from crewledger.server.http.routing import CALLERS, Routes
+from crewledger.server.http.routing import Routes
 
 routes = Routes()
 
@@ -93,32 +93,14 @@ async def stream_job(request: web.Request, body: StartBody) -> web.StreamRespons
     wanted = _checked(request, body, respond_async=False, stream=True)
     # A refusal must mean that nothing was started, so only a job that exists can be read from its middle.
     if cursor := first_unseen(request):
-        await asyncio.to_thread(request.app[CONTEXT].jobs.states.get, wanted.action_id)
+        await ask(request, JobService.get, wanted.action_id)
     return await stream_events(request, await _admit(request, wanted), cursor)
 
 
 def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stream: bool) -> Request:
-    """The checks, in the order in which the gateway contract makes them."""
-    context = request.app[CONTEXT]
-    checked_input(body.input)
-    if request.path.startswith("/runs") and body.operation != "run":
-        raise Refused(400, f"/runs takes only the run operation; send {body.operation} to /jobs")
-    if body.operation in CONTROL_OPERATIONS:
-        raise Refused(403, f"{body.operation} starts no job; it has a route of its own under /jobs/{{action_id}}")
-    if body.operation not in context.settings.allowed_operations:
-        raise Refused(403, f"the operation {body.operation} is off; AIP_CREWAI_ALLOWED_OPERATIONS turns it on")
+    """The gateway contract's own checks, in its order. `JobService.admit` makes the rest."""
     key = request.headers.get("Idempotency-Key", "").encode(errors="surrogateescape").strip()
-    if not key:
-        raise Refused(428, "the Idempotency-Key header is required")
-    if len(key) > MAX_KEY_BYTES or min(key) < 0x20:
-        raise Refused(400, f"the Idempotency-Key must be at most {MAX_KEY_BYTES} bytes, without control characters")
-    validated(INPUTS[body.operation], body.input, "body", "input")
-    allowed = context.settings.allowed_eval_llms
-    if body.operation == "test" and allowed and body.input["eval_llm"] not in allowed:
-        raise Refused(403, f"this eval_llm is off; AIP_CREWAI_ALLOWED_EVAL_LLMS allows {', '.join(allowed)}")
-    if body.crew_id not in context.crews or not principal(request).reaches(body.crew_id):
-        raise UnknownId(f"no crew has the id {body.crew_id!r}")
-    return Request(
+    wanted = Request(
         **dict(body),
         idempotency_key=key.decode("latin-1"),
         default_timeout_ms=DEFAULT_TIMEOUT_MS,
@@ -126,6 +108,17 @@ def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stre
         stream=stream,
         trace_context=_trace_context(request),
     )
+    if request.path.startswith("/runs") and body.operation != "run":
+        raise Refused(400, f"/runs takes only the run operation; send {body.operation} to /jobs")
+    if body.operation in CONTROL_OPERATIONS:
+        raise Refused(403, f"{body.operation} starts no job; it has a route of its own under /jobs/{{action_id}}")
+    request.app[CONTEXT].service.offer.require_operation(body.operation)
+    if not key:
+        raise Refused(428, "the Idempotency-Key header is required")
+    if len(key) > MAX_KEY_BYTES or min(key) < 0x20:
+        raise Refused(400, f"the Idempotency-Key must be at most {MAX_KEY_BYTES} bytes, without control characters")
+    validated(INPUTS[body.operation], body.input, "body", "input")
+    return wanted
 
 
 def _trace_context(request: web.Request) -> dict[str, str]:
@@ -135,19 +128,7 @@ def _trace_context(request: web.Request) -> dict[str, str]:
 
 
 async def _admit(request: web.Request, wanted: Request) -> JobState:
-    context, who = request.app[CONTEXT], principal(request)
-    if who.crews is not None:
-        require_own_operation(who, wanted.operation)
-        await asyncio.to_thread(require_own_states, context.jobs, who, wanted)
-
-    def admit() -> JobState:
-        context.require_room(wanted.crew_id, wanted.action_id)
-        return context.jobs.admit(wanted)
-
-    job = await asyncio.to_thread(admit)
-    if job.phase == "queued":
-        context.dispatcher.submit(job.action_id)
-    return job
+    return request.app[CONTEXT].dispatch_if_queued(await ask(request, JobService.admit, wanted))
 
 
 async def _result(context: Context, job: JobState, watcher: Watcher) -> web.Response:

@@ -13,9 +13,9 @@ import pytest
 import trustme
 from click.testing import CliRunner
 
+from crewledger.flows.service.access.rules import OWNED_BY_A_CREW
 from crewledger.flows.service.jobs import Jobs
 from crewledger.server.cli.commands.pauses import pause
-from crewledger.server.http.access import OWNED_BY_A_CREW
 from crewledger.server.http.app import _GROUPS
 from support.sidecar import Sidecar
 from support.waiting import wait_until
