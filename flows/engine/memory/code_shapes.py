@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from importlib.util import resolve_name
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from crewledger.flows.engine.memory import source
 from crewledger.flows.engine.memory.shapes import Members, Shape, Variable, own_dict
 from crewledger.flows.engine.memory.transient import transient_fields, transient_variables
 from crewledger.flows.engine.users_code import Names, is_users_function, is_users_module, names_in
@@ -60,6 +62,8 @@ class Function(Shape):
         if not is_users_function(value):
             held = {name: each for name, cell in cells.items() for each in _contents(cell) if _may_be_the_users(each)}
             return held | {"__wrapped__": vars(value).get("__wrapped__")}
+        if value.__code__.co_filename == "<dynamic-code>":
+            source.locate(value.__code__, str(value.__globals__.get("__file__")))
         names = names_in(value.__code__)
         links = {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__, "__dict__": vars(value)}
         found: dict[str, Any] = dict(_variables(value.__globals__, names, "", set()))
@@ -89,6 +93,20 @@ class Wrapper(Shape):
             with suppress(AttributeError):
                 links[name] = object.__getattribute__(value, name)
         return links
+
+
+class Cache(Wrapper):
+    """A function under `functools.cache`. It makes its results again, but not what was done to them afterwards."""
+
+    kind, sealed = "whole", True
+
+    def members(self, value: Any) -> Members:
+        held = [each for each in gc.get_referents(value) if each is not value.__dict__ and not callable(each)]
+        tables = [each for each in held if type(each) is dict]
+        if value.cache_info().maxsize is None:
+            return [result for table in tables for result in table.copy().values()]
+        # A bounded cache refers to its results itself. Its own table comes last.
+        return [each for each in held if each is not tables[-1]]
 
 
 class PerThread(Shape):

@@ -55,6 +55,7 @@ _HEAP_TYPE, _BASE_TYPE = 1 << 9, 1 << 10
 
 ATTRIBUTES, MODEL, CLASS, FUNCTION = shapes.Attributes(), shapes.Model(), code_shapes.Class(), code_shapes.Function()
 TUPLE, _SEALED, _NATIVE = shapes.Tuple(), libraries.Sealed(), libraries.Native()
+CACHE = code_shapes.Cache("__wrapped__")
 PER_THREAD = code_shapes.PerThread()
 _DECORATOR = code_shapes.Wrapper("__wrapped__", "_meth")
 
@@ -72,7 +73,7 @@ SHAPES: dict[type, Shape] = {
     partial: code_shapes.Wrapper("func", "args", "keywords"),
     property: code_shapes.Wrapper("fget", "fset"),
     cached_property: code_shapes.Wrapper("func"),
-    type(lru_cache(len)): _DECORATOR,
+    type(lru_cache(len)): CACHE,
 }
 
 

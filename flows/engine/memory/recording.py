@@ -22,7 +22,7 @@ from crewledger.flows.engine.memory.code_shapes import PROCESS
 from crewledger.flows.engine.memory.edits import ABSENT, Edit
 from crewledger.flows.engine.memory.ending import Ending
 from crewledger.flows.engine.memory.heap import Node, Shot
-from crewledger.flows.engine.memory.kinds import SCALARS, shape_of
+from crewledger.flows.engine.memory.kinds import CACHE, SCALARS, shape_of
 from crewledger.flows.engine.memory.paths import STATE, Path, as_step
 from crewledger.flows.engine.memory.shapes import FIELDS_SET
 from crewledger.flows.engine.memory.transient import is_transient
@@ -103,6 +103,10 @@ class _Recording(Ending):
     def _change(self, node: Node, old: Shot) -> dict[str, Any] | None:
         found = edits.diff(node.shape, node.value, old.members, node.shot.members)
         if not found or not (chain := self.paths.chain(node)):
+            return None
+        if node.shape is CACHE:
+            if set(node.shot.children) - set(old.children) and self.authors.with_calls.writes_to_results_of(node):
+                self.lose(chain, "caches a value that was then changed")
             return None
         try:
             # The order of keys and the fields that count as set go with any other edit, and may be made twice.

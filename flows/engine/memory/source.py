@@ -13,8 +13,9 @@ from functools import lru_cache
 from math import inf
 from types import CodeType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from crewledger.flows.engine.users_code import names_in
+from crewledger.flows.engine.users_code import names_in, nested
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _ADDING = {
@@ -37,6 +38,8 @@ _ONLY_LOOK = ("len", "str", "repr", "bool", "print", "dumps", "index", "count")
 _HAND_OUT_ITEMS = ("sorted", "list", "dict", "set", "min", "max", "sum", "enumerate", "items", "keys", "values", "copy")
 
 
+_files: WeakKeyDictionary[CodeType, str] = WeakKeyDictionary()
+
 Lines = tuple[float, float]
 EVERY_LINE: Lines = (0, inf)
 
@@ -52,6 +55,15 @@ class Write(NamedTuple):
     key: str | None = None
     #: Whether it only adds to what is there.
     adds: bool = False
+    #: The function whose result it starts from, as in `store()["rows"].append(row)`.
+    result_of: str | None = None
+
+
+def locate(code: CodeType, file: str) -> None:
+    """Code that was sent from another process has lost the name of its file."""
+    _files[code] = file
+    for inner in nested(code):
+        locate(inner, file)
 
 
 @lru_cache(maxsize=4096)
@@ -66,6 +78,14 @@ def writes_in(code: CodeType, lines: Lines = EVERY_LINE) -> frozenset[Write]:
         name = _name(node)
         return None if isinstance(node, ast.Name) and name in local - scratch else name
 
+    assigned = {_name(each): node.value for node in nodes if isinstance(node, ast.Assign) for each in node.targets}
+
+    def result_of(node: Any, depth: int = 0) -> str | None:
+        if isinstance(node, ast.Call):
+            return result_of(node.func, depth) or _name(node.func)
+        inner = assigned.get(node.id) if isinstance(node, ast.Name) else getattr(node, "value", None)
+        return result_of(inner, depth + 1) if isinstance(inner, ast.AST) and depth < 10 else None
+
     found = set()
     for node in _between(nodes, lines):
         adds = isinstance(_parent(node), ast.AugAssign) and isinstance(getattr(node, "ctx", None), ast.Store)
@@ -74,16 +94,23 @@ def writes_in(code: CodeType, lines: Lines = EVERY_LINE) -> frozenset[Write]:
         if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             if isinstance(node, ast.Attribute | ast.Subscript) and not _is_one_of(node.value, scratch):
                 kind = "attribute" if isinstance(node, ast.Attribute) else "item"
-                found.add(Write(kind, name_of(node.value), _name(node), adds))
+                found.add(Write(kind, name_of(node.value), _name(node), adds, result_of(node)))
             elif isinstance(node, ast.Name) and node.id in names_in(code).assigned:
                 found.add(Write("variable", None, node.id, adds))
         elif isinstance(node, ast.Attribute) and node.attr in (*_ADDING, *_REMOVING):
             if not _is_one_of(node.value, scratch):
                 kind = _ADDING.get(node.attr) or _REMOVING[node.attr]
-                found.add(Write(kind, name_of(node.value), adds=node.attr in _ADDING))
+                found.add(Write(kind, name_of(node.value), None, node.attr in _ADDING, result_of(node)))
         elif isinstance(node, ast.Call) and (_name(node.func) or "").startswith(_CHANGE_ARGUMENT):
             found.add(Write("any"))
     return frozenset(found)
+
+
+def has_own_record(code: CodeType) -> bool:
+    """Whether it is a tool or a declared function, so that a call of it is watched apart from its caller."""
+    definition = _parent(nodes[0]) if (nodes := _own_nodes(code)) else None
+    decorators = {_name(getattr(each, "func", each)) for each in getattr(definition, "decorator_list", ())}
+    return not decorators.isdisjoint(("tool", "effect", "read_only")) and "resumable" not in decorators
 
 
 def mentioned_in(code: CodeType, line: float = inf) -> frozenset[str]:
@@ -246,7 +273,7 @@ def _own_nodes(code: CodeType) -> list[ast.AST] | None:
     if code.co_name.endswith(("comp>", "<genexpr>")) or "__qualname__" in code.co_names[:3]:
         # A comprehension or a class body is read as part of the function around it.
         return []
-    nodes = _functions_in(code.co_filename).get((code.co_name, code.co_firstlineno))
+    nodes = _functions_in(_files.get(code, code.co_filename)).get((code.co_name, code.co_firstlineno))
     if nodes is None:
         return None
     spelled = {name for node in nodes if (name := _name(node))}
@@ -272,6 +299,6 @@ def _functions_in(filename: str) -> dict[tuple[str, int], list[ast.AST]]:
 
 def _body(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
-        if not isinstance(child, _FUNCTIONS):
+        if not isinstance(child, _FUNCTIONS) and child not in getattr(node, "decorator_list", ()):
             yield child
             yield from _body(child)

@@ -65,6 +65,16 @@ class Usage:
         named = (write for write in self._writes if write.receiver in node.names or (name and write.key == name))
         return list(named) if node in self.nodes else []
 
+    def writes_to_results_of(self, node: Node) -> bool:
+        """Whether the code changes what a cached function returns, or something inside that."""
+        if any(write.result_of in node.names for write in self._writes):
+            return True
+        objects = [child for child in node.shot.children if child.shape.kind == "attribute"]
+        fields = {name for each in objects for name in each.shot.members}
+        return any(
+            write.receiver in fields or (write.receiver is None and write.key in fields) for write in self._writes
+        )
+
     def _fits(self, write: Write, node: Node, key: Any) -> bool:
         kind = node.shape.kind
         if kind == "variable":
@@ -81,8 +91,11 @@ class Usage:
     def _holds_something(self, name: str | None) -> bool:
         return any(name in node.names and node.shape.kind != "fixed" for node in self.nodes)
 
+    def _is_left_out(self, code: CodeType) -> bool:
+        return bool(self._others) and (code in self._others or source.has_own_record(code))
+
     def _add_code(self, code: CodeType, lines: Lines = EVERY_LINE) -> None:
-        if code not in self.codes and (code is self._start or code not in self._others):
+        if code not in self.codes and (code is self._start or not self._is_left_out(code)):
             self.codes.add(code)
             self.mentioned |= source.mentioned_in(code, lines[1])
             if code.co_name not in _CONSTRUCTORS:

@@ -29,7 +29,7 @@ from pydantic import BaseModel
 
 from crewledger.flows.engine.memory import credentials, edits, libraries
 from crewledger.flows.engine.memory.heap import Heap
-from crewledger.flows.engine.memory.kinds import ATTRIBUTES, CLASS, FUNCTION, MODEL, SCALARS, shape_of
+from crewledger.flows.engine.memory.kinds import ATTRIBUTES, CACHE, CLASS, FUNCTION, MODEL, SCALARS, shape_of
 from crewledger.flows.engine.memory.paths import STATE, Path, Paths, is_open
 from crewledger.flows.engine.memory.shapes import CONTAINERS, FIELDS_SET, Container, Shape
 from crewledger.flows.engine.memory.transient import is_transient
@@ -340,10 +340,10 @@ def _visit(part: Any, shape: Shape, waiting: list[Any]) -> str:
         members = shape.members(part)
     except Exception:
         return ""
-    if shape is CLASS or shape is FUNCTION:
+    if shape in (CLASS, FUNCTION, CACHE):
         cells = part.__closure__ if type(part) is FunctionType else None
         waiting += [each for cell in cells or () for each in _scalars_in(cell)]
-        return str(part.__qualname__)
+        return str(getattr(part, "__qualname__", ""))
     if shape.kind == "whole":
         waiting += members[1:]
         return repr(libraries.summary_of(members))
