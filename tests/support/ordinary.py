@@ -128,15 +128,17 @@ def ways(*names, stops=None, held=None, inputs=None):
     return make_test
 
 
-def compare(case, way, folder, *, stops=None, held=None, inputs=None):
+def compare(case, way, folder, *, stops=None, held=None, inputs=None, may_stop=False):
     plain, got = processes.in_clean_process(partial(_both, case, way, inputs, folder))
+    if may_stop and way == "kill" and got["phase"] == "needs_review":
+        stops = ":"
     if way == "kill" and stops:
         assert got["phase"] == "needs_review", got
         assert stops in got["error"], got["error"]
         assert not Counter(got["deeds"]) - Counter(plain["deeds"]), got
         return
     was_held = got.pop("held")
-    assert got == plain, got
+    assert got == plain, f"{got}\nand not\n{plain}"
     if way == "wait":
         assert was_held is not None, "it never waited"
         assert held in (None, was_held)

@@ -36,6 +36,8 @@ class Authors:
         shared = self._is_shared(node)
         if not (beside or around or shared):
             return True
+        if node.shape.idempotent:
+            return node in self.with_calls.nodes and not self.with_calls.mentioned.isdisjoint(("set", "clear"))
         own = (node, key) in watch.nested_edits or self.usage.could_write(node, key)
         rivals = [other for other in beside if self._could_write(other, node, key)]
         rerun = any(self._usage_of(other).could_write(node, key) for other in around)

@@ -214,6 +214,7 @@ def _take_attributes(value: Any, other: Any) -> None:
 
 _BUFFER = Probed(lambda buffer: ("", 0) if buffer.closed else (buffer.getvalue(), buffer.tell()), _refill)
 _EVENT = Probed(lambda event: event.is_set(), lambda event, is_set: event.set() if is_set else event.clear())
+_EVENT.idempotent = True
 _TABLE = _TableShape(_Table, lambda table, other: type(table).__init__(table, other))
 _TRANSACTION, _SESSION = Probed(_transaction), Probed(_session_settings)
 

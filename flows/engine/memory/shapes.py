@@ -29,6 +29,8 @@ class Shape:
     sealed = False
     #: Whether one that is made anew is as good as this one.
     remakeable = False
+    #: Whether making a change to it twice is the same as making it once, so that it does not matter who made it.
+    idempotent = False
 
     def members(self, value: Any) -> Members:
         return []

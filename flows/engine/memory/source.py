@@ -268,6 +268,7 @@ def _parent(node: ast.AST) -> Any:
     return getattr(node, "parent", None)
 
 
+@lru_cache(maxsize=4096)
 def _own_nodes(code: CodeType) -> list[ast.AST] | None:
     """The syntax of a function's body. None if the file is gone, or has been edited since it was imported."""
     if code.co_name.endswith(("comp>", "<genexpr>")) or "__qualname__" in code.co_names[:3]:
@@ -276,7 +277,8 @@ def _own_nodes(code: CodeType) -> list[ast.AST] | None:
     nodes = _functions_in(_files.get(code, code.co_filename)).get((code.co_name, code.co_firstlineno))
     if nodes is None:
         return None
-    spelled = {name for node in nodes if (name := _name(node))}
+    definitions = {parent for parent in map(_parent, nodes) if isinstance(parent, _FUNCTIONS)}
+    spelled = {_name(node) for definition in definitions for node in ast.walk(definition)}
     # Imports and private names are spelled differently in the source, so a few may be missing.
     return nodes if 2 * len(spelled.intersection(code.co_names)) >= len(code.co_names) else None
 
