@@ -215,7 +215,8 @@ class Turns:
 def _takes_a_turn(record: Record) -> bool:
     if record.kind in _CONTAINERS:
         return record.status == "returned"
-    return record.kind in _CALLS or bool(record.body.get("writes")) or "timed_wait" in record.body
+    # Steps have an order of their own, in which the finished ones go before all calls of the unfinished.
+    return record.kind in _CALLS or "timed_wait" in record.body
 
 
 def _nested(key: str, other: str) -> bool:
