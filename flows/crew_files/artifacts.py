@@ -15,17 +15,17 @@ from typing import Any, NoReturn
 from crewledger.flows.model.errors import InvalidRequest
 from crewledger.receipts.db.files import open_private, sync_to_disk
 
-#: No artifact's name starts with a dot.
+#: The folder of earlier versions. It cannot clash with an artifact, whose name never starts with a dot.
 VERSIONS = ".versions"
 
 Guidance = dict[str, dict[str, Any]]
 
 
 def publish(path: Path, guidance: Guidance) -> dict[str, Any]:
-    """Put the artifact in place at one stroke, after keeping the one that it replaces."""
+    """Replace the artifact atomically, after saving the old one among its versions."""
     from crewai_core.lock_store import lock
 
-    # A name that ends so promises the form which CrewAI itself reads.
+    # A .pkl file must be a pickle, which CrewAI itself can read.
     content = pickle.dumps(guidance) if path.suffix == ".pkl" else json.dumps(guidance, indent=2).encode() + b"\n"
     scratch = path.with_name(f".{path.name}.partial")
     with lock(f"artifact:{path.parent.resolve() / path.name}"):
@@ -41,7 +41,7 @@ def publish(path: Path, guidance: Guidance) -> dict[str, Any]:
 
 
 def described_if_holding(path: Path, guidance: Guidance) -> dict[str, Any] | None:
-    """What `publish` returned, if it has put this guidance in place."""
+    """If the file already holds this guidance, return what `publish` would have. For recovery after a crash."""
     with suppress(InvalidRequest, FileNotFoundError):
         if read(path) == guidance:
             return _described(path.read_bytes())

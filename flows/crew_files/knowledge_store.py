@@ -43,8 +43,8 @@ class SharedKnowledge(BaseKnowledgeStorage):
     #: Tells apart the vectors of different models.
     embedder_id: str
     make_embedder: Callable[[], Embed] = Field(exclude=True)
-    #: The chunks of its own sources, which another job's reset cannot take from it. With those, it does not see the
-    #: chunks of other sources: an old edition, or another job's document.
+    #: The chunks of this storage's own sources, kept in memory so that another job's reset cannot remove them. If it
+    #: has any, a search ignores other sources in the file, such as an old edition or another job's document.
     own_chunks: dict[str, str] | None = Field(default=None, exclude=True)
 
     def save(self, documents: list[str]) -> None:

@@ -33,7 +33,7 @@ class UnsharedFolder(Refusal):
 
 
 def require_shared(database: Database, purpose: str, folder: Path, *, claim: bool = True) -> None:
-    """Refuse any folder but the cluster's. With `claim`, this one becomes that if there is none yet."""
+    """Refuse any folder but the cluster's. With `claim`, register this folder if the cluster has none yet."""
     if isinstance(database, SQLiteDatabase):
         return
     name = f"folder: {purpose}"
@@ -47,7 +47,7 @@ def require_shared(database: Database, purpose: str, folder: Path, *, claim: boo
 
 
 def stop_unless_shared(scope: Scope, purpose: str, folder: Path) -> None:
-    """Stops the job in a way that CrewAI cannot swallow."""
+    """As `require_shared`, but stop the job in a way that CrewAI cannot swallow."""
     try:
         require_shared(scope.run.ledger.database, purpose, folder)
     except UnsharedFolder as refusal:

@@ -43,7 +43,7 @@ log = logging.getLogger("crewledger")
 GATHER_SECONDS = 0.15
 #: How long a step beside the wait may run without making a call, before the job counts as waiting. It may be a timer.
 IDLE_SECONDS = 5.0
-#: The time between looks at the store grows from the first to the second. A nudge cuts it short.
+#: The least and the most time between reads of the store. It grows while nothing moves, and `nudge` ends it.
 _LOOK_SECONDS = (0.03, 0.5)
 
 #: True in the steps of an `or_` race, and in all that they set off.
@@ -58,7 +58,7 @@ _Outcome = Literal["settled", "stopped", "lost"]
 class _BlockedCall:
     scope: Scope
     entry: Wait
-    #: Whether an approval has been decided. A question has none, as its answer takes it off the job's list.
+    #: Whether an approval has been decided. None for other waits, which settling takes off the job's list.
     decided: Callable[[], bool] | None
     in_race: bool
     blocks_loop: bool
@@ -187,14 +187,14 @@ class Waiter:
         if moved:
             self._activity, self._last_moved = activity, time.monotonic()
         stored = self._read(run)
-        struck = self._shared.listed - keys_of(stored.waiting_for) if self._shared and stored else set()
-        settled = [wait for wait in blocked if (wait.decided() if wait.decided else wait.entry.key in struck)]
+        delisted = self._shared.listed - keys_of(stored.waiting_for) if self._shared and stored else set()
+        settled = [wait for wait in blocked if (wait.decided() if wait.decided else wait.entry.key in delisted)]
         entries = _entries([wait for wait in blocked if wait not in settled])
         held = self.held_since and stored and stored.phase != "executing"
         if run.job.overdue():
             control.stop(TAKEN)
         elif held and stored and stored.held_for_step and control.draining:
-            # It stays stored as it is, and whoever finds its owner gone starts that step again.
+            # Leave the stored job as it is. Recovery will find its owner dead, and start the running step again.
             control.stop(TAKEN)
         elif held and blocked and (self._must_leave or control.draining):
             control.stop(_parked(_entries(blocked)))
@@ -202,12 +202,12 @@ class Waiter:
             return
         elif self.held_since or settled:
             self._go_on(run, entries, settled)
-        elif entries and time.monotonic() - self._last_moved >= self._patience(blocked, others):
-            self._come_to_rest(run, entries, blocked, others)
+        elif entries and time.monotonic() - self._last_moved >= self._quiet_seconds(blocked, others):
+            self._hold_or_leave_memory(run, entries, blocked, others)
         elif self._shared or (entries and others):
             self._share(run).list_waits(entries)
 
-    def _patience(self, blocked: list[_BlockedCall], others: set[Scope]) -> float:
+    def _quiet_seconds(self, blocked: list[_BlockedCall], others: set[Scope]) -> float:
         """How long nothing must have moved for the job to count as waiting."""
         # With its event loop blocked, the other work may be unable to end.
         if not others or any(wait.blocks_loop for wait in blocked):
@@ -215,7 +215,7 @@ class Waiter:
         return IDLE_SECONDS if self.may_hold and all(scope.kind in PLAIN_CODE for scope in others) else inf
 
     def _read(self, run: Run) -> JobState | None:
-        """The stored job, once people can change it. Questions whose time is up get their None first."""
+        """The stored job, after settling its due waits. None until a wait is listed: nobody else changes it."""
         if self._shared is None:
             return None
         stored = self._shared.read()
@@ -235,7 +235,9 @@ class Waiter:
             for wait in settled:
                 wait.over.set_result("settled")
 
-    def _come_to_rest(self, run: Run, entries: list[Wait], blocked: list[_BlockedCall], others: set[Scope]) -> None:
+    def _hold_or_leave_memory(
+        self, run: Run, entries: list[Wait], blocked: list[_BlockedCall], others: set[Scope]
+    ) -> None:
         unreplayable = holding.reason_to_stay(run)
         reason = unreplayable or _reason_beside(blocked, others)
         if reason is None or self._control.draining or not self.may_hold:

@@ -14,7 +14,7 @@ FailureClass = Literal[
     "incompatible_state",
 ]
 
-#: A resume can help with these: after a while, after a grant or a larger budget, or once what is named is put right.
+#: A resume can help with these: after a while, after a grant or a larger budget, or once the cause is fixed.
 RESUMABLE: frozenset[FailureClass] = frozenset({"transient", "permission_denied", "incompatible_state"})
 
 # Our own error types, and exception classes by name, so that no provider's package has to be imported.

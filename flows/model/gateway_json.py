@@ -35,7 +35,7 @@ def text(value: str) -> str:
 
 
 def coerce(value: Any, depth: int = 0) -> Any:
-    """The nearest thing to `value` that the gateway accepts. For results, which must not be lost over their form."""
+    """The nearest thing to `value` that the gateway accepts. For results, which must never be refused."""
     if value is None or type(value) is bool:
         return value
     if type(value) is int:

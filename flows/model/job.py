@@ -88,7 +88,7 @@ class JobState(BaseModel):
     uncertain_effects: list[UncertainEffect] = Field(default_factory=list)
     #: Receipts that stopped the job, and must be resolved before it resumes.
     stopped_by: list[str] = Field(default_factory=list)
-    #: The call at which the job stopped for review, and the calls that an explicit resume has let through.
+    #: The call at which the job stopped for review, and earlier such calls, which a person let run by resuming.
     under_review: str | None = None
     waived: list[str] = Field(default_factory=list)
     waiting_for: list[ListedWait] = Field(default_factory=list)

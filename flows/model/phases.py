@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, get_args
 
 Status = Literal["running", "completed", "failed", "cancelled"]
 Waiting = Literal["awaiting_approval", "awaiting_feedback"]
@@ -13,7 +13,7 @@ Stage = Literal[
     "queued", "executing", Waiting, "cancelling", "completed", "failed", "cancelled", "rejected", "needs_review"
 ]
 
-WAITING: tuple[Waiting, ...] = ("awaiting_approval", "awaiting_feedback")
+WAITING: tuple[Waiting, ...] = get_args(Waiting)
 #: The phases in which an attempt owns the job.
 OWNED = ("executing", "cancelling")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-#: The table searches all its patterns again for each model that it lacks.
+#: Remembered, since genai-prices searches all its patterns each time for a model that it lacks.
 _unknown: set[tuple[str, str]] = set()
 
 

@@ -71,7 +71,7 @@ class _Batch:
 
 
 def _usage_by_item(work: Work) -> defaultdict[str, Usage]:
-    """From the store, which also has the answers that were paid for and then asked for again."""
+    """Read from the stored journal, which also has the model calls that were paid for and then made again."""
     run = work.scope.run
     run.save(work.scope)
     usage: defaultdict[str, Usage] = defaultdict(Usage)

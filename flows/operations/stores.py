@@ -45,12 +45,12 @@ def _resets(work: Work, command: str) -> list[Callable[[], None]]:
     if command in ("kickoff_outputs", "all"):
         resets.append(partial(forget_tasks, work.stores.database, crew_id))
     if command in ("memory", "all"):
-        # As in CrewAI, a whole memory is emptied, and a view of one only in its own scope.
+        # As in CrewAI, a memory is emptied whole, and a scoped view of one only within its scope.
         resets += [getattr(memory, "reset_all", None) or memory.reset for memory in memories_of(target)]
     if command in ("knowledge", "agent_knowledge", "all") and isinstance(target, Crew):
         resets += [knowledge.reset for knowledge in _knowledge_of(target, agents_only=command == "agent_knowledge")]
     elif command in ("knowledge", "all"):
-        # What the crews inside a Flow know is not to be found without running it.
+        # The crews inside a Flow, and so their knowledge, cannot be found without running it.
         resets.append(partial(erase_knowledge, crew_id))
     return resets
 

@@ -43,7 +43,7 @@ class Work:
     def conclude(self, name: str, call_policy: CallPolicy, change: Callable[..., Any], **payload: str) -> Any:
         """Make the operation's own change to a store. As an effect it is fenced, and named if it is cut off."""
         limits = self.scope.run.limits
-        # Budgets bound the crew, whose work is over.
+        # Budgets limit the crew's own calls, and must not stop this last change.
         limits.policy = limits.policy.model_copy(update=dict.fromkeys(_BUDGETS))
         return drive(tool_call(self.scope, name, call_policy, change, (), payload))
 

@@ -1,7 +1,7 @@
 """Crews that no other job has run.
 
 A run writes its inputs and results into its agents and tasks, and a factory may hand out the same ones again. So each
-keeps a picture of itself from before its first job, and later jobs get copies of that picture.
+keeps a snapshot of itself from before its first job, and later jobs get copies of that snapshot.
 """
 
 from __future__ import annotations
@@ -15,26 +15,26 @@ _lock = threading.Lock()
 
 
 class _Unused:
-    """The picture is kept on its original, which it may refer to, so that the two are collected together."""
+    """A snapshot. It is kept on its original, which it may refer to, so that both are garbage collected together."""
 
     KEY = "_crewledger_unused"
 
     def __init__(self, part: Any) -> None:
         self.original = part
-        self.picture = _detached(part)
+        self.snapshot = _detached(part)
         part.__pydantic_private__[self.KEY] = self
 
     @classmethod
-    def picture_of(cls, part: Any) -> Any:
+    def snapshot_of(cls, part: Any) -> Any:
         unused = part.__pydantic_private__.get(cls.KEY)
-        return unused.picture if unused and unused.original is part else None
+        return unused.snapshot if unused and unused.original is part else None
 
 
 def unshared(crew: Any) -> Any:
     """The crew itself if no job has been given any part of it, and otherwise a copy."""
     with _lock:
         parts = [crew, *_agents(crew), *crew.tasks]
-        if not any(map(_Unused.picture_of, parts)):
+        if not any(map(_Unused.snapshot_of, parts)):
             for part in parts:
                 _Unused(part)
             return crew
@@ -81,7 +81,7 @@ def _agents(crew: Any) -> list[Any]:
 
 
 def _as_unused(part: Any) -> Any:
-    return _detached(_Unused.picture_of(part) or part)
+    return _detached(_Unused.snapshot_of(part) or part)
 
 
 def _detached(part: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The attempts that one `Runtime` has begun. Those that wait in place outlive the call that began them."""
+"""The attempts that one `Runtime` has begun. Those whose jobs are held outlive the call that began them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from crewledger.flows.registry.entries import Registry
 from crewledger.flows.runner.async_methods import in_thread
 from crewledger.flows.runner.execution import execute
 
-#: How long the work of a job that waits in place gets to reach its records when the `Runtime` closes.
+#: When the `Runtime` closes, a held job gets this long to record the work that it has in flight.
 _DRAIN_SECONDS = 8.0
 
 _open: WeakSet[Attempts] = WeakSet()
@@ -33,13 +33,13 @@ class Attempts:
         ended.add_done_callback(lambda _: self._running.pop(attempt, None))
         return ended
 
-    def that_waited(self, owner: str | None) -> tuple[Attempt, Future[None]] | None:
+    def held_by(self, owner: str | None) -> tuple[Attempt, Future[None]] | None:
         """The attempt of this owner, if it was held here and may still write."""
         waited = ((attempt, ended) for attempt, ended in self._waited().items() if not attempt.control.abandoned)
         return next(((attempt, ended) for attempt, ended in waited if attempt.owner == owner), None)
 
     def make_room(self) -> None:
-        """One more job is held. Past the limit, those that have been held the longest leave memory."""
+        """Called when a job is held. Past the limit, those that have been held the longest leave memory."""
         _close_at_exit()
         held = {attempt: since for attempt in self._waited() if (since := attempt.waiter.held_since)}
         for attempt in sorted(held, key=held.__getitem__, reverse=True)[self._max_held :]:

@@ -44,7 +44,7 @@ class LocalRunner:
             job = self._jobs.recover(job.action_id, auto_resume=True)
             if job.phase == "queued" and not self._jobs.pauses.holds(job.crew_id):
                 self._attempt(job.action_id)
-            elif job.phase in OWNED and (ours := self._attempts.that_waited(job.owner)):
+            elif job.phase in OWNED and (ours := self._attempts.held_by(job.owner)):
                 self._watch(*ours)
             elif job.phase in OWNED:
                 raise_if_cancelled()
@@ -58,7 +58,7 @@ class LocalRunner:
         self._watch(attempt, attempts.start(attempt, self._registry))
 
     def _watch(self, attempt: Attempt, ended: Future[None]) -> None:
-        """Return when the attempt has ended, or waits in place."""
+        """Return when the attempt has ended, or its job is held."""
         action_id = attempt.action_id
         attempt.waiter.nudge()
         try:

@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from crewledger.flows import seams
 
-# A job makes several thousand, and nearly all go without the collector's help.
+# Collect less often: a job makes thousands of objects, and reference counting frees nearly all.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 def preload(*modules: str) -> None:
-    """Nothing of the user's may be among `modules`, and no Flow may have run: a child would hang."""
+    """`modules` may hold none of the user's code, and no Flow may have run yet, or a forked child would hang."""
     with seams.collector_paused():
         _load(modules)
         # The collector would otherwise touch, and so copy, every page that the children share.
@@ -41,12 +41,12 @@ def _load(modules: tuple[str, ...]) -> None:
 
     from crewledger.flows.action_flow import ActionFlow
 
-    # What each child's first job would otherwise build for itself.
+    # Build now what each child's first job would otherwise build.
     for flow in (ActionFlow, AgentExecutor):
         flow.model_rebuild()
         flow.flow_definition()
     for event in (AgentExecutionStartedEvent, AgentExecutionCompletedEvent):
         event.model_rebuild(raise_errors=False)
-    # A child meets a damaged CA bundle again, in the job that needs it.
+    # A damaged CA bundle is reported later, by the job that needs it.
     with suppress(OSError):
         importlib.import_module("crewledger.flows.seams.speed.tls_context").shared_context()

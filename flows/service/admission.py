@@ -13,12 +13,11 @@ from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.request import Request, checked_action_id
 from crewledger.flows.service import forks, replay_source
-from crewledger.flows.service.access.audit_trail import audit_entry
 from crewledger.flows.service.access.decisions import Decisions
 from crewledger.flows.store.events import reopen_log
 from crewledger.flows.store.records import write_records
 from crewledger.flows.store.states import note_copy
-from crewledger.flows.store.stores import Stores
+from crewledger.flows.store.stores import Stores, audit_entry
 from crewledger.flows.store.tasks import job_of_task
 from crewledger.receipts import Receipt
 from crewledger.receipts.db.database import Transaction, ordered_id

@@ -26,7 +26,7 @@ def inherit(
             if fields.get("id") == source.id:
                 fields["id"] = fork.id
         if record.kind == "effect" and not record.body.get("happened"):
-            # Its operation id is the source's to use, should that be resumed.
+            # The source keeps this operation id, in case it is resumed.
             record.ref = None
     return kept
 
@@ -69,7 +69,7 @@ def _before(records: list[Record], cut: Record) -> list[Record]:
         for record in records
         if record.scope in around | {""} and record.key not in around and (record.began < cut.began or beside(record))
     } - {cut.key}
-    # Steps that were recorded together with one that is entered again have no state of their own to leave.
+    # Steps that overlapped share one recorded change of state, so if one of them runs again, all do.
     groups = {record.body.get("group") for record in records if record.key in around | {cut.key}} - {None}
     kept = [r for r in records if r.key in around or not whole.isdisjoint((r.key, *enclosing(r.key)))]
     for record in kept:

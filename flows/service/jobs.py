@@ -12,7 +12,7 @@ from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.service import admission, recovery, resolving
 from crewledger.flows.service.access.decisions import Decisions
-from crewledger.flows.service.maintenance.restore import hold_if_restored
+from crewledger.flows.service.maintenance.restore import stop_if_restored
 from crewledger.flows.store.directory import open_directory
 from crewledger.flows.store.stores import Stores
 from crewledger.flows.store.waits import jobs_with_due_waits
@@ -34,7 +34,7 @@ class Jobs(Stores):
         from crewledger.flows.store.postgres import open_postgres
 
         database, ledger = open_postgres(database_url, directory, renew_leases=renew_leases)
-        hold_if_restored(jobs := cls(database, ledger), database)
+        stop_if_restored(jobs := cls(database, ledger), database)
         return jobs
 
     admit = admission.admit

@@ -11,9 +11,8 @@ from crewledger.flows.model.job import Event, JobState, Stop
 from crewledger.flows.model.phases import OWNED, WAITING
 from crewledger.flows.model.request import checked_note
 from crewledger.flows.model.views import JobError
-from crewledger.flows.service.access.audit_trail import audit_entry
 from crewledger.flows.store.pauses import is_paused
-from crewledger.flows.store.stores import Stores
+from crewledger.flows.store.stores import Stores, audit_entry
 from crewledger.receipts.db.database import Transaction
 
 #: So many attempts in a row may die without recording anything new, before the job stops for review.

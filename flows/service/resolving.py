@@ -29,7 +29,7 @@ def resolve(
 
     def unlist(job: JobState, _: Transaction) -> Sequence[Event] | None:
         rest = [effect for effect in job.uncertain_effects if effect.receipt_id != receipt.receipt_id]
-        # An attempt reads the ledger when it ends.
+        # A job that is executing makes its list from the ledger when its attempt ends.
         if job.phase in OWNED or rest == job.uncertain_effects:
             return None
         job.uncertain_effects = rest

@@ -1,1 +1,1 @@
-"""The job store: Flow state, the job index, events and the journal. Nothing here imports CrewAI."""
+"""The job store: Flow state, the job index, events, waits, the outbox and the journal. Nothing here imports CrewAI."""

@@ -1,4 +1,4 @@
-"""The state directory: two databases that are only ever opened as the pair they were made as."""
+"""The state directory: the job store and the ledger, which are only opened as the pair that they were made as."""
 
 from __future__ import annotations
 

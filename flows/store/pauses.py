@@ -1,4 +1,4 @@
-"""Pauses. While a crew is paused, `Jobs.claim` begins no attempt at that crew's jobs."""
+"""Pauses. While a crew is paused, none of its jobs is claimed."""
 
 from __future__ import annotations
 

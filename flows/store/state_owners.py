@@ -11,7 +11,7 @@ _CLAIM = "INSERT INTO state_owners (state_key, crew_id) VALUES (?, ?) ON CONFLIC
 
 
 def claim_state(database: Database, store: str, state_id: str, crew_id: str) -> bool:
-    """Whether the state is this crew's, as it becomes if it was nobody's. The id may name a person, so it is hashed."""
+    """Whether this crew owns the state, after claiming it if no crew did. The id may name a person, so is hashed."""
     key = hashlib.sha256(ascii((store, state_id)).encode()).hexdigest()
     if not (rows := database.read(_OWNER, [key])):
         database.write(lambda transaction: transaction.execute(_CLAIM, (key, crew_id)).rowcount, lock_key=key)

@@ -115,7 +115,7 @@ class States:
         return [row["action_id"] for row in self.database.read("SELECT action_id FROM jobs WHERE held IS NOT NULL")]
 
     def has_queued(self, crew_id: str, count: int) -> bool:
-        """Whether the crew has so many queued jobs. The first look needs only the index, and is mostly enough."""
+        """Whether the crew has so many queued jobs. The first query, over all crews, is a cheap way out."""
         sql = "SELECT 1 FROM jobs WHERE phase = 'queued' {} LIMIT 1 OFFSET ?"
         return bool(
             self.database.read(sql.format(""), [count - 1])
@@ -239,7 +239,7 @@ class States:
 
 
 def note_copy(transaction: Transaction, job: JobState, source_id: str) -> None:
-    """A new job holds content of another, and is erased with it. That may have happened since the content was read."""
+    """Link a new job to the one whose content it copies, so both are erased together. Refuses an erased source."""
     if not transaction.execute(_HAS_CONTENT, [source_id]).fetchone():
         raise _gone(source_id)
     transaction.execute("UPDATE jobs SET forked_from = ? WHERE action_id = ?", (source_id, job.action_id))
@@ -261,7 +261,7 @@ def _save(
     *,
     reindex: bool = True,
 ) -> bool:
-    """An attempt's progress changes no indexed column, and naming one would write that index's page again."""
+    """Without `reindex` the indexed columns are left out, since merely naming one rewrites that index's page."""
     columns = "status = ?, phase = ?, deadline = ?, prunable_since = ?, fence = ?, held = ?, " * reindex
     values = (job.status, job.phase, job.deadline, job.finished_at, job.fence, job.held) * reindex
     if not transaction.execute(

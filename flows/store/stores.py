@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -68,3 +68,15 @@ class Stores:
         for wait in job.due_waits():
             job = self.settle_wait(job, wait.key, None, SYSTEM)
         return job
+
+
+def audit_entry(action: str, job: JobState, subject: str | None = None) -> Callable[[Transaction], None]:
+    """The write that records the current actor doing this to the job, for the transaction that does it."""
+    return partial(
+        audit.record,
+        actor=current_actor(),
+        action=action,
+        action_id=job.action_id,
+        crew_id=job.crew_id,
+        subject=subject,
+    )

@@ -21,6 +21,6 @@ def job_of_task(database: Database, crew_id: str, task_id: str) -> str:
 
 
 def forget_tasks(database: Database, crew_id: str) -> None:
-    """No task that this crew has begun so far can be replayed any more. Its jobs keep their journals."""
+    """Keep the `replay` operation from finding any task that this crew has begun so far. The journals stay."""
     sql = "INSERT INTO output_resets VALUES (?, ?) ON CONFLICT (crew_id) DO UPDATE SET time = excluded.time"
     database.write(lambda transaction: transaction.execute(sql, (crew_id, time.time())).rowcount)

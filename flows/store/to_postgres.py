@@ -25,12 +25,12 @@ from crewledger.receipts.db.postgres.database import LEDGER_SCHEMA, PostgresData
 from crewledger.receipts.db.sqlite import SQLiteDatabase
 
 
-def migrate(directory: Path, url: str) -> dict[str, int] | None:
+def copy_to_postgres(directory: Path, url: str) -> dict[str, int] | None:
     """Return the rows copied from each table, or None if the directory is in this database already."""
     if not (directory / STATE_FILE).exists() and not (directory / LEDGER_FILE).exists():
         raise IncompatibleStore(f"{directory} is not a state directory: it holds no {STATE_FILE}")
     with ExitStack() as cleanup:
-        sources = _hold_still(directory, cleanup)
+        sources = _lock_files(directory, cleanup)
         target, ledger = open_postgres(url, None)
         cleanup.callback(target.close)
         require_member(directory, ledger.database)
@@ -53,7 +53,7 @@ def migrate(directory: Path, url: str) -> dict[str, int] | None:
                 record_membership(directory, ledger.store_id)
                 return counts
 
-        # A copy that was cut off is not begun again and again; the command can be.
+        # Do not retry a copy that lost its connection. The user can run the command again.
         target.connections.patience = 0
         try:
             return target.connections.run(target.schema, copy)
@@ -61,7 +61,7 @@ def migrate(directory: Path, url: str) -> dict[str, int] | None:
             raise StoreError(f"cannot read the state directory {directory}, so nothing was copied: {error}") from error
 
 
-def _hold_still(directory: Path, cleanup: ExitStack) -> list[sqlite3.Connection]:
+def _lock_files(directory: Path, cleanup: ExitStack) -> list[sqlite3.Connection]:
     """Lock both files. A program that has them open, however idle, would go on using them after the copy."""
     # Opening brings both to today's format. `open_directory` refuses one whose copy was begun before.
     if (directory / MEMBER_FILE).exists():

@@ -1,4 +1,4 @@
-"""Named tokens. Only a token's hash is stored, and it is looked up on every request, so a change holds at once."""
+"""Named tokens. Only a token's hash is stored, and it is looked up on every request, so a change applies at once."""
 
 from __future__ import annotations
 

@@ -10,11 +10,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from crewledger.flows.model.phases import WAITING
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store import index
 from crewledger.flows.store.counters import BUCKETS, read_counters
 
-_OPEN_PHASES = ("queued", "executing", "awaiting_approval", "awaiting_feedback", "cancelling", "needs_review")
+_OPEN_PHASES = ("queued", "executing", *WAITING, "cancelling", "needs_review")
 _OUTCOMES = ("completed", "failed", "cancelled", "rejected", "needs_review")
 #: Each family's name and help, the counter behind it, and the values of its `outcome` label if it has one.
 _COUNTERS = (

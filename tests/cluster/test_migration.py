@@ -24,8 +24,8 @@ def state(tmp_path):
 
 def test_a_directory_that_an_idle_program_has_open_is_refused(state, url):
     with closing(Jobs.open(state)), pytest.raises(Conflict, match="stop it first"):
-        to_postgres.migrate(state, url)
-    assert to_postgres.migrate(state, url)["receipts"] == 1
+        to_postgres.copy_to_postgres(state, url)
+    assert to_postgres.copy_to_postgres(state, url)["receipts"] == 1
 
 
 def test_a_migration_that_is_cut_off_before_its_commit_serves_nothing_until_it_is_run_again(
@@ -39,20 +39,20 @@ def test_a_migration_that_is_cut_off_before_its_commit_serves_nothing_until_it_i
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(to_postgres, "record_membership", interrupted)
-        to_postgres.migrate(state, url)
+        to_postgres.copy_to_postgres(state, url)
     with pytest.raises(IncompatibleStore, match="in PostgreSQL"):
         Jobs.open(state)
     with pytest.raises(IncompatibleStore, match="crewledger migrate"):
         connect(state)
     with pytest.raises(IncompatibleStore, match="belongs to a store"):
-        to_postgres.migrate(state, postgres.new_database())
-    assert to_postgres.migrate(state, url)["receipts"] == 1
-    assert to_postgres.migrate(state, url) is None
+        to_postgres.copy_to_postgres(state, postgres.new_database())
+    assert to_postgres.copy_to_postgres(state, url)["receipts"] == 1
+    assert to_postgres.copy_to_postgres(state, url) is None
     assert connect(state).ledger.apply_once("pay", {}, pytest.fail).result == "paid"
 
 
 def test_the_ledger_that_was_left_behind_can_be_read_and_allows_no_effect(state, url):
-    to_postgres.migrate(state, url)
+    to_postgres.copy_to_postgres(state, url)
     with Ledger(state / LEDGER_FILE) as old:
         assert old.get("pay").result == "paid"
         with pytest.raises(IncompatibleStore, match="migrated"):
@@ -63,7 +63,7 @@ def test_a_large_output_is_read_listed_and_erased_after_a_migration(state, url, 
     with closing(Jobs.open(state)) as local:
         local.admit(Request("crew", "large"))
         local.states.change("large", "settle", lambda job, _: [job.complete({"raw": "word " * 10_000})])
-    to_postgres.migrate(state, url)
+    to_postgres.copy_to_postgres(state, url)
     jobs = connect(state)
     whole = jobs.states.get("large")
     assert whole.output["raw"] == "word " * 10_000

@@ -67,9 +67,9 @@ def test_a_process_that_outlives_a_restore_writes_nothing_to_it(original, postgr
 
 def test_a_slow_node_does_not_hold_a_job_that_was_reviewed_meanwhile(original):
     slow = Unfinished.of(original)
-    Unfinished.of(original).hold_for_review(original, "a dump")
+    Unfinished.of(original).stop_for_review(original, "a dump")
     original.resume("job")
-    slow.hold_for_review(original, "a dump")
+    slow.stop_for_review(original, "a dump")
     assert original.states.get("job").phase == "queued"
 
 

@@ -50,6 +50,11 @@ def runtime(jobs, name):
     runtime = Runtime(REGISTRY, jobs)
     assert runtime.inspect(name).phase == CASES[name].phase
     assert {record.format for record in jobs.records(jobs.states.get(name))} <= {1}
+    job = jobs.states.get(name)
+    migrated = jobs.database.read("SELECT key, kind, due_at FROM waits WHERE state_id = ?", [job.id])
+    assert {(row["key"], row["kind"], row["due_at"]) for row in migrated} == {
+        (wait.key, wait.kind, wait.due_at) for wait in job.waiting_for
+    }
     yield runtime
     assert stored_module_paths(jobs) == set()
 

@@ -89,16 +89,16 @@ class SharedJob:
 
     def _change(self, step: str, transition: Transition) -> JobState:
         return self._states.change(
-            self._job.action_id, step, lambda job, transaction: transition(self._still_ours(job), transaction)
+            self._job.action_id, step, lambda job, transaction: transition(self._require_own_fence(job), transaction)
         )
 
     def _adopt(self, stored: JobState) -> JobState:
-        self._latest = self._still_ours(stored)
+        self._latest = self._require_own_fence(stored)
         with self._recorder.lock:
             self._job.deadline, self._job.seconds_left = stored.deadline, stored.seconds_left
         return stored
 
-    def _still_ours(self, stored: JobState) -> JobState:
+    def _require_own_fence(self, stored: JobState) -> JobState:
         if stored.fence != self._job.fence:
             raise Fenced(f"job {stored.id} has been stopped or taken over")
         return stored

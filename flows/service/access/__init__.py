@@ -1,1 +1,1 @@
-"""Who may do what: principals and their tokens, policies, approval decisions, pauses and the audit trail."""
+"""Who may do what: the rules for principals, approval decisions and the audit trail."""

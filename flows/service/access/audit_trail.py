@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from datetime import datetime
-from functools import partial
 
 from pydantic import BaseModel
 
-from crewledger.flows.model.job import JobState
-from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.views import moment
 from crewledger.flows.store.paging import read_page
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import audit
-from crewledger.receipts.db.database import Transaction, storable
+from crewledger.receipts.db.database import storable
 
 
 class AuditView(BaseModel):
@@ -51,16 +47,4 @@ def trail(
     return AuditPage(
         entries=[AuditView.model_validate(vars(entry) | {"time": moment(entry.time)}) for entry in page],
         next_cursor=next_cursor,
-    )
-
-
-def audit_entry(action: str, job: JobState, subject: str | None = None) -> Callable[[Transaction], None]:
-    """The write that records the current actor doing this to the job, for the transaction that does it."""
-    return partial(
-        audit.record,
-        actor=current_actor(),
-        action=action,
-        action_id=job.action_id,
-        crew_id=job.crew_id,
-        subject=subject,
     )

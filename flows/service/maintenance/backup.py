@@ -15,16 +15,16 @@ from typing import IO
 from pydantic import BaseModel
 
 from crewledger.flows.model.errors import Conflict
-from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.maintenance.restore import Unfinished
 from crewledger.flows.store import index
-from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE
+from crewledger.flows.store.directory import LEDGER_FILE, STATE_FILE, open_directory
+from crewledger.flows.store.stores import Stores
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.files import open_private, sync_to_disk
 
 _FILES = (STATE_FILE, LEDGER_FILE)
 _SUMMARY = "backup.json"
-#: How the name of a backup in the making begins.
+#: The prefix of the folder of a backup that is not yet complete.
 PARTIAL = ".partial-"
 
 
@@ -35,15 +35,15 @@ class Backup(BaseModel):
     unfinished: list[str]
 
 
-def back_up(jobs: Jobs, destination: Path) -> Backup:
+def back_up(stores: Stores, destination: Path) -> Backup:
     with filling(destination) as scratch:
-        return _copy(jobs, scratch)
+        return _copy(stores, scratch)
 
 
-def write_archive(jobs: Jobs, folder: Path) -> IO[bytes]:
+def write_archive(stores: Stores, folder: Path) -> IO[bytes]:
     """A backup as a tar archive, in a nameless file of `folder` that goes when it is closed."""
     with _named_errors(folder), _scratch(folder) as scratch, ExitStack() as on_error:
-        (scratch / _SUMMARY).write_text(_copy(jobs, scratch).model_dump_json())
+        (scratch / _SUMMARY).write_text(_copy(stores, scratch).model_dump_json())
         file = on_error.enter_context(tempfile.TemporaryFile(dir=folder))
         with tarfile.open(fileobj=file, mode="w") as archive:
             for name in (*_FILES, _SUMMARY):
@@ -78,14 +78,14 @@ def filling(destination: Path) -> Iterator[Path]:
             sync_to_disk(folder)
 
 
-def _copy(jobs: Jobs, folder: Path) -> Backup:
+def _copy(stores: Stores, folder: Path) -> Backup:
     taken_at = datetime.now(timezone.utc)
     # A receipt is written before the progress that rests on it. Copied last, the ledger has every one.
-    jobs.database.copy_to(folder / STATE_FILE)
-    jobs.ledger.database.copy_to(folder / LEDGER_FILE)
-    with closing(Jobs.open(folder)) as copy:
+    stores.database.copy_to(folder / STATE_FILE)
+    stores.ledger.database.copy_to(folder / LEDGER_FILE)
+    with closing(Stores(*open_directory(folder))) as copy:
         unfinished = Unfinished.of(copy)
-        unfinished.hold_for_review(copy, f"a backup of {taken_at:%Y-%m-%d %H:%M:%S} UTC")
+        unfinished.stop_for_review(copy, f"a backup of {taken_at:%Y-%m-%d %H:%M:%S} UTC")
         # The ledger is the newer copy, and its fences could refuse every later attempt. No attempt is alive in a copy.
         copy.ledger.clear_fences()
         return Backup(

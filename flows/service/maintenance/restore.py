@@ -1,4 +1,4 @@
-"""Holding the unfinished jobs of a restored store for review, since the original may have gone on with them."""
+"""Stopping the unfinished jobs of a restored store for review, since the original may have gone on with them."""
 
 from __future__ import annotations
 
@@ -40,14 +40,14 @@ class Unfinished:
                 jobs.append(copy.states.get(action_id))
         return cls(jobs, copy.ledger.approvals.unspent())
 
-    def hold_for_review(self, copy: Stores, source: str) -> None:
+    def stop_for_review(self, copy: Stores, source: str) -> None:
         message = (
             f"the job was restored from {source}, and nothing records what it did after that; "
             "check the outside systems before you resume it"
         )
 
-        def hold(seen: JobState, found: uncertainty.Doubt, job: JobState, _: Transaction) -> Sequence[Event] | None:
-            # Another node has held it, and someone may have resumed it since.
+        def stop(seen: JobState, found: uncertainty.Doubt, job: JobState, _: Transaction) -> Sequence[Event] | None:
+            # Another node has stopped it for review already, and someone may have resumed it since.
             if job.status != "running" or job.fence != seen.fence:
                 return None
             job.fence += 1
@@ -59,17 +59,17 @@ class Unfinished:
 
         for seen in self.jobs:
             found = uncertainty.assess(copy.records(seen), copy.ledger.of_job(seen.id))
-            copy.states.change(seen.action_id, "backup", partial(hold, seen, found))
+            copy.states.change(seen.action_id, "backup", partial(stop, seen, found))
         for approval in self.approvals:
             copy.ledger.approvals.lapse(approval, "withdrawn", SYSTEM)
 
 
-def hold_if_restored(stores: Stores, database: PostgresDatabase) -> None:
-    """`back_up` holds the jobs in its own copy. For a PostgreSQL dump, the first process that opens it does so."""
+def stop_if_restored(stores: Stores, database: PostgresDatabase) -> None:
+    """For a restored PostgreSQL dump, the first process that opens it does what `back_up` does in its copy."""
     if not database.has_moved():
         return
     unfinished = Unfinished.of(stores)
-    # Otherwise another node has been quicker, and the list may hold jobs that are newer than the restore.
+    # Check again: if another node has done this meanwhile, the list may have jobs that are newer than the restore.
     if database.has_moved():
-        unfinished.hold_for_review(stores, "a dump of the database")
+        unfinished.stop_for_review(stores, "a dump of the database")
         database.record_place()

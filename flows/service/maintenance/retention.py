@@ -43,7 +43,7 @@ class Pruned(BaseModel):
 
 
 def prune_on_request(stores: Stores, days: float) -> Pruned:
-    """As with the setting, 0 days keeps everything. A person may choose any period, so the trail says who did."""
+    """As with the setting, 0 days keeps everything. The audit trail records who chose the period."""
     if pruned := prune(stores, days) if days else 0:
         stores.database.write(partial(audit.record, actor=current_actor(), action="pruned", subject=f"{days:g} days"))
     return Pruned(pruned=pruned)

@@ -30,7 +30,7 @@ def migrate(source: Path | None, state_dir: Path | None, state_file: Path | None
     if not directory.is_dir():
         raise BadSetting("STATE_DIR", f"names no folder: {directory}")
     with sole_server(directory):
-        counts = to_postgres.migrate(directory, database_url)
+        counts = to_postgres.copy_to_postgres(directory, database_url)
     if counts is None:
         click.echo(f"{directory} is in this database already; nothing was copied")
         return

@@ -12,11 +12,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.model.job import Event
-from crewledger.flows.model.phases import OWNED
+from crewledger.flows.model.phases import OWNED, TRANSITIONS
 from crewledger.flows.model.request import Request
 from crewledger.flows.model.views import JobError
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.recovery import MAX_ATTEMPTS_WITHOUT_PROGRESS
+from crewledger.flows.store.outbox import read_outbox
 from crewledger.receipts.support.errors import Fenced
 
 REQUEST = Request("crew", "job", timeout_ms=600_000)
@@ -112,6 +113,9 @@ class Job(RuleBasedStateMachine):
         assert job == self.job or self.job.status not in ("completed", "cancelled")
         assert (job.owner is not None) == (job.phase in OWNED) and not job.uncertain_outcome
         assert self.jobs.states.in_phase(job.phase, ["crew"]) == ["job"]
+        assert job.stage in {self.job.stage, *TRANSITIONS[self.job.stage]}
+        endings = [event for event in events if event.terminal or event.name == "interrupted"]
+        assert [entry.sequence for entry in read_outbox(self.jobs.database)] == list(range(1, len(endings) + 1))
         self.job, self.events = job, events
 
 
