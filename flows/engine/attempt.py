@@ -16,11 +16,12 @@ from crewledger.flows.engine.calls import outcomes
 from crewledger.flows.engine.failures import chain, classify
 from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.engine.journal.recorder import Recorder
+from crewledger.flows.engine.memory.watch import Memory
 from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.engine.scopes.boundary import Observer
 from crewledger.flows.engine.scopes.control import TAKEN, Control, Halt
 from crewledger.flows.engine.scopes.run import Run, label
-from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope, root_scope
 from crewledger.flows.engine.scopes.slots import Slots
 from crewledger.flows.engine.waiter import Waiter
 from crewledger.flows.model.errors import Refusal
@@ -90,7 +91,7 @@ class Attempt:
             cut_short = [r.ref for r in records if r.kind == "model" and r.status == "started" and r.attempt]
             recorder.emit("resumed", {"status": job.status, "attempt": job.attempt, "discard": cut_short})
         self._input = self.stores.states.input(job)
-        self._run = Run(recorder, journal, self.stores.ledger, self.control, self._observer)
+        self._run = Run(recorder, journal, self.stores.ledger, self.control, Memory(), self._observer)
 
     def perform(self, body: Body) -> None:
         self.user_context.run(self._trace, body)
@@ -148,7 +149,7 @@ class Attempt:
     def _perform(self, body: Body) -> None:
         run, pid = self._run, os.getpid()
         try:
-            with run.root() as scope:
+            with root_scope(run) as scope:
                 self._outcome = output.checked(body(scope, self._input))
                 if run.job.overdue():
                     self.control.stop(TAKEN)

@@ -9,16 +9,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from crewledger.flows.engine import span_export
+from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.store.records import Record, enclosing
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.scopes.run import Run
 
 #: For a kind of record, the conventions' operation and the attribute that takes the record's name.
 _OPERATIONS = {
@@ -106,7 +104,7 @@ class _Spans:
         if over:
             self._ended[record] = True
             usage = record.body.get("usage", {})
-            facts = {attribute: usage[name] for name, attribute in _USAGE.items() if name in usage}
+            facts: dict[str, Any] = {attribute: usage[name] for name, attribute in _USAGE.items() if name in usage}
             facts |= {"crewledger.receipt_id": record.body["receipt_id"]} if record.body.get("receipt_id") else {}
             error = (record.body.get("error") or {}).get("type")
             self.sender.submit(partial(self._end, record, facts, error, time.time_ns()))

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_LIBRARY_FOLDERS = (*(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")), "<frozen")
 _FRAMEWORK = frozenset({"crewai", "crewai_core", "crewai_tools", "crewledger", "builtins", "functools"})
 #: The packages that jobs come from. They are the user's even where they are installed like a library.
 _projects = {"__main__"}
@@ -45,8 +45,15 @@ def is_users_module(module: str, file: str | None = None) -> bool:
         return package in _projects
     if package in sys.builtin_module_names:
         return False
-    file = file or getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return file is None or not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, "<frozen")))
+    file = file or _location(module) or _location(package)
+    if file is None:
+        return package not in sys.stdlib_module_names
+    return not ("-packages" in file or file.startswith(_LIBRARY_FOLDERS))
+
+
+def _location(module: str) -> str | None:
+    namespace = getattr(sys.modules.get(module), "__dict__", {})
+    return cast("str | None", namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None))
 
 
 def is_users_function(function: FunctionType) -> bool:

@@ -16,11 +16,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from crewledger.flows.engine.journal.shared_job import SharedJob
 from crewledger.flows.engine.recovery import holding
 from crewledger.flows.engine.scopes.control import TAKEN, Control, Halt
+from crewledger.flows.engine.scopes.frame import Frame
+from crewledger.flows.engine.scopes.run import Run
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import WAITING
@@ -32,10 +35,6 @@ from crewledger.flows.store.waits import read_settled
 from crewledger.receipts import StoreError
 from crewledger.receipts.support.errors import Fenced
 from crewledger.receipts.support.procedure import Procedure, blocking
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.scopes.run import Run
-    from crewledger.flows.engine.scopes.scope import Scope
 
 log = logging.getLogger("crewledger")
 
@@ -83,7 +82,7 @@ class Waiter:
         self._nudged = threading.Event()
         self._thread: threading.Thread | None = None
         self._waits: list[_BlockedCall] = []
-        self._lost_steps: set[Scope] = set()
+        self._lost_steps: set[Frame] = set()
         self._activity: object = None
         self._last_moved = 0.0
         control.on_stop = self.nudge
@@ -111,13 +110,13 @@ class Waiter:
         if outcome == "stopped":
             scope.abort(_parked([entry]))
 
-    def result_of(self, run: Run, key: str) -> Any:
+    def result_of(self, job_id: str, key: str) -> Any:
         """The result of a wait that has been settled."""
-        if not (settled := read_settled(self._stores.database, run.job.id, key)):
+        if not (settled := read_settled(self._stores.database, job_id, key)):
             raise StoreError(f"the result of the wait {key} is not stored")
         return settled.result
 
-    def lose_step(self, scope: Scope) -> None:
+    def lose_step(self, scope: Frame) -> None:
         """The Flow has stopped waiting for this step, whose thread runs on. Its questions need no answer."""
         with self._control.changed:
             self._lost_steps.add(scope)
@@ -207,7 +206,7 @@ class Waiter:
         elif self._shared or (entries and others):
             self._share(run).list_waits(entries)
 
-    def _quiet_seconds(self, blocked: list[_BlockedCall], others: set[Scope]) -> float:
+    def _quiet_seconds(self, blocked: list[_BlockedCall], others: set[Frame]) -> float:
         """How long nothing must have moved for the job to count as waiting."""
         # With its event loop blocked, the other work may be unable to end.
         if not others or any(wait.blocks_loop for wait in blocked):
@@ -236,7 +235,7 @@ class Waiter:
                 wait.over.set_result("settled")
 
     def _hold_or_leave_memory(
-        self, run: Run, entries: list[Wait], blocked: list[_BlockedCall], others: set[Scope]
+        self, run: Run, entries: list[Wait], blocked: list[_BlockedCall], others: set[Frame]
     ) -> None:
         unreplayable = holding.reason_to_stay(run)
         reason = unreplayable or _reason_beside(blocked, others)
@@ -258,7 +257,7 @@ def _entries(blocked: list[_BlockedCall]) -> list[Wait]:
     return distinct(wait.entry for wait in blocked)
 
 
-def _reason_beside(blocked: list[_BlockedCall], others: set[Scope]) -> str | None:
+def _reason_beside(blocked: list[_BlockedCall], others: set[Frame]) -> str | None:
     """Why the job must stay although replay could bring it back: something other than an answer may move it on."""
     if racing := next((wait for wait in blocked if wait.in_race), None):
         return f"{racing.scope.place()} is in a race that another step may win"

@@ -51,7 +51,7 @@ def _iterate(work: Work, item: Item, judge: LLM) -> list[Score]:
     evaluator = CrewEvaluator(crew, judge)
     scores = []
     for record in _finished_tasks(item.scope):
-        if output := crew.tasks[record.body["index"]].output:
+        if output := crew.tasks[record.body["index"] or 0].output:
             evaluator.evaluate(output)
             place = {"iteration": item.index + 1, "task": record.name, "task_index": record.body["index"]}
             score = evaluator.tasks_scores[evaluator.iteration][-1]
@@ -63,7 +63,7 @@ def _finished_tasks(item: Scope) -> list[Record]:
     children = item.run.journal.children
     kickoff = next(record for record in children[item.key].values() if record.kind == "crew")
     tasks = [record for record in children[kickoff.key].values() if record.body.get("index") is not None]
-    return sorted(tasks, key=lambda record: record.body["index"])
+    return sorted(tasks, key=lambda record: record.body["index"] or 0)
 
 
 def _means(scores: list[Score]) -> dict[str, float]:

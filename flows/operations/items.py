@@ -7,6 +7,7 @@ from typing import Any
 
 from crewledger.flows.engine.calls import containers, outcomes
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.receipts.support.procedure import drive
 
 
@@ -27,7 +28,7 @@ class Item:
             return outcomes.replay(self.scope, self._record)
         return drive(containers.enter_container(self.scope, self._record, body, self._report))
 
-    def _report(self, outcome: Any) -> dict[str, Any]:
+    def _report(self, outcome: Any) -> RecordBody:
         run, failed = self.scope.run, isinstance(outcome, Exception)
         run.recorder.emit("item_failed" if failed else "item_completed", self.scope.task)
         return outcomes.raised(run, outcome) if failed else outcomes.returned(run, self._record, outcome)

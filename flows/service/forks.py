@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from math import inf
+from typing import cast
 
 from crewledger.flows.model.errors import InvalidRequest
 from crewledger.flows.model.job import JobState
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Record, enclosing
 from crewledger.receipts import Receipt
 
@@ -81,4 +83,5 @@ def _before(records: list[Record], cut: Record) -> list[Record]:
 def _reopen(record: Record) -> None:
     if record.status != "superseded":
         record.status, record.ended, record.finished_at = "started", None, None
-        record.body = {name: value for name, value in record.body.items() if name in ("exact", "opening", "arguments")}
+        kept = ("exact", "opening", "arguments")
+        record.body = cast("RecordBody", {name: value for name, value in record.body.items() if name in kept})

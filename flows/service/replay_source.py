@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from crewledger.flows.model.errors import InvalidRequest
 from crewledger.flows.model.job import JobState
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Record, enclosing
 from crewledger.receipts import codec
 
@@ -27,7 +28,7 @@ class ReplaySource(NamedTuple):
 
     def record(self) -> Record:
         now = time.time()
-        body = {"result": codec.encode(self._asdict())}
+        body: RecordBody = {"result": codec.encode(self._asdict())}
         return Record(0, _KEY, "memo", "replay origin", 1, now, "returned", 0, now, body=body)
 
 
@@ -49,7 +50,7 @@ def find_source(source: JobState, source_input: dict[str, Any], records: list[Re
         if before and sibling.status != "returned":
             raise InvalidRequest(f"task {sibling.name!r} before it never finished; replay from there ({sibling.ref})")
         if before:
-            kept[sibling.body["index"]] = {"key": _stem(sibling), "output": codec.decode(sibling.body["result"])}
+            kept[sibling.body["index"] or 0] = {"key": _stem(sibling), "output": codec.decode(sibling.body["result"])}
     return ReplaySource(inputs, position, task.name, _stem(task), kept)
 
 

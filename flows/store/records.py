@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
 
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.receipts import Receipt, codec
 from crewledger.receipts.db.database import Database, Row, Transaction
 
@@ -71,7 +72,7 @@ class Record:
     replays: int = 0
     #: The operation id of an effect, or the id that events give to a task or a model call.
     ref: str | None = None
-    body: dict[str, Any] = field(default_factory=dict)
+    body: RecordBody = field(default_factory=lambda: RecordBody())
     #: The format that it was written in. One of format 1 (release 0.1.0) holds no information on contact.
     format: int = FORMAT
 

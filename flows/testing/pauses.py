@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from crewledger.flows.declarations import effect
 from crewledger.flows.engine.scopes.boundary import Boundary
-from crewledger.flows.engine.scopes.scope import current_scope
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.engine.scopes.unwinding import Stopped
 from crewledger.flows.model.views import Job
 from crewledger.flows.runtime import Runtime
@@ -31,7 +31,8 @@ def wait_at(boundary: Boundary) -> None:
     assert scope
     # A job waits only once all its calls in flight do, so the wait is made from inside this one.
     with scope.run.control.changed:
-        scope = next((each for each in scope.run.control.in_flight if each.record is boundary.record), scope)
+        own = (each for each in scope.run.control.in_flight if each.record is boundary.record)
+        scope = next((each for each in own if isinstance(each, Scope)), scope)
     with scope.current(), suppress(NotApplied, Stopped):
         wait_of_the_sweep()
     if scope.aborted:

@@ -11,6 +11,7 @@ from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.matching.prompts import Fingerprint, fingerprint
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.scopes.unwinding import Stopped
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts import codec
 from crewledger.receipts.support.procedure import Procedure
@@ -29,7 +30,7 @@ def open_container(
     key, found = yield from parent.locate(
         kind, stem, name, guard=Weight.EFFECT, match=match, stem_in_format_1=stem_in_format_1
     )
-    record = found or parent.run.begin(key, kind, name, exact=asked and asked.exact)
+    record = found or parent.run.begin(key, kind, name, exact=asked.exact if asked else None)
     # A fork reopens the containers around the place that it goes on from.
     reopened = not record.attempt and not record.finished
     record.attempt = record.attempt or int(reopened)
@@ -37,7 +38,7 @@ def open_container(
 
 
 def enter_container(
-    scope: Scope, record: Record, body: Body, on_end: Callable[[Any], dict[str, Any]] = lambda _: {}
+    scope: Scope, record: Record, body: Body, on_end: Callable[[Any], RecordBody] = lambda _: {}
 ) -> Procedure[Any]:
     """Run a container. `on_end` gets its result or its error, unless an earlier attempt saw it end well."""
     run = scope.run
@@ -45,7 +46,7 @@ def enter_container(
         scope.fails_again = record.status == "raised" and run.journal.replays(record)
         run.journal.retries.discard(record.key)
 
-    def end(outcome: Any, error: dict[str, Any]) -> None:
+    def end(outcome: Any, error: RecordBody) -> None:
         if record.status != "returned" and not scope.aborted and not (error and scope.fails_again):
             with run.lock:
                 record.body.pop("error", None)

@@ -7,13 +7,15 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+from typing_extensions import Unpack
 
 from crewledger.flows.engine.arguments import Arguments
 from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.engine.calls import gate, outcomes, recorded
+from crewledger.flows.engine.calls.invocation import Call
 from crewledger.flows.engine.calls.reported_failures import ReportedFailure, raise_if_failed
 from crewledger.flows.engine.contact.facts import UNDECLARED, contact_of, may_have_changed_world
 from crewledger.flows.engine.journal.index import Weight
@@ -24,52 +26,12 @@ from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.engine.scopes.control import TAKEN, Halt, needs_review
 from crewledger.flows.engine.scopes.guardrail_retries import Performed
 from crewledger.flows.engine.scopes.scope import Scope
-from crewledger.flows.store.records import Kind, Record
+from crewledger.flows.store.record_body import RecordBody
+from crewledger.flows.store.records import Record
 from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue
 from crewledger.receipts.receipt import Intent, Origin
 from crewledger.receipts.support.errors import ApprovalRequired, Fenced
 from crewledger.receipts.support.procedure import Procedure
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    call_policy: CallPolicy
-    arguments: Arguments
-    identity: Identity
-    body: recorded.Body
-    #: The tool object, if this is a tool's call and not a declared function's.
-    tool: Any
-    code: Code
-
-    def locate(self, parent: Scope, kind: Kind, guard: Weight) -> Procedure[tuple[str, Record | None]]:
-        def stem(payload_hash: str) -> str:
-            return f"{recorded.slug(self.name)}.{hashlib.sha256((self.name + payload_hash).encode()).hexdigest()[:20]}"
-
-        identity = self.identity
-        return parent.locate(
-            kind,
-            stem(identity.payload_hash),
-            self.name,
-            guard=guard,
-            match=identity.match,
-            stem_in_format_1=lambda: stem(identity.hash_in_format_1()),
-        )
-
-    def scope(self, parent: Scope, record: Record) -> Scope:
-        return self._enter(Scope(parent.run, parent, record))
-
-    def again(self, watch: Watch) -> Procedure[Any]:
-        self._enter(watch.scope)
-        result = yield from recorded.watched(watch, self.body)
-        if watch.scope.kind == "effect":
-            raise_if_failed(watch.scope, result)
-        return result
-
-    def _enter(self, scope: Scope) -> Scope:
-        scope.call_policy = self.call_policy.declared or self.call_policy
-        scope.subject, scope.entered = self.tool, self.tool is None
-        return scope
 
 
 def tool_call(
@@ -107,7 +69,7 @@ def _read(parent: Scope, call: Call) -> Procedure[Any]:
     run.boundary("before-read", record)
     scope = call.scope(parent, record)
 
-    def report(outcome: Any) -> dict[str, Any]:
+    def report(outcome: Any) -> RecordBody:
         call.identity.note_changes()
         return _report(parent, record, outcome)
 
@@ -149,8 +111,8 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
         return (yield from _Performance(scope, call, record, operation_id).through_ledger(earlier))
     finally:
         with run.control.changed:
-            run.performing.discard(scope)
-            run.in_contact.discard(scope)
+            run.work.performing.discard(scope)
+            run.work.in_contact.discard(scope)
         run.control.leave(scope)
 
 
@@ -244,7 +206,7 @@ class _Performance:
         self.watch = self.watch or Watch(self.scope, self.call.code)
         self.watch.enter()
         with self.run.control.changed:
-            self.run.performing.add(self.scope)
+            self.run.work.performing.add(self.scope)
         try:
             self.result = yield from recorded.inside(self.scope, self.call.body)
             raise_if_failed(self.scope, self.result)
@@ -259,7 +221,7 @@ class _Performance:
 
     def changed_nothing(self, error: BaseException) -> bool:
         """Only an undeclared tool is judged by its contact. If it was cancelled or left a thread, more may come."""
-        at_rest = isinstance(error, Exception) and self.scope not in self.run.handed_over
+        at_rest = isinstance(error, Exception) and self.scope not in self.run.work.handed_over
         if self.record.body.get("undeclared") and error is self.error and at_rest:
             # After a stop it is entered again under the same key, so the calls inside it replay.
             stopped = self.scope.aborted
@@ -320,7 +282,7 @@ class _Performance:
             _count_in_rounds(scope, call, self.record.key, None)
         self.finish(outcomes.raised(run, error), happened=happened, writes=self.writes())
 
-    def finish(self, outcome: dict[str, Any], **details: Any) -> None:
+    def finish(self, outcome: RecordBody, **details: Unpack[RecordBody]) -> None:
         self.call.identity.note_changes()
         with self.run.lock:
             self.run.finish(self.record, outcome | details)
@@ -401,7 +363,7 @@ def _announce(scope: Scope, record: Record, *, new: bool) -> None:
         scope.run.recorder.emit("tool_started", {"name": record.name, "task_id": scope.task.get("task_id")})
 
 
-def _report(scope: Scope, record: Record, outcome: Any) -> dict[str, Any]:
+def _report(scope: Scope, record: Record, outcome: Any) -> RecordBody:
     failed = isinstance(outcome, Exception) or "error" in record.body
     data = {"name": record.name, "task_id": scope.task.get("task_id")}
     scope.run.recorder.emit("tool_failed" if failed else "tool_completed", data)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
+from crewledger.flows.engine.calls.invocation import Call
 from crewledger.flows.engine.scopes.control import Halt, needs_review
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.principal import SYSTEM, is_local
@@ -17,9 +17,6 @@ from crewledger.receipts import Receipt, UnstorableValue, codec
 from crewledger.receipts.approvals import Approval
 from crewledger.receipts.receipt import Intent
 from crewledger.receipts.support.procedure import Procedure, blocking
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.calls.effects import Call
 
 log = logging.getLogger("crewledger")
 

@@ -14,6 +14,7 @@ from crewledger.flows.engine.journal.index import Match, Weight
 from crewledger.flows.engine.matching.prompts import Fingerprint
 from crewledger.flows.engine.memory.watch import Code
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import PLAIN_CODE, Record
 from crewledger.receipts.support.procedure import Procedure
 
@@ -104,7 +105,7 @@ def model_call(
     agent: dict[str, str],
     functions: dict[str, Any] | None = None,
     live: bool = False,
-    on_end: Callable[[ModelCall], dict[str, Any]],
+    on_end: Callable[[ModelCall], RecordBody],
     on_replay: Callable[[Record], None],
 ) -> Procedure[Any]:
     """`on_end` completes the call's usage, and returns whatever else `on_replay` will need from the record."""
@@ -135,13 +136,15 @@ def model_call(
     call = ModelCall(parent, record, model, agent, live)
     run.boundary("before-model", record)
 
-    def conclude(answer: Any) -> dict[str, Any]:
+    def conclude(answer: Any) -> RecordBody:
         extras = on_end(call)
         call.conclude(answer)
         usage = dict(+call.usage)
         # A call that fails without using tokens is free. What an answer without them cost is unknown.
         cost = run.limits.charge(model, provider, usage) if usage or not isinstance(answer, Exception) else 0
-        return {"usage": usage, **extras, **({} if cost == 0 else {"cost": cost})}
+        if cost != 0:
+            extras["cost"] = cost
+        return extras | {"usage": usage}
 
     try:
         return (yield from recorded.perform(call, record, body, code, conclude))

@@ -15,6 +15,7 @@ from crewledger.flows.engine.memory.skipping import missing_result
 from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.store.record_body import RecordBody, StoredError
 from crewledger.flows.store.records import USER_CODE, Record
 from crewledger.receipts import UnstorableValue, codec
 
@@ -23,7 +24,7 @@ _LOST = object()
 after_replay: list[Callable[[Scope, Record], None]] = []
 
 
-def returned(run: Run, record: Record, value: Any) -> dict[str, Any]:
+def returned(run: Run, record: Record, value: Any) -> RecordBody:
     try:
         return {"result": codec.encode(value, "its result")}
     except UnstorableValue as refusal:
@@ -31,12 +32,12 @@ def returned(run: Run, record: Record, value: Any) -> dict[str, Any]:
         return {"unstorable": str(refusal)}
 
 
-def raised(run: Run, error: BaseException) -> dict[str, Any]:
+def raised(run: Run, error: BaseException) -> RecordBody:
     attributes = dict(vars(error))
     if isinstance(error, OSError):
         attributes |= {name: getattr(error, name) for name in ("errno", "strerror", "filename")}
     kept = {name: tree for name, value in attributes.items() if (tree := _kept(run, value)) is not _LOST}
-    stored = {
+    stored: StoredError = {
         "classes": [codec.class_name(kind) for kind in type(error).__mro__[:-2]],
         "type": type(error).__name__,
         "text": run.scrub(str(error)),
@@ -109,7 +110,7 @@ def _rebuilt(scope: Scope, record: Record) -> BaseException:
     return Exception(stored["text"])
 
 
-def _blank(kind: Any, stored: dict[str, Any]) -> BaseException:
+def _blank(kind: Any, stored: StoredError) -> BaseException:
     if not issubclass(kind, ValidationError):
         return cast("BaseException", kind.__new__(kind))
     findings: Any = [

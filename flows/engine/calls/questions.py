@@ -41,7 +41,7 @@ def ask(
         return answer
     request_id = f"fb_{uuid.uuid5(uuid.UUID(run.job.id), key).hex}"
     texts = {"message": gateway_json.text(message), "output": output and gateway_json.text(output)}
-    expires = record and record.attempt and record.body.get("expires")
+    expires = record.body.get("expires") if record and record.attempt else None
     if timeout is not None and not expires:
         expires = time.time() + timeout
     record = run.begin(key, "feedback", "feedback", ref=request_id, exact=asked.exact, arguments=texts, expires=expires)
@@ -58,7 +58,7 @@ def ask(
     waiter = run.control.waiter
     yield from waiter.wait(scope, Wait.of("feedback", request_id, **shown))
     try:
-        given: str | None = yield from blocking(partial(waiter.result_of, run, request_id))
+        given: str | None = yield from blocking(partial(waiter.result_of, run.job.id, request_id))
     except StoreError as error:
         run.recorder.lose(error)
         scope.abort(TAKEN)

@@ -18,6 +18,7 @@ from crewledger.flows.engine.memory import recording, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.scopes.unwinding import Stopped
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts.support.procedure import Procedure
 
@@ -77,7 +78,7 @@ def perform(
     record: Record,
     body: Body,
     code: Code | None,
-    describe: Callable[[Any], dict[str, Any]] = lambda _: {},
+    describe: Callable[[Any], RecordBody] = lambda _: {},
 ) -> Procedure[Any]:
     """Run a call whose record has begun, and sync what it returned or raised before anyone else learns of it."""
     run = scope.run
@@ -138,7 +139,7 @@ def call(
     key, record = yield from parent.locate(kind, stem, name, guard=guard, match=asked.match if asked else None)
     if record and run.journal.replays(record):
         return (yield from skip(parent, record, code, partial(watched, body=body)))
-    record = run.begin(key, kind, name, resumable=resumable, exact=asked and asked.exact)
+    record = run.begin(key, kind, name, resumable=resumable, exact=asked.exact if asked else None)
     scope = Scope(run, parent, record)
     scope.unrecorded = kind == "memo"
     if kind != "memo":

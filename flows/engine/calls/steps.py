@@ -22,6 +22,7 @@ from crewledger.flows.engine.memory import format1, opening, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.scope import POLL, Scope
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Record
 from crewledger.receipts import UnstorableValue
 from crewledger.receipts.support.procedure import Procedure, drive_async
@@ -34,7 +35,7 @@ class _Step:
     watch: Watch
     #: Whether the Flow goes on after its error, as it does in a race.
     may_fail: bool
-    outcome: dict[str, Any] = field(default_factory=dict)
+    outcome: RecordBody = field(default_factory=lambda: RecordBody())
     result: Any = None
     #: The thread's work, if it is a plain function.
     threaded: asyncio.Future[Any] | None = None
@@ -214,7 +215,8 @@ class Steps:
         """Put back the writes that come with no result, of steps that ended by then."""
         while self._format_1 and (tick is None or self._format_1[-1].body["group"] <= tick):
             with self._restoring(record := self._format_1.pop()):
-                format1.apply([op for name in format1.STEP_PARTS for op in record.body.get(name, ())], self._flow)
+                parts: list[Any] = [record.body.get(name, ()) for name in format1.STEP_PARTS]
+                format1.apply([op for part in parts for op in part], self._flow)
         while self._losers and (tick is None or (self._losers[-1].ended or 0) <= tick):
             record = self._losers.pop()
             code = Code(None, {"flow": self._flow})

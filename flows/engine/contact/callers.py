@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import site
 import sys
-import sysconfig
 from functools import cache
 from types import CodeType, FrameType
 from typing import Literal
 from weakref import WeakSet
+
+from crewledger.flows.engine.users_code import is_users_module
 
 #: "library" means that only third-party code was found, as in a task that runs a coroutine of httpx.
 Caller = Literal["user", "housekeeping", "library"]
@@ -17,7 +17,7 @@ _Role = Literal["user", "housekeeping", "always housekeeping", "library", "entry
 # The first prefix that fits a module's name gives its role. An "entry" calls code that it was handed.
 _ROLES: tuple[tuple[_Role, tuple[str, ...]], ...] = (
     ("library", ("crewledger.flows.engine.contact.", "crewledger.flows.seams.features.mcp_calls.")),
-    ("library", ("crewledger.flows.engine.contact.threads.", "crewai.mcp.", "crewai.tools.")),
+    ("library", ("crewai.mcp.", "crewai.tools.")),
     ("library", ("crewledger.flows.testing.unrecorded.", "crewledger.flows.testing.rewrites.")),
     ("library", ("crewledger.flows.seams.required.timeouts.",)),
     ("user", ("crewledger.flows.demo.", "crewai.hooks.dispatch.", "crewai.events.utils.handlers.")),
@@ -38,19 +38,9 @@ _ROLES: tuple[tuple[_Role, tuple[str, ...]], ...] = (
     ("housekeeping", ("importlib.", "_frozen_importlib.", "_frozen_importlib_external.", "_pytest.", "coverage.")),
     ("housekeeping", ("platform.", "ctypes.util.", "tiktoken.")),
 )
-_LIBRARY_FOLDERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    "<frozen ",
-)
 
 #: The code of functions marked `@resumable`. A hook or a listener has no record, so it is known by its frame.
 resumable_code: WeakSet[CodeType] = WeakSet()
-
-
-def is_library_file(filename: str) -> bool:
-    return filename.startswith(_LIBRARY_FOLDERS) or "-packages" in filename
 
 
 def caller(*, through_imports: bool = False) -> Caller:
@@ -86,13 +76,14 @@ def is_in_resumable_function() -> bool:
     return False
 
 
-@cache
 def role_of(module: str, filename: str) -> _Role:
-    for role, prefixes in _ROLES:
-        if f"{module}.".startswith(prefixes):
-            return role
     generated = filename == "<string>" and module != "__main__"
-    return "library" if generated or is_library_file(filename) else "user"
+    return _listed_role(module) or ("user" if not generated and is_users_module(module, filename) else "library")
+
+
+@cache
+def _listed_role(module: str) -> _Role | None:
+    return next((role for role, prefixes in _ROLES if f"{module}.".startswith(prefixes)), None)
 
 
 def _frames() -> list[FrameType]:

@@ -89,6 +89,6 @@ def _hand_over(shared: Any) -> Contact | None:
     if scope is None or isinstance(shared, queue.LifoQueue):
         return None
     job, call = _makers.get(shared, ("", "")) if type(shared).__hash__ is not None else ("", "")
-    if job == scope.run.job.id and (call == scope.key or not scope.run.handed_over):
+    if job == scope.run.job.id and (call == scope.key or not scope.run.work.handed_over):
         return None
     return Contact("thread", "put work on the queue of a background thread")

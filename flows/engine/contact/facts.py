@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from crewledger.flows.engine.call_policy import CallPolicy
+from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.store.records import Record
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.journal.index import Journal
 
 #: The call_policy of a tool of which nothing was declared.
 UNDECLARED = CallPolicy("effect")

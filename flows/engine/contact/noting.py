@@ -10,7 +10,8 @@ from crewledger.flows.engine.contact import callers
 from crewledger.flows.engine.contact.facts import Contact, contact_of
 from crewledger.flows.engine.scopes import unwinding
 from crewledger.flows.engine.scopes.control import needs_review
-from crewledger.flows.engine.scopes.run import label, live_runs
+from crewledger.flows.engine.scopes.frame import Frame
+from crewledger.flows.engine.scopes.run import Run, label, live_runs
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.store.records import USER_CODE
 from crewledger.receipts import StoreError
@@ -30,7 +31,7 @@ def observe(describe: Callable[[], Contact | None], *, through_imports: bool = F
     scope = current_scope.get()
     if scope is None or scope.run not in live_runs:
         _observe_background_thread(describe)
-    elif scope.parent is None and scope in scope.run.handed_over:
+    elif scope.parent is None and scope in scope.run.work.handed_over:
         # The job's factory started this thread.
         _observe_background_thread(describe)
     elif scope.kind != "model" and (owner := owner_of(scope)):
@@ -59,10 +60,10 @@ def note(contact: Contact, scope: Scope | None = None, *, declared: bool = False
         if owner.is_rerun and owner.kind != "read":
             message = f"{owner.place()} was run again to make a lost value, and now asks for more ({contact})"
             scope.abort(needs_review("ReplayDrift", f"{message}; fork from before it"))
-        if owner.kind not in ("effect", "read") and owner not in scope.run.in_contact:
+        if owner.kind not in ("effect", "read") and owner not in scope.run.work.in_contact:
             scope.check()
         try:
-            _record(owner, contact, repeatable=declared or _is_resumable(owner))
+            _record(scope.run, owner, contact, repeatable=declared or _is_resumable(owner))
         except (Fenced, StoreError):
             # An effect in flight has its intent in the ledger, and is left to finish and get its receipt.
             if owner.kind != "effect":
@@ -84,15 +85,15 @@ def owner_of(scope: Scope) -> Scope | None:
     return outermost
 
 
-def _is_resumable(owner: Scope) -> bool:
+def _is_resumable(owner: Frame) -> bool:
     return bool(owner.record and owner.record.body.get("resumable"))
 
 
-def _record(owner: Scope, contact: Contact, *, repeatable: bool) -> None:
-    run, record = owner.run, owner.record
+def _record(run: Run, owner: Frame, contact: Contact, *, repeatable: bool) -> None:
+    record = owner.record
     assert record
     # Held until the sync is done, so that a second thread of the same step cannot get ahead of it.
-    with run.noting_contact:
+    with run.work.noting_contact:
         with run.lock:
             earlier = contact_of(record)
             news = earlier is None or (earlier.safe and not contact.safe)
@@ -105,7 +106,7 @@ def _record(owner: Scope, contact: Contact, *, repeatable: bool) -> None:
             if news or exposes:
                 run.recorder.put(record)
         with run.control.changed:
-            run.in_contact.add(owner)
+            run.work.in_contact.add(owner)
             if exposes and not record.finished:
                 run.control.exposed.add(owner)
         if exposes or (news and record.kind == "effect"):
@@ -133,4 +134,4 @@ def note_outside_job(contact: Contact, *, overrules: bool = False) -> None:
             owners = [scope for scope in run.control.in_flight if scope.kind in USER_CODE]
         for owner in owners:
             with suppress(Fenced, StoreError):
-                _record(owner, contact, repeatable=_is_resumable(owner) and not overrules)
+                _record(run, owner, contact, repeatable=_is_resumable(owner) and not overrules)

@@ -28,6 +28,7 @@ from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.files import is_console
 from crewledger.flows.engine.contact.noting import note
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.users_code import is_users_function, is_users_module
 from crewledger.flows.store.records import USER_CODE
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
@@ -148,7 +149,7 @@ class _Search:
             self._add([] if self._home else gc.get_referents(*function.__closure__ or ()))
             return None
         self._home = self._home or package
-        if package != self._home and callers.is_library_file(code.co_filename):
+        if package != self._home and not is_users_function(function):
             return _native(package)
         names, imports = _named_in(code)
         self._names |= names
@@ -180,16 +181,7 @@ class _Search:
         return None if depth and package == "ctypes" else _native(package)
 
     def _is_users(self, package: str) -> bool:
-        return package == self._home or _is_outside_libraries(package)
-
-
-@lru_cache(maxsize=1024)
-def _is_outside_libraries(package: str) -> bool:
-    if package in sys.stdlib_module_names:
-        return False
-    module = native.namespace_of(sys.modules.get(package))
-    folders: Any = module.get("__path__") or [""]
-    return not callers.is_library_file(str(module.get("__file__") or next(iter(folders), "")))
+        return package == self._home or is_users_module(package)
 
 
 @lru_cache(maxsize=4096)

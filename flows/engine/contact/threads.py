@@ -62,7 +62,12 @@ def install() -> None:
 def scope_in_force() -> Scope | None:
     """A thread that outlives its job belongs to none, unless that would free it from a stop or from a policy."""
     scope = current_scope.get()
-    if scope and scope.run.ran_to_end and scope.run.limits.policy == DEFAULT_POLICY and scope in scope.run.handed_over:
+    if (
+        scope
+        and scope.run.ran_to_end
+        and scope.run.limits.policy == DEFAULT_POLICY
+        and scope in scope.run.work.handed_over
+    ):
         current_scope.set(None)
         return None
     return scope
@@ -127,27 +132,29 @@ class _Work:
     def expect(self) -> None:
         """Count it as the job's work from now on, though it has yet to get a thread."""
         self._expected = True
-        self._scope.run.handed_over.append(self._scope)
+        self._scope.run.work.handed_over.append(self._scope)
 
     def drop(self, *_: Any) -> None:
         if self._expected:
             self._expected = False
-            self._scope.run.handed_over.remove(self._scope)
+            self._scope.run.work.handed_over.remove(self._scope)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         run, ident = self._scope.run, threading.get_ident()
-        joins = ident not in run.pool_threads and not getattr(threading.current_thread(), "crewledger_plain", False)
+        joins = ident not in run.work.pool_threads and not getattr(
+            threading.current_thread(), "crewledger_plain", False
+        )
         if joins:
-            run.pool_threads[ident] = self._scope
-        run.handed_over.append(self._scope)
+            run.work.pool_threads[ident] = self._scope
+        run.work.handed_over.append(self._scope)
         self.drop()
         try:
             with self._scope.current():
                 return self._function(*args, **kwargs)
         finally:
-            run.handed_over.remove(self._scope)
+            run.work.handed_over.remove(self._scope)
             if joins:
-                del run.pool_threads[ident]
+                del run.work.pool_threads[ident]
 
 
 def _leave_jobs() -> None:

@@ -7,8 +7,6 @@ import hashlib
 import io
 import socket
 import sqlite3
-import sys
-import sysconfig
 from collections.abc import Mapping
 from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
@@ -16,6 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from crewledger.flows.engine.users_code import is_users_module
 from crewledger.receipts import UnstorableValue, codec
 
 _CREDENTIALS = frozenset(
@@ -30,7 +29,6 @@ _ADDRESS = (
     "connection_pool",
 )
 _HELPER_MODULES = ("_thread", "threading", "ssl", "logging", "asyncio", "_asyncio", "queue", "concurrent", "weakref")
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SCALARS = (str, int, float, bool, bytes, type(None))
 _DEEPEST = 60
 _SECRET_ROUNDS = 50_000
@@ -107,7 +105,9 @@ class Reader:
             return self._address(value)
         if codec.is_registered(kind):
             self._spend(getattr(value, "size", 1) // 10)
-        elif (own := attributes(value)) is not None and (self._thorough or is_users(kind) or _is_record(value)):
+        elif (own := attributes(value)) is not None and (
+            self._thorough or is_users_module(str(kind.__module__)) or _is_record(value)
+        ):
             return self._read(own)
         with suppress(UnstorableValue):
             if not isinstance(value, Mapping):
@@ -158,16 +158,11 @@ def is_resource(value: Any) -> bool:
     kind = type(value)
     if not codec.NEVER_STORED.isdisjoint(kind.__mro__):
         return True
-    if is_users(kind) or (hasattr(kind, "__next__") and not isinstance(value, io.IOBase)):
+    if is_users_module(str(kind.__module__)) or (hasattr(kind, "__next__") and not isinstance(value, io.IOBase)):
         return False
     closes = any(hasattr(kind, name) for name in ("close", "aclose")) and not hasattr(kind, "__array_interface__")
     is_reply = kind.__name__.endswith("Response")
     return (closes and not is_reply) or str(kind.__module__).partition(".")[0] in _HELPER_MODULES
-
-
-def is_users(kind: type) -> bool:
-    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ == "__main__" or bool(path and not path.startswith(_LIBRARY_FOLDERS))
 
 
 def secret_digest(secret: Any) -> str:

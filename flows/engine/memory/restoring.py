@@ -15,7 +15,7 @@ from crewledger.flows.engine.memory.missing import Missing
 from crewledger.flows.engine.memory.paths import STATE, Path, as_key, describe, resolve
 from crewledger.flows.engine.memory.recording import Writes
 from crewledger.flows.engine.memory.values import Decoder
-from crewledger.flows.engine.memory.watch import Code, Gap
+from crewledger.flows.engine.memory.watch import Code, Gap, Memory
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.receipts import UnstorableValue, codec
 
@@ -33,7 +33,8 @@ class Restoration:
 
     def __init__(self, scope: Scope, code: Code, writes: Writes) -> None:
         self._scope, self.writes, self._tick = scope, writes, writes["tick"]
-        self._memory = memory = scope.run.memory
+        memory: Memory = scope.run.memory
+        self._memory = memory
         self._changes: list[_Change] = []
         #: The result, in a list, if the record keeps it here.
         self.result: list[Any] = []

@@ -12,17 +12,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 from types import CodeType, MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from crewledger.flows.engine.memory import edits, kinds
 from crewledger.flows.engine.memory.edits import Edit
 from crewledger.flows.engine.memory.heap import Heap, Node, Reach, Shot, clock
 from crewledger.flows.engine.memory.usage import RUNS_BESIDE_ITSELF, Usage
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.users_code import add_project, code_of
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.scopes.scope import Scope
 
 _REACHES_KEPT = 32
 _memories: WeakSet[Memory] = WeakSet()
@@ -146,7 +144,8 @@ class Memory:
 class Watch:
     def __init__(self, scope: Scope, code: Code) -> None:
         self.scope, self.code = scope, code
-        self.memory = memory = scope.run.memory
+        memory: Memory = scope.run.memory
+        self.memory = memory
         self._body = code_of(code.function) if code.function else None
         #: What each changed object held when the work began.
         self.before: dict[Node, Shot] = {}

@@ -16,15 +16,15 @@ def reason_to_stay(run: Run) -> str | None:
 def _contact_that_would_repeat(run: Run) -> str | None:
     """Unfinished work is entered again after a wait. Even where that is declared safe, plain CrewAI would not do it."""
     with run.control.changed:
-        scopes = [*run.in_contact, *run.performing, *run.handed_over]
+        scopes = [*run.work.in_contact, *run.work.performing, *run.work.handed_over]
     for scope in sorted(scopes, key=lambda scope: scope.key):
         if not (record := scope.record) or record.finished:
             continue
         if contact := contact_of(record):
             return f"{record.kind} {record.name!r} has reached the outside world ({contact})"
-        if run.has_thread_at_work(scope):
+        if run.work.has_thread_at_work(scope):
             return f"{record.kind} {record.name!r} has a thread at work"
-        if scope in run.performing and not record.body.get("undeclared"):
+        if scope in run.work.performing and not record.body.get("undeclared"):
             return f"{record.kind} {record.name!r} is halfway through"
     return None
 

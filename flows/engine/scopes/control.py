@@ -5,16 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal, NoReturn, Protocol
 
+from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.model.phases import Phase
 from crewledger.flows.model.views import JobError
 from crewledger.flows.model.waits import Wait, distinct, phase_of
 from crewledger.receipts import Receipt
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.scopes.scope import Scope
-    from crewledger.flows.engine.waiter import Waiter
+from crewledger.receipts.support.procedure import Procedure
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,14 @@ def needs_review(
     return Halt("failed", "needs_review", JobError(type=error_type, message=message), receipts, waiver)
 
 
+class Waiting(Protocol):
+    """What calls need of the attempt's `Waiter`, where each method is explained."""
+
+    def wait(self, scope: Any, entry: Wait, decided: Callable[[], bool] | None = None, /) -> Procedure[None]: ...
+    def result_of(self, job_id: str, key: str, /) -> Any: ...
+    def lose_step(self, scope: Frame, /) -> None: ...
+
+
 class Control:
     def __init__(self, *, disposable: bool = False) -> None:
         #: Whether the process will be killed once a job in it has been abandoned.
@@ -57,11 +63,11 @@ class Control:
         self.abandoned = False
         self.ended = False
         self.changed = threading.Condition()
-        self.in_flight: set[Scope] = set()
+        self.in_flight: set[Frame] = set()
         #: Work that has begun, is not yet recorded as finished, and could not simply be run again.
-        self.exposed: set[Scope] = set()
+        self.exposed: set[Frame] = set()
         #: Where calls wait for a person. The attempt sets it.
-        self.waiter: Waiter
+        self.waiter: Waiting
         self.on_stop: Callable[[], None] = lambda: None
 
     def stop(self, halt: Halt) -> None:
@@ -75,11 +81,21 @@ class Control:
             self.changed.notify_all()
         self.on_stop()
 
-    def enter(self, scope: Scope) -> None:
+    def abort(self, scope: Frame, halt: Halt) -> NoReturn:
+        """Stop the run, and unwind the call in `scope`."""
+        # The one exception that CrewAI does not answer with a retry of the task.
+        from crewai.hooks.dispatch import HookAborted
+
+        self.stop(halt)
+        for outer in scope.lineage():
+            outer.aborted = True
+        raise HookAborted("crewledger has stopped this job")
+
+    def enter(self, scope: Frame) -> None:
         with self.changed:
             self.in_flight.add(scope)
 
-    def leave(self, scope: Scope) -> None:
+    def leave(self, scope: Frame) -> None:
         with self.changed:
             self.in_flight.discard(scope)
             self.changed.notify_all()

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
+
+from typing_extensions import Unpack
 
 from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.engine.journal.recorder import Recorder
-from crewledger.flows.engine.memory.watch import Memory
 from crewledger.flows.engine.scopes.boundary import Boundary, Observer
-from crewledger.flows.engine.scopes.control import TAKEN, Control
+from crewledger.flows.engine.scopes.control import TAKEN, Control, Halt
+from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.limits import Limits
-from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.scopes.open_work import OpenWork
 from crewledger.flows.model import gateway_json
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
 from crewledger.receipts import Ledger, StoreError
 from crewledger.receipts.support.errors import Fenced
@@ -28,7 +29,13 @@ parents_runs: set[Run] = set()
 
 class Run:
     def __init__(
-        self, recorder: Recorder, journal: Journal, ledger: Ledger, control: Control, observer: Observer | None = None
+        self,
+        recorder: Recorder,
+        journal: Journal,
+        ledger: Ledger,
+        control: Control,
+        memory: Any,
+        observer: Observer | None = None,
     ) -> None:
         self.recorder = recorder
         self.job = recorder.job
@@ -36,26 +43,18 @@ class Run:
         self.journal = journal
         self.ledger = ledger
         self.control = control
-        self.limits = Limits(self)
+        self.limits = Limits(self.job, journal, control, self.lock)
+        self.work = OpenWork()
         self._observer = observer
-        #: The scope of each piece of unfinished work that the job's code has handed to a thread.
-        self.handed_over: list[Scope] = []
-        #: The same, for the executors' threads that have begun theirs, and the call that each thread began last.
-        self.pool_threads: dict[int, Scope] = {}
-        self._latest_calls: dict[int, Record] = {}
         #: Whether the job's code has come to its end without being stopped.
         self.ran_to_end = False
-        #: The calls of this attempt that have made contact, less those whose end is known to be on disk.
-        self.in_contact: set[Scope] = set()
-        self.noting_contact = threading.RLock()
-        #: The effects whose bodies are running.
-        self.performing: set[Scope] = set()
         #: Tool names that the registry entry declares read-only.
         self.read_only_tools: frozenset[str] = frozenset()
         #: Keys whose records this attempt has written or replayed, and the outcomes among them with no stored form.
         self.seen: set[str] = set()
         self.unstored: dict[str, Any] = {}
-        self.memory = Memory()
+        #: The attempt's `Memory`, whose package is built on this one.
+        self.memory = memory
         self._earlier_failures = frozenset(journal.retries)
         #: Operation ids of this job's effects that raised, by name and identity.
         self.raised_effects: dict[tuple[str, object], str] = {}
@@ -64,45 +63,39 @@ class Run:
         #: Provider keys, to be kept out of stored error text.
         self.secrets: set[str] = set()
 
-    @contextmanager
-    def root(self) -> Iterator[Scope]:
-        scope = Scope(self)
-        live_runs.add(self)
-        try:
-            with scope.current():
-                yield scope
-        finally:
-            try:
-                # Calls on other threads may yet make contact.
-                self.control.wait_for_calls()
-                self.ran_to_end = self.control.halt is None
-            finally:
-                live_runs.discard(self)
-                self.memory.close()
+    def check(self, scope: Frame) -> None:
+        """Raise in `scope` if the run has been stopped, or should stop here."""
+        control = self.control
+        if control.halt is None and self.job.overdue():
+            control.stop(TAKEN)
+        if control.halt is None and control.draining and not control.exposed:
+            control.stop(Halt("parked", "queued"))
+        if control.halt is not None:
+            control.abort(scope, control.halt)
 
     def boundary(self, point: str, record: Record | None = None, **details: Any) -> None:
         if self._observer:
             around = (self.journal.records.get(key) for key in enclosing(record.key if record else ""))
             self._observer(Boundary(point, self.job.id, tuple(filter(None, [record, *around]))[::-1], **details))
 
-    def begin(
-        self, key: str, kind: Kind, name: str, *, resumable: bool = False, ref: str | None = None, **body: Any
-    ) -> Record:
+    def begin(self, key: str, kind: Kind, name: str, *, ref: str | None = None, **body: Unpack[RecordBody]) -> Record:
         """Write that a call has begun. An earlier try at it stays in the journal for the timeline."""
         with self.lock:
             if (earlier := self.journal.records.get(key)) and earlier.attempt:
                 earlier.status = "superseded"
                 self.recorder.put(earlier)
             record = Record(self.journal.tick(), key, kind, label(name), self.job.attempt, time.time())
-            record.ref, record.body = ref, body | {"resumable": True} if resumable else body
+            record.ref, record.body = ref, body
+            if not body.get("resumable"):
+                body.pop("resumable", None)
             if earlier and not earlier.attempt:
                 record.began = earlier.began
             self.journal.add(record)
-            self._latest_calls[threading.get_ident()] = record
+            self.work.latest_calls[threading.get_ident()] = record
             self.recorder.put(record)
             return record
 
-    def finish(self, record: Record, outcome: dict[str, Any]) -> None:
+    def finish(self, record: Record, outcome: RecordBody) -> None:
         with self.lock:
             record.status = "raised" if "error" in outcome else "returned"
             record.ended = record.ended or self.journal.tick()
@@ -114,37 +107,25 @@ class Run:
             if record.kind in SKIPPED and not ("error" in outcome and record.key in self._earlier_failures):
                 self.job.barren_attempts = 0
 
-    def note(self, name: str, **body: Any) -> None:
+    def note(self, name: str, **body: Unpack[RecordBody]) -> None:
         """Keep something for the timeline that replay does not read."""
         with self.lock:
             tick = self.journal.tick()
             note = Record(tick, f"note#{tick}", "note", name, self.job.attempt, time.time(), "returned", body=body)
             self.recorder.put(note)
 
-    def save(self, scope: Scope) -> None:
+    def save(self, scope: Frame) -> None:
         """Sync what has been written. If that fails, the run stops."""
         try:
             self.recorder.save()
         except (Fenced, StoreError):
-            scope.abort(TAKEN)
+            self.control.abort(scope, TAKEN)
 
-    def has_thread_at_work(self, scope: Scope) -> bool:
-        """An executor's thread that is inside a call does not count: a stop reaches it there, and unwinds it."""
-        in_calls = [
-            ident
-            for ident, owner in self.pool_threads.copy().items()
-            if owner is scope
-            and (call := self._latest_calls.get(ident))
-            and not call.finished
-            and call.key.startswith(f"{scope.key}/")
-        ]
-        return self.handed_over.count(scope) > len(in_calls)
-
-    def save_ended_contact(self, scope: Scope) -> None:
+    def save_ended_contact(self, scope: Frame) -> None:
         """Work that made contact is not run again unasked, so a crash must not find it unfinished once it has ended."""
         with self.control.changed:
-            ended = {each for each in self.in_contact if each.record and each.record.finished}
-            self.in_contact -= ended
+            ended = {each for each in self.work.in_contact if each.record and each.record.finished}
+            self.work.in_contact -= ended
         if ended and self.recorder.holds_records:
             self.save(scope)
 

@@ -8,35 +8,28 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
+from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.engine.journal.index import Match, Weight
-from crewledger.flows.engine.scopes.control import TAKEN, Halt, needs_review
+from crewledger.flows.engine.scopes.control import Halt, needs_review
+from crewledger.flows.engine.scopes.frame import Frame
+from crewledger.flows.engine.scopes.guardrail_retries import Round
 from crewledger.flows.engine.scopes.order.pauses import Ending, Reason
 from crewledger.flows.engine.scopes.order.turns import Turns
+from crewledger.flows.engine.scopes.run import Run, live_runs
 from crewledger.flows.store.records import SKIPPED, Kind, Record
 from crewledger.receipts.support.procedure import Procedure
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.call_policy import CallPolicy
-    from crewledger.flows.engine.calls.steps import Steps
-    from crewledger.flows.engine.scopes.guardrail_retries import Round
-    from crewledger.flows.engine.scopes.run import Run
 
 POLL = 0.005
 
 current_scope: ContextVar[Scope | None] = ContextVar("crewledger_scope", default=None)
 
 
-class Scope:
+class Scope(Frame):
     def __init__(self, run: Run, parent: Scope | None = None, record: Record | None = None) -> None:
+        super().__init__(parent, record)
         self.run = run
-        self.parent = parent
-        self.record = record
-        self.key = record.key if record else ""
-        self.kind = record.kind if record else None
-        #: Whether a stop was raised inside this call, so that what it returns is not its true result.
-        self.aborted = False
         #: Whether this container raised in an earlier try, and later work was built on that.
         self.fails_again = False
         #: Whether the caller has stopped waiting for this, as for an agent past its time. It may begin no new call.
@@ -50,11 +43,11 @@ class Scope:
         self.entered = False
         #: The tool, Flow or task that this is a call of.
         self.subject: Any = None
-        #: This try at an answer, or the latest try among this scope's own.
+        #: On a task or an agent: the answer that it is working on for its guardrail, and the latest one that it began.
         self.round: Round | None = None
         self.last_round: Round | None = None
-        #: Set on the scope of a Flow.
-        self.steps: Steps | None = None
+        #: On the scope of a Flow, its `Steps`.
+        self.steps: object = None
 
         #: Inside memory and `reconcile`, calls are made afresh and have no records.
         self.unrecorded: bool = parent.unrecorded if parent else False
@@ -63,7 +56,7 @@ class Scope:
         self.is_rerun: bool = parent.is_rerun if parent else False
         #: What events say about the task in progress.
         self.task: dict[str, Any] = parent.task if parent else {}
-        self.turns: Turns = parent.turns if parent and self.kind != "item" else Turns(run)
+        self.turns: Turns = parent.turns if parent and self.kind != "item" else Turns(run, self.item)
         if (record or not parent) and run.journal.children.get(self.key):
             with run.lock:
                 self.turns.expect_inside(self.key)
@@ -84,21 +77,6 @@ class Scope:
             for record in sorted(children, key=lambda record: int(record.key.rpartition("#")[2])):
                 self._add_unreached(record)
 
-    def lineage(self) -> Iterator[Scope]:
-        scope: Scope | None = self
-        while scope:
-            yield scope
-            scope = scope.parent
-
-    def place(self) -> str:
-        """Where this is, in words that hold nothing of a prompt."""
-        names = [
-            f"{scope.kind} {scope.record.name!r}"
-            for scope in self.lineage()
-            if scope.record and scope.kind in ("task", "step", "callback", "effect", "agent")
-        ]
-        return " of ".join(names[:3]) or "the job"
-
     @contextmanager
     def current(self) -> Iterator[None]:
         token = current_scope.set(self)
@@ -114,22 +92,10 @@ class Scope:
 
     def check(self) -> None:
         """Raise if the run has been stopped, or should stop here."""
-        control = self.run.control
-        if control.halt is None and self.run.job.overdue():
-            control.stop(TAKEN)
-        if control.halt is None and control.draining and not control.exposed:
-            control.stop(Halt("parked", "queued"))
-        if control.halt is not None:
-            self.abort(control.halt)
+        self.run.check(self)
 
     def abort(self, halt: Halt) -> NoReturn:
-        # The one exception that CrewAI does not answer with a retry of the task.
-        from crewai.hooks.dispatch import HookAborted
-
-        self.run.control.stop(halt)
-        for scope in self.lineage():
-            scope.aborted = True
-        raise HookAborted("crewledger has stopped this job")
+        self.run.control.abort(self, halt)
 
     def locate(
         self,
@@ -266,6 +232,24 @@ class Scope:
         unmatched = self.kind == "read" and not self._unreached
         finished = self.record and self.record.status == "returned" and self.record.key not in self.run.seen
         return self.parent._missed() if self.parent and (unmatched or finished) and self.kind != "item" else None
+
+
+@contextmanager
+def root_scope(run: Run) -> Iterator[Scope]:
+    """The scope around all that the job's code does in this run."""
+    scope = Scope(run)
+    live_runs.add(run)
+    try:
+        with scope.current():
+            yield scope
+    finally:
+        try:
+            # Calls on other threads may yet make contact.
+            run.control.wait_for_calls()
+            run.ran_to_end = run.control.halt is None
+        finally:
+            live_runs.discard(run)
+            run.memory.close()
 
 
 def _drift(kind: Kind, name: str, missed: Record, place: str) -> str:

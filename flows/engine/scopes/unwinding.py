@@ -7,19 +7,16 @@ through the user's code: `skip_handlers` makes it one, and `recorded.inside` tur
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING
 
+from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.store.records import USER_CODE
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.scopes.scope import Scope
 
 
 class Stopped(BaseException):
     """The job is leaving memory to wait, or has been stopped. Let this pass."""
 
 
-def skip_handlers(scope: Scope | None) -> None:
+def skip_handlers(scope: Frame | None) -> None:
     """Call this while an exception is on its way from one of our wrappers to the code in `scope`."""
     # On a plain thread only a handler can tell whoever waits for the thread that it has ended.
     plain_thread = getattr(threading.current_thread(), "crewledger_plain", False)

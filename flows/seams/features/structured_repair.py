@@ -15,6 +15,7 @@ from crewledger.flows.model.views import Usage
 from crewledger.flows.seams.patching import around
 from crewledger.flows.seams.required.model_identity import schema_text
 from crewledger.flows.seams.required.model_usage import provider_of
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.receipts.support.procedure import Procedure
 
 
@@ -33,7 +34,7 @@ def _repair(scope: Scope, original: Callable[..., Any], instructor: Any) -> Proc
         usage.update({name: getattr(spent, name, 0) or 0 for name in Usage.model_fields}, successful_requests=1)
         return repaired
 
-    def on_end(call: ModelCall) -> dict[str, Any]:
+    def on_end(call: ModelCall) -> RecordBody:
         call.usage.update(usage)
         # CrewAI emits no event for a repair, so no Flow counts its tokens.
         return {"reported": {}}

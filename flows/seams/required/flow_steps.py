@@ -41,8 +41,8 @@ def _kickoff(scope: Scope, original: Callable[..., Any], flow: Any, /, *args: An
     inputs = args[0] if args else kwargs.get("inputs")
     files = input_files_digest(1, args, kwargs)
     inner, record = yield from containers.open_kickoff(scope, "flow", flow._definition.name, flow, inputs, files)
-    inner.steps = Steps(inner, record)
-    return (yield from containers.enter_container(inner, record, partial(inner.steps.run, body)))
+    inner.steps = steps = Steps(inner, record)
+    return (yield from containers.enter_container(inner, record, partial(steps.run, body)))
 
 
 def _race(_: Scope, original: Callable[..., Any], flow: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
@@ -63,7 +63,7 @@ def _execute_method(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if scope.subject is not flow or scope.steps is None:
+    if scope.subject is not flow or not isinstance(scope.steps, Steps):
         return original(flow, name, method, *args, **kwargs)
     definition = flow._definition.methods[name]
     return scope.steps.take(

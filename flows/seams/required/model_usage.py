@@ -20,6 +20,7 @@ from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.views import Usage
 from crewledger.flows.seams.patching import around, around_overrides, require_private
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
 from crewledger.receipts.support.procedure import Procedure
@@ -66,7 +67,7 @@ class Meter:
         """What CrewAI's events report is not always what the model counts."""
         self._reported.update(dict(UsageMetrics.from_provider_dict(usage) or ()))
 
-    def conclude(self, call: ModelCall) -> dict[str, Any]:
+    def conclude(self, call: ModelCall) -> RecordBody:
         """What the record needs beside the call's usage, which the model's counters and events mostly equal."""
         with _lock:
             _custom_meters.discard(self)
@@ -79,7 +80,7 @@ class Meter:
             counted = call.usage_by_counters.pop(id(private.get("_token_usage")), None)
             if left := ({"usage": dict(counted)} if counted else {}) | ({"kept": kept} if kept else {}):
                 models[path] = left
-        extras: dict[str, Any] = {} if models == {"": {"usage": usage}} else {"models": models}
+        extras: RecordBody = {} if models == {"": {"usage": usage}} else {"models": models}
         if +self._reported != usage:
             extras["reported"] = +self._reported
         if any(flow._flow_match_id != current_flow_id.get() for flow in _flows(call)):

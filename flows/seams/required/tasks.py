@@ -16,6 +16,7 @@ from crewledger.flows.engine.matching.prompts import Fingerprint, fingerprint
 from crewledger.flows.engine.scopes.run import label
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, require_private
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
 from crewledger.receipts.support.procedure import Procedure
@@ -55,7 +56,7 @@ def _execute(scope: Scope, original: Callable[..., Any], task: Task, agent: Any,
         opened = yield from _open(scope, task, agent)
     inner, record = opened
 
-    def report(outcome: Any) -> dict[str, Any]:
+    def report(outcome: Any) -> RecordBody:
         scope.run.recorder.emit("task_failed" if isinstance(outcome, Exception) else "task_completed", inner.task)
         if isinstance(outcome, Exception):
             return {}

@@ -10,13 +10,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from math import inf
-from typing import TYPE_CHECKING
 
 from crewledger.flows.engine.scopes.order.activity import Activity, Look, State
+from crewledger.flows.engine.scopes.run import Run
 from crewledger.receipts.support.procedure import Procedure
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.scopes.run import Run
 
 #: Code that polls or sleeps forever looks as if it could still make a call. Waiting for it ends after this long
 #: without progress, plus twice the longest gap in the journal. That can stop a job, and cannot change its result.
@@ -50,12 +47,12 @@ class _Pause:
 
 
 class Pauses:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, item: str) -> None:
         self.activity = Activity()
         self.longest_gap = 0.0
         #: Whether a wait has been given up. The job then has a thread or a task that may never come to rest.
         self.gave_up = False
-        self._run = run
+        self._run, self._item = run, item
         self._paused: dict[_Pause, None] = {}
         self._lock = threading.Lock()
         self._nudged = threading.Event()
@@ -132,7 +129,7 @@ class Pauses:
         for scope in run.control.in_flight.copy():
             # A call that is really being made will end, however long it takes.
             is_call = scope.kind in ("model", "effect", "read") and not run.journal.children.get(scope.key)
-            if is_call and scope.turns.pauses is self:
+            if is_call and scope.item == self._item:
                 self._moved_at = now
         return now - self._moved_at > GIVE_UP_SECONDS + 2 * self.longest_gap
 

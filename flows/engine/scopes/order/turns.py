@@ -11,16 +11,13 @@ import time
 from collections import Counter
 from itertools import pairwise
 from math import inf
-from typing import TYPE_CHECKING
 
 from crewledger.flows.engine.scopes.control import needs_review
+from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.order.pauses import Ending, Pauses, Reason
+from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.store.records import SKIPPED, Kind, Record
 from crewledger.receipts.support.procedure import Procedure
-
-if TYPE_CHECKING:
-    from crewledger.flows.engine.scopes.run import Run
-    from crewledger.flows.engine.scopes.scope import Scope
 
 _CALLS = ("model", "effect", "read", "callback", "feedback")
 _CONTAINERS = ("crew", "flow", "agent", "task", "delegation")
@@ -31,8 +28,8 @@ _HANDOVER_SECONDS = 0.05
 class Turns:
     """There is one for a job, and one for each item of a batch, since items do not wait for each other."""
 
-    def __init__(self, run: Run) -> None:
-        self.pauses = Pauses(run)
+    def __init__(self, run: Run, item: str) -> None:
+        self.pauses = Pauses(run, item)
         #: What cancelled each call that was cancelled again, by its key.
         self.cancellations: dict[str, BaseException] = {}
         self._run = run
@@ -79,7 +76,7 @@ class Turns:
                 records += self._run.journal.children.get(key, {}).values()
         self.pauses.note_progress()
 
-    def wait(self, scope: Scope, kind: Kind, key: str, record: Record | None) -> Procedure[None]:
+    def wait(self, scope: Frame, kind: Kind, key: str, record: Record | None) -> Procedure[None]:
         """Return when a call may be replayed, or made. One that is made goes after all that is replayed."""
         self.pauses.note_progress()
         if record and self._run.journal.replays(record):
@@ -89,11 +86,11 @@ class Turns:
                 yield from self.take_turn(scope, record)
         elif kind in _CALLS and self._due:
             ending = yield from self.pauses.pause(lambda: self._is_next(key, inf), Reason.REPLAY_TO_END)
-            scope.check()
+            self._run.check(scope)
             if ending is Ending.GAVE_UP:
                 self._pass_over(key, inf, ending)
 
-    def take_turn(self, scope: Scope, record: Record) -> Procedure[None]:
+    def take_turn(self, scope: Frame, record: Record) -> Procedure[None]:
         """The turn passes on once the record's key is in `run.seen`."""
         key, ended = record.key, record.ended
         if not ended or key not in self._expected or key in self._run.seen or not _takes_a_turn(record):
@@ -103,7 +100,7 @@ class Turns:
             return
         if has_to_wait := not self._is_next(key, ended):
             ending = yield from self.pauses.pause(lambda: self._is_next(key, ended), Reason.TURN, ended)
-            scope.check()
+            self._run.check(scope)
             if ending is not Ending.MET:
                 self._pass_over(key, ended, ending)
         previous = self._previous
@@ -112,12 +109,12 @@ class Turns:
             gap = (record.finished_at or 0) - (previous.finished_at or 0) if record.attempt == previous.attempt else 0
             deadline = time.monotonic() + max(gap, _HANDOVER_SECONDS)
             yield from self.pauses.pause(lambda: time.monotonic() > deadline, Reason.PREVIOUS_RESULT, ended)
-            scope.check()
+            self._run.check(scope)
         self._previous = record
         if record.body.get("writes"):
             self._last_write = max(self._last_write, ended)
 
-    def note_return(self, scope: Scope, record: Record) -> None:
+    def note_return(self, scope: Frame, record: Record) -> None:
         """A call that was made is returning to the user's code, which may care which of several comes first."""
         if not (caller := scope.parent) or caller.kind not in SKIPPED:
             return
@@ -153,7 +150,7 @@ class Turns:
             recorded = self._timeouts.get(place, [])
             return number, any(each.body["timed_wait"][0] <= number <= each.body["timed_wait"][1] for each in recorded)
 
-    def note_timeout(self, scope: Scope, place: str, number: int, expected: bool) -> None:
+    def note_timeout(self, scope: Frame, place: str, number: int, expected: bool) -> None:
         run = self._run
         with run.lock:
             if expected:
@@ -174,13 +171,13 @@ class Turns:
         record = self._latest_timeout[place] = run.begin(f"{place}#{run.journal.tick()}", "memo", "timeout")
         run.finish(record, {"result": None, "timed_wait": [number, number]})
 
-    def _wait_for_cancellation(self, scope: Scope, record: Record) -> Procedure[None]:
+    def _wait_for_cancellation(self, scope: Frame, record: Record) -> Procedure[None]:
         try:
             yield from self.pauses.pause(lambda: False, Reason.CANCELLATION)
         except asyncio.CancelledError as cancellation:
             self.cancellations[record.key] = cancellation
             return
-        scope.check()
+        self._run.check(scope)
         # Nothing cancels it any more, so it is made again.
         with self._run.lock:
             self._run.journal.retries.add(record.key)
@@ -201,7 +198,7 @@ class Turns:
             while not self._is_next(key, ended):
                 self._passed_over[heapq.heappop(self._due)[1]] = ending
 
-    def _check_latecomer(self, scope: Scope, record: Record) -> None:
+    def _check_latecomer(self, scope: Frame, record: Record) -> None:
         """A call may come out of turn where the program allows no other order, unless that would undo a later write."""
         undoes_a_write = record.body.get("writes") and (record.ended or 0) < self._last_write
         if undoes_a_write or self._passed_over[record.key] is Ending.GAVE_UP:
@@ -209,7 +206,7 @@ class Turns:
                 f"{record.kind} {record.name!r} in {scope.place()} came after calls that it had preceded in an earlier "
                 "attempt; resume the job to try again, or fork from before it"
             )
-            scope.abort(needs_review("ReplayDrift", message))
+            self._run.control.abort(scope, needs_review("ReplayDrift", message))
 
 
 def _takes_a_turn(record: Record) -> bool:

@@ -1,0 +1,59 @@
+"""One call of a tool or a declared function: what is called, with what, and how its record is found."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from crewledger.flows.engine.arguments import Arguments
+from crewledger.flows.engine.call_policy import CallPolicy
+from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.calls.reported_failures import raise_if_failed
+from crewledger.flows.engine.journal.index import Weight
+from crewledger.flows.engine.matching.identity import Identity
+from crewledger.flows.engine.memory.watch import Code, Watch
+from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.store.records import Kind, Record
+from crewledger.receipts.support.procedure import Procedure
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    call_policy: CallPolicy
+    arguments: Arguments
+    identity: Identity
+    body: recorded.Body
+    #: The tool object, if this is a tool's call and not a declared function's.
+    tool: Any
+    code: Code
+
+    def locate(self, parent: Scope, kind: Kind, guard: Weight) -> Procedure[tuple[str, Record | None]]:
+        def stem(payload_hash: str) -> str:
+            return f"{recorded.slug(self.name)}.{hashlib.sha256((self.name + payload_hash).encode()).hexdigest()[:20]}"
+
+        identity = self.identity
+        return parent.locate(
+            kind,
+            stem(identity.payload_hash),
+            self.name,
+            guard=guard,
+            match=identity.match,
+            stem_in_format_1=lambda: stem(identity.hash_in_format_1()),
+        )
+
+    def scope(self, parent: Scope, record: Record) -> Scope:
+        return self._enter(Scope(parent.run, parent, record))
+
+    def again(self, watch: Watch) -> Procedure[Any]:
+        self._enter(watch.scope)
+        result = yield from recorded.watched(watch, self.body)
+        if watch.scope.kind == "effect":
+            raise_if_failed(watch.scope, result)
+        return result
+
+    def _enter(self, scope: Scope) -> Scope:
+        scope.call_policy = self.call_policy.declared or self.call_policy
+        scope.subject, scope.entered = self.tool, self.tool is None
+        return scope
