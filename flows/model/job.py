@@ -63,6 +63,8 @@ class JobState(BaseModel):
     finished_at: float | None = None
 
     attempt: int = 0
+    #: The releases of CrewAI that its attempts have run on, in order.
+    crewai_versions: list[str] = Field(default_factory=list)
     #: Raised by each attempt and by whoever takes the job from one. A write under an older number fails.
     fence: int = 0
     #: The token of the attempt that has the job. A waiting job keeps it if it is held, or if it left memory with

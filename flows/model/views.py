@@ -66,6 +66,8 @@ class Job(BaseModel):
     status: Status
     phase: Phase
     attempt: int
+    #: The releases of CrewAI that its attempts have run on, in order.
+    crewai_versions: list[str] = []
     event_count: int
     created_at: datetime
     started_at: datetime | None

@@ -7,17 +7,20 @@ from typing import Any
 from crewai import Crew, Task, TaskOutput
 from crewai.tasks.conditional_task import ConditionalTask
 
+from crewledger.flows import seams
 from crewledger.flows.engine.calls.results import describe
 from crewledger.flows.engine.scopes.run import label
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.run import kick_off
 from crewledger.flows.operations.work import Work
-from crewledger.flows.seams.features.start_from_task import starting_at
 from crewledger.flows.seams.required.tasks import identity
 from crewledger.flows.service.replay_source import ReplaySource, stored_source
 
 
 def replay(work: Work) -> dict[str, Any]:
+    seams.require_feature(work.scope, "features.start_from_task")
+    from crewledger.flows.seams.features.start_from_task import starting_at
+
     crew, job = work.crew(), work.scope.run.job
     source = stored_source(work.stores.records(job))
     _require_same_start(crew, source)

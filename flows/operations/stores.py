@@ -8,14 +8,13 @@ from typing import Any
 
 from crewai import Agent, Crew
 
+from crewledger.flows import seams
 from crewledger.flows.crew_files.crew_storage import folder_of
 from crewledger.flows.crew_files.shared_folders import STORAGE, stop_unless_shared
 from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
-from crewledger.flows.seams.features.knowledge import erase_knowledge
-from crewledger.flows.seams.features.memory import memories_of
 from crewledger.flows.store.tasks import forget_tasks
 
 
@@ -45,11 +44,18 @@ def _resets(work: Work, command: str) -> list[Callable[[], None]]:
     if command in ("kickoff_outputs", "all"):
         resets.append(partial(forget_tasks, work.stores.database, crew_id))
     if command in ("memory", "all"):
+        seams.require_feature(work.scope, "features.memory")
+        from crewledger.flows.seams.features.memory import memories_of
+
         # As in CrewAI, a memory is emptied whole, and a scoped view of one only within its scope.
         resets += [getattr(memory, "reset_all", None) or memory.reset for memory in memories_of(target)]
+    if command in ("knowledge", "agent_knowledge", "all"):
+        seams.require_feature(work.scope, "features.knowledge")
     if command in ("knowledge", "agent_knowledge", "all") and isinstance(target, Crew):
         resets += [knowledge.reset for knowledge in _knowledge_of(target, agents_only=command == "agent_knowledge")]
     elif command in ("knowledge", "all"):
+        from crewledger.flows.seams.features.knowledge import erase_knowledge
+
         # The crews inside a Flow, and so their knowledge, cannot be found without running it.
         resets.append(partial(erase_knowledge, crew_id))
     return resets

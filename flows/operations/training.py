@@ -5,18 +5,22 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from crewledger.flows import seams
 from crewledger.flows.crew_files import artifacts
 from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.operations.work import Work
 from crewledger.flows.registry.crew_copy import fresh_copy
-from crewledger.flows.seams.features.task_feedback import trainer
-from crewledger.flows.seams.features.training import train_in_memory
 from crewledger.receipts import NotApplied
 
 
 def train(work: Work) -> dict[str, Any]:
+    seams.require_feature(work.scope, "features.training")
+    seams.require_feature(work.scope, "features.task_feedback")
+    from crewledger.flows.seams.features.task_feedback import trainer
+    from crewledger.flows.seams.features.training import train_in_memory
+
     # Training changes the tasks and agents that it is given.
     crew = fresh_copy(work.crew())
     name, iterations = work.input["artifact_name"], work.input["n_iterations"]

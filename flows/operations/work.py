@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from crewledger.flows import seams
 from crewledger.flows.crew_files import artifacts
 from crewledger.flows.crew_files.shared_folders import TRAINING, stop_unless_shared
 from crewledger.flows.engine.attempt import Attempt
@@ -76,7 +77,6 @@ def perform(
     operation: Operation, scope: Scope, given: dict[str, Any], attempt: Attempt, registry: Registry
 ) -> dict[str, Any]:
     """Build the job's crew or Flow, and run the operation on it."""
-    from crewledger.flows.seams.features.training import guidance
     from crewledger.flows.seams.required.crews import adopt_stores
 
     run, job = scope.run, scope.run.job
@@ -92,6 +92,9 @@ def perform(
             run.recorder.emit("started", {"status": job.status, "operation": job.operation})
     adopt_stores(work.target)
     if entry.artifact:
+        seams.require_feature(scope, "features.training")
+        from crewledger.flows.seams.features.training import guidance
+
         # Journaled, so that training the crew again does not change the prompts of a job under way.
         read = partial(artifacts.read, work.artifact_path(entry.artifact))
         guidance.set(drive(recorded.call(scope, "memo", "artifact", read)))

@@ -25,16 +25,18 @@ def preload(*modules: str) -> None:
 
 def _load(modules: tuple[str, ...]) -> None:
     seams.install()
+    # These only save time, so another release of their packages need not have them.
     for module in (
-        "crewledger.flows.action_flow",
         "crewai.llms.providers.openai.completion",
         "crewai.hooks.contexts",
         "openai.resources",
         "genai_prices.data",
         "httpcore",
         "anyio._backends._asyncio",
-        *modules,
     ):
+        with suppress(ImportError):
+            importlib.import_module(module)
+    for module in modules:
         importlib.import_module(module)
     from crewai.agents.agent_executor import AgentExecutor
     from crewai.events import AgentExecutionCompletedEvent, AgentExecutionStartedEvent
@@ -48,5 +50,6 @@ def _load(modules: tuple[str, ...]) -> None:
     for event in (AgentExecutionStartedEvent, AgentExecutionCompletedEvent):
         event.model_rebuild(raise_errors=False)
     # A damaged CA bundle is reported later, by the job that needs it.
-    with suppress(OSError):
-        importlib.import_module("crewledger.flows.seams.speed.tls_context").shared_context()
+    if "speed.tls_context" not in seams.turned_off():
+        with suppress(OSError):
+            importlib.import_module("crewledger.flows.seams.speed.tls_context").shared_context()

@@ -1,10 +1,18 @@
-"""How a seam takes hold of a function of CrewAI. Each of these raises AttributeError if that is not there."""
+"""How a seam replaces a function of CrewAI. Each of these raises if what it is to replace is not there."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from typing import Any
 from weakref import WeakSet
 
@@ -22,13 +30,46 @@ Seam = Callable[..., Procedure[Any]]
 _wrappers: WeakSet[Callable[..., Any]] = WeakSet()
 
 
+@dataclass
+class _Batch:
+    """The patches of one seam."""
+
+    on_misfit: Callable[[Exception], None]
+    undo: ExitStack = field(default_factory=ExitStack)
+    failed: bool = False
+
+
+_batch: ContextVar[_Batch] = ContextVar("crewledger_patches")
+
+
+@contextmanager
+def all_or_nothing(on_misfit: Callable[[Exception], None]) -> Iterator[None]:
+    """If the block raises, undo its patches and call `on_misfit`. That is also called if a `when_imported` fails."""
+    token = _batch.set(batch := _Batch(on_misfit))
+    try:
+        yield
+    except Exception as error:
+        batch.failed = True
+        batch.undo.close()
+        on_misfit(error)
+    finally:
+        _batch.reset(token)
+
+
+def replace(owner: Any, name: str, value: Any) -> None:
+    """Set an attribute of a class or a module, so that `all_or_nothing` can undo it."""
+    undo = partial(setattr, owner, name, vars(owner)[name]) if name in vars(owner) else partial(delattr, owner, name)
+    setattr(owner, name, value)
+    _batch.get().undo.callback(undo)
+
+
 def around(owner: Any, names: str | tuple[str, ...], seam: Seam, *, always: bool = False) -> None:
     """Send calls made in a run through a procedure, which serves sync and async functions alike.
 
-    With `always`, the seam also gets the calls made with no scope, or off the record.
+    With `always`, the seam also gets the calls made outside any job, or inside work that is recorded as a whole.
     """
     for name in [names] if isinstance(names, str) else names:
-        setattr(owner, name, wrapped(getattr(owner, name), seam, always=always))
+        replace(owner, name, wrapped(getattr(owner, name), seam, always=always))
 
 
 def wrapped(original: Callable[..., Any], seam: Seam, *, always: bool = False) -> Callable[..., Any]:
@@ -68,7 +109,7 @@ def instead(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         return await call(*args, **kwargs)
 
-    setattr(owner, name, functools.wraps(original)(call_async if inspect.iscoroutinefunction(original) else call))
+    replace(owner, name, functools.wraps(original)(call_async if inspect.iscoroutinefunction(original) else call))
 
 
 def around_overrides(base: type[Any], names: tuple[str, ...], seam: Seam, *, spare: tuple[Any, ...] = ()) -> None:
@@ -76,27 +117,53 @@ def around_overrides(base: type[Any], names: tuple[str, ...], seam: Seam, *, spa
     for name in names:
         getattr(base, name)
 
-    def wrap(kind: type) -> None:
+    def wrap(kind: type, put: Callable[[type, str, Any], None]) -> None:
         for name in names:
             method = inspect.getattr_static(kind, name)
             if inspect.isfunction(method) and method not in _wrappers and method not in (*spare, vars(base).get(name)):
-                setattr(kind, name, wrapped(method, seam, always=True))
+                put(kind, name, wrapped(method, seam, always=True))
 
     earlier = inspect.getattr_static(base, "__init_subclass__")
 
     @functools.wraps(getattr(earlier, "__func__", earlier))
     def on_subclass(kind: type, /, **kwargs: Any) -> None:
         earlier.__get__(None, kind)(**kwargs)
-        wrap(kind)
+        wrap(kind, setattr)
 
-    base.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment]
+    replace(base, "__init_subclass__", classmethod(on_subclass))
     for kind in subclasses(base):
-        wrap(kind)
+        wrap(kind, replace)
 
 
 def when_imported(module: str, patch: Callable[[Any], None]) -> None:
     """Patch a module that is optional or slow to import: now if it is loaded, and otherwise as it loads."""
-    register_post_import_hook(patch, module)
+    if module.startswith("crewai.") and not module_exists(module):
+        raise ModuleNotFoundError(f"No module named {module!r}")
+    if module in sys.modules:
+        patch(importlib.import_module(module))
+        return
+    batch = _batch.get()
+
+    def on_import(loaded: Any) -> None:
+        if not batch.failed:
+            with all_or_nothing(batch.on_misfit):
+                patch(loaded)
+
+    register_post_import_hook(on_import, module)
+
+
+def module_exists(module: str) -> bool:
+    """Imports nothing, unlike `find_spec`, which imports the packages above the module."""
+    package, *parts = module.split(".")
+    spec = find_spec(package)
+    for part in parts:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return spec is not None
+
+
+def require_parameters(function: Callable[..., Any], *names: str) -> None:
+    if (found := tuple(inspect.signature(function).parameters)) != names:
+        raise TypeError(f"{function.__qualname__} takes ({', '.join(found)}), not ({', '.join(names)})")
 
 
 def require_private(model: type[BaseModel], *names: str) -> None:

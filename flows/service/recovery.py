@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -36,6 +37,11 @@ def claim(stores: Stores, action_id: str, owner: str) -> JobState | None:
             return []
         if claimed:
             job.begin_attempt(owner)
+            # The release in memory, which an upgrade of the files does not change.
+            if (release := getattr(sys.modules.get("crewai"), "__version__", None)) and [
+                release
+            ] != job.crewai_versions[-1:]:
+                job.crewai_versions = [*job.crewai_versions, release]
             return []
         return [job.time_out()] if job.phase == "queued" else None
 

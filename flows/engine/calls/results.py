@@ -16,7 +16,7 @@ from crewledger.receipts.codec import NEVER_STORED
 
 # A task's messages are its prompts, and its tool failures quote arguments and exceptions.
 _PRIVATE_FIELDS = ("messages", "tool_failures")
-_TASK_FIELDS = ("description", "name", "expected_output", "summary", "raw", "agent", "output_format", "artifact")
+_TASK_FIELDS = ("description", "name", "expected_output", "summary", "raw", "agent", "output_format")
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 
 
@@ -34,7 +34,9 @@ def describe(result: Any) -> dict[str, Any]:
 
 
 def describe_task(task: TaskOutput) -> dict[str, Any]:
-    return {name: gateway_json.coerce(getattr(task, name)) for name in _TASK_FIELDS} | _structured(task)
+    fields = {name: gateway_json.coerce(getattr(task, name)) for name in _TASK_FIELDS}
+    # The oldest supported releases of CrewAI have no artifacts.
+    return fields | {"artifact": gateway_json.coerce(getattr(task, "artifact", None))} | _structured(task)
 
 
 def _structured(result: Any) -> dict[str, Any]:

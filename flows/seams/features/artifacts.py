@@ -8,23 +8,32 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from crewai import execution
+from crewai import Task, execution
 from crewai.artifacts import ArtifactStore
 
 from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, around_overrides
+from crewledger.flows.seams.required.tasks import save_once
 from crewledger.receipts.support.procedure import Procedure
 
 
 def install() -> None:
     around(execution, "uuid4", _execution_id)
+    around(Task, "_save_artifact", _save_task_output)
     around_overrides(ArtifactStore, ("save",), _save)
     around_overrides(ArtifactStore, ("load",), _load)
 
 
 def _execution_id(scope: Scope, original: Callable[[], uuid.UUID]) -> Procedure[Any]:
     return recorded.call(scope, "memo", "execution id", original)
+
+
+def _save_task_output(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+    """Saving it again would add a version, so the record is synced at once."""
+    saved = yield from save_once(scope, original, *args, **kwargs)
+    scope.run.save(scope)
+    return saved
 
 
 def _save(scope: Scope | None, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:

@@ -19,7 +19,7 @@ from crewai.utilities.task_output_storage_handler import TaskOutputStorageHandle
 
 from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.engine.scopes.scope import Scope
-from crewledger.flows.seams.patching import instead
+from crewledger.flows.seams.patching import instead, replace
 from crewledger.flows.store.records import SKIPPED, enclosing
 from crewledger.receipts import codec
 
@@ -33,7 +33,7 @@ def install() -> None:
     instead(TaskOutputStorageHandler, "reset", _reset)
     instead(TaskOutputStorageHandler, "update", _update)
     instead(TaskOutputStorageHandler, "load", _load)
-    TaskOutputStorageHandler.__getattr__ = _open_on_demand  # type: ignore[attr-defined]
+    replace(TaskOutputStorageHandler, "__getattr__", _open_on_demand)
 
 
 def _open_on_demand(handler: TaskOutputStorageHandler, name: str) -> KickoffTaskOutputsSQLiteStorage:

@@ -17,7 +17,6 @@ from crewledger.flows.engine.calls import containers, recorded
 from crewledger.flows.engine.calls.questions import ask
 from crewledger.flows.engine.calls.results import describe
 from crewledger.flows.engine.scopes.scope import Scope
-from crewledger.flows.engine.waiter import in_race
 from crewledger.flows.seams.patching import around, instead
 from crewledger.receipts.support.procedure import Procedure, drive, drive_async
 
@@ -27,18 +26,9 @@ _answered: ContextVar[_Answered | None] = ContextVar("crewledger_answered", defa
 def install() -> None:
     around(Flow, "_run_human_feedback_step", _review)
     around(Flow, "ask", _ask)
-    around(Flow, "_execute_racing_listeners", _race)
     instead(Flow, "_resolve_feedback_provider", lambda scope, original, *args: _Reviewer(scope, original(*args)))
     instead(Flow, "_resolve_input_provider", lambda _, original, flow: _answered.get() or original(flow))
     instead(Flow, "_collapse_to_outcome", _choose_route)
-
-
-def _race(_: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
-    token = in_race.set(True)
-    try:
-        return (yield partial(original, *args, **kwargs))
-    finally:
-        in_race.reset(token)
 
 
 def _review(scope: Scope, original: Callable[..., Any], flow: Any, step: str, /, *args: Any) -> Procedure[Any]:

@@ -2,49 +2,28 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from crewai.tools.mcp_native_tool import MCPNativeTool
 from crewai.tools.mcp_tool_wrapper import MCPToolWrapper
-from crewai.tools.tool_failure import ToolFailure, ToolFailureReason
 
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.noting import note
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, instead, when_imported
+from crewledger.flows.seams.required.mcp_tools import McpToolError
 from crewledger.receipts import NotApplied
 from crewledger.receipts.support.procedure import Procedure, drive
 
 
-class McpToolError(Exception):
-    """The server says that its tool raised, which is no proof that the tool did nothing."""
-
-
 def install() -> None:
-    """Comes before the seam for tool calls, so that this runs inside the effect."""
     MCPNativeTool._extract_content  # noqa: B018
     MCPToolWrapper._execute_tool_with_timeout  # noqa: B018
     instead(MCPNativeTool, "_run", partial(_once, _send))
     instead(MCPToolWrapper, "_run", partial(_once, _send_to_address))
     when_imported("mcp.client.session", lambda module: around(module.ClientSession, "call_tool", _note_error))
-
-
-def shown_name(tool: Any) -> str:
-    """CrewAI names an MCP tool after its server's command line or address, and either may hold a secret."""
-    if not isinstance(tool, MCPNativeTool | MCPToolWrapper):
-        return str(tool.name)
-    return f"mcp_{hashlib.sha256(tool.server_name.encode()).hexdigest()[:6]}_{tool.original_tool_name}"
-
-
-def as_failure(tool: Any, error: McpToolError) -> ToolFailure | str:
-    """What CrewAI gives for such an error."""
-    if isinstance(tool, MCPToolWrapper):
-        return str(error)
-    details = {"server": tool.server_name, "tool": tool.original_tool_name}
-    return ToolFailure(message=str(error), reason=ToolFailureReason.MCP_ERROR, details=details)
 
 
 def _once(send: Callable[..., Any], scope: Scope, original: Callable[..., Any], tool: Any, /, **arguments: Any) -> Any:

@@ -22,15 +22,28 @@ from crewledger.flows.crew_files.crew_storage import folder_of
 from crewledger.flows.crew_files.shared_folders import STORAGE, stop_unless_shared
 from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
-from crewledger.flows.seams.patching import instead, require_private
+from crewledger.flows.seams.features.recall import record_result
+from crewledger.flows.seams.patching import around, around_overrides, require_private
+from crewledger.flows.seams.required.crews import store_adopters
+from crewledger.receipts.support.procedure import Procedure
+
+_RECORDED = (
+    *("recall", "list_records", "list_scopes", "list_categories", "info", "tree"),
+    *("extract_memories", "remember", "remember_many", "update", "forget", "reset", "reset_all"),
+)
 
 _opened: WeakKeyDictionary[Run, _Table] = WeakKeyDictionary()
 
 
 def install() -> None:
     require_private(Crew, "_memory")
-    require_private(Memory, "_storage")
-    instead(factory, "resolve_memory_storage", _resolve)
+    Memory.model_fields["storage"], factory.resolve_memory_storage
+    if not hasattr(Memory, "_storage"):
+        require_private(Memory, "_storage")
+    around(Memory, "model_post_init", _set_up, always=True)
+    around_overrides(Memory, ("model_post_init",), _set_up)
+    around(Memory, _RECORDED, record_result)
+    store_adopters.append(_adopt)
 
 
 def memories_of(target: Any) -> list[Any]:
@@ -39,12 +52,13 @@ def memories_of(target: Any) -> list[Any]:
     return [memory for memory in held if memory and not isinstance(memory, bool)]
 
 
-def adopt_memories(target: Any) -> None:
+def _adopt(target: Any) -> None:
     """A memory that was made at import, outside any run, has opened the table of all crews."""
     for held in memories_of(target):
         memory = getattr(held, "_memory", held)
-        stock = isinstance(memory, Memory) and type(memory._storage).__module__.endswith(".lancedb_storage")
-        if stock and memory.storage == "lancedb" and factory.resolve_memory_storage("lancedb").__class__ is _OwnStorage:
+        default = isinstance(memory, Memory) and memory.storage == "lancedb"
+        stock = default and type(memory._storage).__module__.endswith(".lancedb_storage")
+        if stock and factory.resolve_memory_storage("lancedb") is None:
             memory._storage = _OwnStorage(memory._storage)
 
 
@@ -91,6 +105,13 @@ class _Table:
             return getattr(self._open[1], name)(*args, **kwargs)
 
 
-def _resolve(scope: Scope, original: Callable[[str], Any], spec: str) -> Any:
-    storage = original(spec)
-    return _OwnStorage(crew_id=scope.run.job.crew_id) if storage is None and spec == "lancedb" else storage
+def _set_up(scope: Scope | None, original: Callable[..., Any], memory: Memory, /, *args: Any) -> Procedure[Any]:
+    """Show a new memory the crew's storage as if the user had passed it, which every release honours."""
+    if scope is None or memory.storage != "lancedb":
+        return (yield partial(original, memory, *args))
+    users = factory.resolve_memory_storage("lancedb")
+    vars(memory)["storage"] = _OwnStorage(crew_id=scope.run.job.crew_id) if users is None else users
+    try:
+        return (yield partial(original, memory, *args))
+    finally:
+        vars(memory)["storage"] = "lancedb"

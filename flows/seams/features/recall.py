@@ -6,23 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from crewai.knowledge.knowledge import Knowledge
-from crewai.memory.unified_memory import Memory
-
 from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.matching.prompts import fingerprint
 from crewledger.flows.engine.scopes.scope import Scope
-from crewledger.flows.seams.patching import around
 from crewledger.receipts.support.procedure import Procedure
 
 
-def install() -> None:
-    around(Memory, ("recall", "list_records", "list_scopes", "list_categories", "info", "tree"), _once)
-    around(Memory, ("extract_memories", "remember", "remember_many", "update", "forget", "reset", "reset_all"), _once)
-    around(Knowledge, ("query", "aquery"), _once)
-
-
-def _once(scope: Scope, original: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+def record_result(
+    scope: Scope, original: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any
+) -> Procedure[Any]:
     name = f"{type(store).__name__.lower()} {original.__name__}"
     asked = fingerprint([repr(args[:1] or kwargs.get("query") or kwargs.get("content"))])
     return recorded.call(scope, "memo", name, partial(original, store, *args, **kwargs), asked=asked)

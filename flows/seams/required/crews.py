@@ -10,12 +10,13 @@ from crewai import Crew
 
 from crewledger.flows.engine.calls import containers
 from crewledger.flows.engine.scopes.scope import Scope
-from crewledger.flows.seams.features.knowledge import adopt_knowledge
-from crewledger.flows.seams.features.memory import adopt_memories
 from crewledger.flows.seams.patching import around
 from crewledger.flows.seams.required.crew_hooks import adopt_hooks
 from crewledger.flows.seams.required.model_identity import input_files_digest
 from crewledger.receipts.support.procedure import Procedure
+
+#: The seams for memory and knowledge each add a function, which takes a crew or a Flow.
+store_adopters: list[Callable[[Any], None]] = []
 
 
 def install() -> None:
@@ -24,9 +25,8 @@ def install() -> None:
 
 def adopt_stores(target: Any) -> None:
     """Give a crew or a Flow that was made at import the stores of the job's registry entry."""
-    adopt_memories(target)
-    if isinstance(target, Crew):
-        adopt_knowledge(target)
+    for adopt in store_adopters:
+        adopt(target)
 
 
 def _kickoff(scope: Scope, original: Callable[..., Any], crew: Crew, /, *args: Any, **kwargs: Any) -> Procedure[Any]:

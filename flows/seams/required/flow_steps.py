@@ -13,6 +13,7 @@ from crewledger.flows.engine.call_policy import call_policy_of
 from crewledger.flows.engine.calls import containers
 from crewledger.flows.engine.calls.steps import Steps
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.waiter import in_race
 from crewledger.flows.seams.patching import around, instead, require_private
 from crewledger.flows.seams.required.model_identity import input_files_digest
 from crewledger.receipts.support.procedure import Procedure
@@ -46,10 +47,11 @@ def _kickoff(scope: Scope, original: Callable[..., Any], flow: Any, /, *args: An
 
 
 def _race(_: Scope, original: Callable[..., Any], flow: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
-    token = _racing.set(flow)
+    token, waiters_token = _racing.set(flow), in_race.set(True)
     try:
         return (yield partial(original, flow, *args, **kwargs))
     finally:
+        in_race.reset(waiters_token)
         _racing.reset(token)
 
 

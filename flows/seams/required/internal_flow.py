@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import Any, ClassVar
 
 from crewai.flow.flow import Flow
@@ -9,8 +10,7 @@ from crewai_core.printer import set_suppress_console_output
 
 from crewledger.flows.model.job import JobState
 from crewledger.flows.seams.patching import require_private
-from crewledger.flows.seams.speed.flow_loop import run_flow
-from crewledger.flows.seams.speed.flow_wiring import find_triggered
+from crewledger.flows.seams.required.inline_loop import InlineLoop, run_flow
 
 
 class InternalFlow(Flow[JobState]):
@@ -38,9 +38,6 @@ class InternalFlow(Flow[JobState]):
     async def _open_flow_scope(self, inputs: dict[str, Any] | None) -> bool:
         return False
 
-    def _find_triggered_methods(self, trigger_method: Any, router_only: bool) -> Any:
-        return find_triggered(self, trigger_method, router_only)
-
     def _create_initial_state(self) -> JobState:
         return JobState(id="unclaimed")
 
@@ -53,6 +50,8 @@ def _count_nothing(*_: object) -> None:
 
 
 def install() -> None:
+    with closing(InlineLoop()) as loop:
+        loop.has_other_work()
     require_private(Flow, "_state", "_usage_aggregation_handler")
     for name in ("is_crewai_internal", "_open_flow_scope", "_create_initial_state", "_copy_and_serialize_state"):
         getattr(Flow, name)

@@ -28,8 +28,7 @@ def install() -> None:
     require_private(Task, "_original_description", "_original_expected_output")
     around(Task, "execute_async", _hand_to_thread)
     around(Task, ("_execute_core", "_aexecute_core"), _execute)
-    around(Task, "_save_file", _save_once)
-    around(Task, "_save_artifact", _save_artifact)
+    around(Task, "_save_file", save_once)
 
 
 def identity(task: Task) -> Fingerprint:
@@ -88,13 +87,6 @@ def _open(scope: Scope, task: Task, agent: Any) -> Procedure[tuple[Scope, Record
     return inner, record
 
 
-def _save_once(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
+def save_once(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     """A later step may have changed or moved the task's output file, and replay must not bring it back."""
     return recorded.call(scope, "memo", "output file", partial(original, *args, **kwargs))
-
-
-def _save_artifact(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
-    """Saving it again would add a version, so the record is synced at once."""
-    saved = yield from _save_once(scope, original, *args, **kwargs)
-    scope.run.save(scope)
-    return saved

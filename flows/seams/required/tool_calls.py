@@ -26,8 +26,8 @@ from crewledger.flows.engine.matching.prompts import fingerprint
 from crewledger.flows.engine.scopes.run import gated_in_some_run
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.errors import NoRunInScope
-from crewledger.flows.seams.features.mcp_calls import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
+from crewledger.flows.seams.required.mcp_tools import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.required.read_only_tools import only_reads
 from crewledger.receipts.support.procedure import Procedure
 

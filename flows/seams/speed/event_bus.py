@@ -19,7 +19,7 @@ from crewai.execution import get_execution_uuid
 from crewai.flow.runtime import Flow
 
 from crewledger.flows.engine.scopes.scope import Scope
-from crewledger.flows.seams.patching import instead
+from crewledger.flows.seams.patching import instead, replace, require_parameters
 
 Handler = Callable[..., Any]
 
@@ -33,6 +33,8 @@ _wanted: set[type] = set()
 
 def install() -> None:
     bus._prepare_event, bus._sync_handlers, bus._async_handlers, event_listener._telemetry.ready  # noqa: B018
+    require_parameters(bus.emit, "source", "event")
+    require_parameters(bus._call_handlers, "source", "event", "handlers", "state")
     register = type(bus)._register_handler
 
     @wraps(register)
@@ -40,7 +42,7 @@ def install() -> None:
         _note(event_type, handler)
         register(self, event_type, handler, *args, **kwargs)
 
-    type(bus)._register_handler = register_and_note  # type: ignore[method-assign]
+    replace(type(bus), "_register_handler", register_and_note)
     for kind, handlers in [*bus._sync_handlers.items(), *bus._async_handlers.items()]:
         for handler in handlers:
             _note(kind, handler)

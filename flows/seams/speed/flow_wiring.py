@@ -14,7 +14,8 @@ from crewai.flow.flow_wrappers import FlowMethod
 from crewai.flow.runtime import Flow, _condition_satisfied, _iter_condition_events
 
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
-from crewledger.flows.seams.patching import instead, require_private
+from crewledger.flows.seams.patching import instead, replace, require_parameters, require_private
+from crewledger.flows.seams.required.internal_flow import InternalFlow
 
 #: The listeners that an event can trigger, by its name and whether they are routers.
 _Index = dict[tuple[str, bool], list[Any]]
@@ -25,8 +26,11 @@ _indexes: dict[int, _Index | None] = {}
 
 def install() -> None:
     require_private(Flow, "_definition", "_fired_or_listeners")
+    require_parameters(_find_among_all, "self", "trigger_method", "router_only")
     Flow._listener_methods, Flow._condition_met  # noqa: B018
-    instead(Flow, "_find_triggered_methods", lambda _, __, *args, **kwargs: find_triggered(*args, **kwargs))
+    instead(Flow, "_find_triggered_methods", lambda _, __, *args, **kwargs: _find_triggered(*args, **kwargs))
+    # The action Flow runs outside any scope.
+    replace(InternalFlow, "_find_triggered_methods", _find_triggered)
     instead(FlowMethod, "__get__", _bind)
     look_up = Flow.__getattr__  # type: ignore[attr-defined]
     # One of the user's may be a descriptor, which only pydantic knows how to read.
@@ -40,10 +44,10 @@ def install() -> None:
                 return private[name]
         return look_up(flow, name)
 
-    Flow.__getattr__ = read_private  # type: ignore[attr-defined]
+    replace(Flow, "__getattr__", read_private)
 
 
-def find_triggered(flow: Any, trigger_method: Any, router_only: bool) -> Any:
+def _find_triggered(flow: Any, trigger_method: Any, router_only: bool) -> Any:
     """CrewAI's own search, shown only the listeners that name the trigger."""
     private = flow.__pydantic_private__
     key = id(definition := private["_definition"])

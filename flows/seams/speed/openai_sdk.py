@@ -26,19 +26,19 @@ def install() -> None:
         reply.model_rebuild()
 
 
-def _parse(_: Scope, original: Callable[..., Any], client: Any, /, **given: Any) -> Any:
-    if (kind := given["cast_to"]) in _REPLIES:
+def _parse(_: Scope, original: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
+    if (kind := given.get("cast_to")) in _REPLIES and "data" in given:
         # The SDK is lenient, so whatever strays from the schema is still its to read.
         with suppress(ValidationError):
             return kind.model_validate(given["data"], strict=True)
-    return original(client, **given)
+    return original(*args, **given)
 
 
-def _transform(_: Scope, original: Callable[..., Any], body: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if type(body) is not dict:
-        return original(body, *args, **kwargs)
+def _transform(_: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not args or type(body := args[0]) is not dict:
+        return original(*args, **kwargs)
     plain = {name: body[name] for name in _SENT_AS_GIVEN if type(body.get(name)) is list and _is_json(body[name])}
-    return original(body | {name: [] for name in plain}, *args, **kwargs) | plain
+    return original(body | {name: [] for name in plain}, *args[1:], **kwargs) | plain
 
 
 def _is_json(value: Any) -> bool:

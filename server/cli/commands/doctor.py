@@ -137,7 +137,10 @@ def _temporal(setup: _Setup) -> Verdict:
 
 def _seams(_: _Setup) -> Verdict:
     seams.install()
-    return "ok", f"all {len(seams.SEAMS)} fit CrewAI {version('crewai')}"
+    if off := seams.turned_off():
+        reasons = ", ".join(f"{name} ({reason})" for name, reason in off.items())
+        return "warning", f"on CrewAI {version('crewai')} these are off: {reasons}"
+    return "ok", f"all fit CrewAI {version('crewai')}"
 
 
 def _registry(setup: _Setup) -> Verdict:

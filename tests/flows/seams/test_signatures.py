@@ -7,9 +7,10 @@ from support.programs import python
 COMPARE = """
 import importlib, inspect, json, sys
 from crewledger.flows import seams
+from crewledger.flows.seams.catalog import SEAMS
 
 seams.keep_crewai_offline()
-for name in ("crewai.a2a.wrapper", "mcp", *(f"{seams.__name__}.{seam}" for seam in seams.SEAMS)):
+for name in ("crewai.a2a.wrapper", "mcp", *(f"{seams.__name__}.{seam}" for seam in SEAMS)):
     importlib.import_module(name)
 
 def functions():
