@@ -7,7 +7,6 @@ import threading
 import pytest
 from crewai import Agent
 from crewai.agents.agent_adapters.base_agent_adapter import BaseAgentAdapter
-from crewai.artifacts import Artifact, load_artifact, save_artifact
 from crewai.lite_agent import LiteAgent
 from crewai.tools import tool
 from crewai.tools.tool_failure import ToolFailure
@@ -198,6 +197,9 @@ def test_a_job_that_failed_over_an_agents_time_gives_it_another_try_on_resume(la
 
 
 def test_artifacts_are_saved_once_under_one_execution_id_and_read_back_as_they_were(lab):
+    pytest.importorskip("crewai.artifacts", reason="the oldest supported release has none")
+    from crewai.artifacts import Artifact, load_artifact, save_artifact
+
     def named(name):
         return Artifact(identifier=name, title=name, kind="markdown")
 
