@@ -9,11 +9,7 @@ from typing import Any
 
 from crewledger.receipts import codec
 from crewledger.receipts.approvals import spend
-from crewledger.receipts.db.database import (
-    Transaction,
-    ordered_id,
-    storable,
-)
+from crewledger.receipts.db.database import Transaction, ordered_id, storable
 from crewledger.receipts.receipt import Intent, OutcomeUncertain, Receipt, Status
 from crewledger.receipts.support.errors import Fenced, NotApplied, UnstorableValue
 from crewledger.receipts.support.procedure import Procedure

@@ -26,38 +26,12 @@ from crewledger.server.http.access import authenticate
 from crewledger.server.http.connections import mark_busy
 from crewledger.server.http.context import CONTEXT, Context
 from crewledger.server.http.messages import MAX_BODY_BYTES, Refused, reply
-from crewledger.server.http.routes import (
-    approvals,
-    audit,
-    console,
-    events,
-    health,
-    identity,
-    jobs,
-    operating,
-    pauses,
-    receipts,
-    start,
-)
+from crewledger.server.http.routes import all_routes
 from crewledger.server.http.routing import ROUTES
 
 log = logging.getLogger("crewledger")
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-_GROUPS = (
-    console,
-    health,
-    identity,
-    start,
-    jobs,
-    events,
-    receipts,
-    approvals,
-    pauses,
-    audit,
-    operating,
-)
 
 _STATUS: dict[type[Exception], int] = {
     Forbidden: 403,
@@ -82,10 +56,11 @@ def build_app(context: Context) -> web.Application:
         middlewares=[mark_busy, _explain_refusals, _hide_unknown_paths], client_max_size=MAX_BODY_BYTES + 1
     )
     app[CONTEXT] = context
-    app[ROUTES] = [route for group in _GROUPS for route in group.routes]
+    app[ROUTES] = all_routes()
     # aiohttp would invite the body of an `Expect: 100-continue` request before the token has been checked.
     app.add_routes(
-        web.route(route.method, _pattern(route.path), route.serve, expect_handler=_not_yet) for route in app[ROUTES]
+        web.route(route.method, _pattern(route.path), route.serve, expect_handler=_ignore_expect)
+        for route in app[ROUTES]
     )
     return app
 
@@ -95,7 +70,7 @@ def _pattern(path: str) -> str:
     return re.sub(r"\{(\w+)\}", r"{\1:[^/]+}", path)
 
 
-async def _not_yet(_: web.Request) -> None:
+async def _ignore_expect(_: web.Request) -> None:
     return None
 
 

@@ -16,13 +16,13 @@ from click.testing import CliRunner
 from crewledger.flows.service.access.rules import OWNED_BY_A_CREW
 from crewledger.flows.service.jobs import Jobs
 from crewledger.server.cli.commands.pauses import pause
-from crewledger.server.http.app import _GROUPS
+from crewledger.server.http.routes import all_routes
 from support.sidecar import Sidecar
 from support.waiting import wait_until
 from support.world import script
 
 REGISTRY = "support.gated_crews:crews"
-ROUTES = [route for group in _GROUPS for route in group.routes if route.roles != "public"]
+ROUTES = [route for route in all_routes() if route.roles != "public"]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from crewledger.server.http.app import _GROUPS
+from crewledger.server.http.routes import all_routes
 from support.sidecar import parse_events
 from support.waiting import wait_until
 from support.world import script
@@ -130,7 +130,7 @@ def test_spans_nest_and_hold_no_content(collector, launch, tag):
 def test_openapi_has_every_route_with_the_model_that_checks_it(operated):
     document = operated.http.get("/openapi.json").json()
     described = {(method.upper(), path) for path, methods in document["paths"].items() for method in methods}
-    assert described == {(r.method, r.path) for group in _GROUPS for r in group.routes if r.roles != "public"}
+    assert described == {(r.method, r.path) for r in all_routes() if r.roles != "public"}
     start = document["components"]["schemas"]["StartBody"]
     assert (start["required"], start["additionalProperties"]) == (["crew_id", "action_id"], False)
 
