@@ -1,4 +1,4 @@
-# The first interpreter that CrewAI supports.
+# The first supported interpreter on PATH.
 SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 13))
 PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.10; do \
 	$$name -c '$(SUPPORTED)' 2>/dev/null && echo $$name && break; done)
@@ -6,9 +6,10 @@ BIN := .venv/bin
 READY := .venv/.ready
 API_TESTS := $(patsubst %,tests/server/http/test_%.py,gateway jobs_api bad_input operations access) \
 	tests/server/dispatch/test_stopping.py
+RECOVERY_TESTS := -q -n 2 --dist loadfile $(shell cat tests/releases/sample.txt)
 STRICT_WARNINGS := 'ignore::DeprecationWarning:crewai\..*' 'error:::crewledger\..*'
 
-.PHONY: demo test test-slow test-strict test-browser test-cluster test-crewai lint lock bench
+.PHONY: demo test test-slow test-strict test-browser test-cluster test-crewai test-releases lint lock bench
 
 demo: $(READY)
 	$(BIN)/crewledger serve --demo $(ARGS)
@@ -37,6 +38,15 @@ test-cluster: $(READY)
 test-crewai: $(READY)
 	tests/crewai_suite/run -n 2 --dist loadfile $(ARGS)
 
+# The oldest CrewAI on the oldest Python, the newest on the newest, and the locked one without the speed seams.
+# uv finds the interpreters, unless OLDEST_PYTHON and NEWEST_PYTHON name them.
+test-releases: $(READY)
+	tests/releases/install
+	.venv/releases/oldest/bin/pytest $(RECOVERY_TESTS) $(ARGS)
+	.venv/releases/newest/bin/pytest $(RECOVERY_TESTS) $(ARGS)
+	CREWLEDGER_SPEED_SEAMS=off $(BIN)/pytest $(RECOVERY_TESTS) --ignore tests/flows/seams/speed $(ARGS)
+	$(BIN)/pytest -q -n 2 -m releases tests/releases $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,9 +57,9 @@ lint: $(READY)
 bench: $(READY)
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-# Needs uv. The lock holds versions and hashes, and no address.
+# The lock holds versions and hashes, and no address.
 lock:
-	uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header --no-annotate \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header --no-annotate \
 		--extra dev pyproject.toml -o requirements.lock
 
 $(READY): requirements.lock pyproject.toml

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ KINDS = ("crew", "flow", "agent")
 
 def load_template(kind: str, name: str, root: Path, pyproject: dict[str, Any]) -> dict[str, Any]:
     from crewai import Flow
-    from crewai_core.project import configured_project_definition, normalize_package_name
+    from crewai_core.project import configured_project_definition
 
     if kind == "agent":
         # A fault in the project shows at start-up, and not in the first job.
@@ -25,7 +26,8 @@ def load_template(kind: str, name: str, root: Path, pyproject: dict[str, Any]) -
         return {name: partial(_agent_flow, root)}
     if definition := configured_project_definition(kind, pyproject_data=pyproject, project_root=root):
         return {name: partial(Flow.from_declaration, path=definition) if kind == "flow" else _crew_factory(definition)}
-    module = importlib.import_module(f"{normalize_package_name(name)}.{'main' if kind == 'flow' else 'crew'}")
+    package = re.sub(r"[^a-z0-9_]", "", re.sub("[ -]", "_", name.lower()))
+    module = importlib.import_module(f"{package}.{'main' if kind == 'flow' else 'crew'}")
     classes = [
         found
         for found in dict.fromkeys(value for _, value in inspect.getmembers(module, inspect.isclass))
@@ -56,10 +58,12 @@ def _crew_factory(definition: Path) -> Callable[[], Any]:
 
 def _agent_flow(root: Path) -> Any:
     """A job runs a crew or a Flow, so a standalone agent becomes a Flow of one step."""
+    from crewai import project
     from crewai.flow.flow import Flow, start
-    from crewai.project import load_agent_project
 
-    agent = load_agent_project(root)
+    if not hasattr(project, "load_agent_project"):
+        raise RegistryError("this is an agent project, which the installed CrewAI is too old to load; upgrade CrewAI")
+    agent = project.load_agent_project(root)
 
     class AgentFlow(Flow):  # type: ignore[type-arg]
         @start()

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+from importlib.metadata import version
 
 import pytest
 from crewai import Agent
@@ -132,6 +133,11 @@ def test_an_adapter_that_pays_otherwise_in_a_guardrails_retry_is_stopped(lab):
     assert (stop(job).partition(":")[0], lab.happened) == ("RepeatedEffect", ["a"])
 
 
+gives_up_at_once = pytest.mark.skipif(
+    version("crewai") == "1.15.30", reason="this release lets the agent finish before it reports the timeout"
+)
+
+
 def impatient(_):
     """The first agent's model answers only once the agent has been replaced."""
     replaced, ended = threading.Event(), threading.Event()
@@ -157,6 +163,7 @@ def impatient(_):
     return f"{result}, {send('end')}"
 
 
+@gives_up_at_once
 def test_an_agent_past_its_time_calls_no_more_tools_and_replay_does_not_revive_it(lab):
     lab.start(one_step(impatient), kill="after-receipt:send*")
 
@@ -185,6 +192,7 @@ def test_an_async_agent_that_ran_out_of_time_does_so_again_on_replay(lab):
 
 
 @pytest.mark.slow
+@gives_up_at_once
 def test_a_job_that_failed_over_an_agents_time_gives_it_another_try_on_resume(lab):
     def slow_once(_):
         threading.Event().wait(2 * first_time("slow"))
