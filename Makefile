@@ -40,6 +40,7 @@ test-crewai: $(READY)
 
 # The oldest CrewAI on the oldest Python, the newest on the newest, and the locked one without the speed seams.
 # uv finds the interpreters, unless OLDEST_PYTHON and NEWEST_PYTHON name them.
+test-releases: export PYTHONDONTWRITEBYTECODE=
 test-releases: $(READY)
 	tests/releases/install
 	.venv/releases/oldest/bin/pytest $(RECOVERY_TESTS) $(ARGS)

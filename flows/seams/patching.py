@@ -64,7 +64,7 @@ def replace(owner: Any, name: str, value: Any) -> None:
 
 
 def around(owner: Any, names: str | tuple[str, ...], seam: Seam, *, always: bool = False) -> None:
-    """Send calls made in a run through a procedure, which serves sync and async functions alike.
+    """Send calls made in a job through a procedure, which serves sync and async functions alike.
 
     With `always`, the seam also gets the calls made outside any job, or inside work that is recorded as a whole.
     """
@@ -99,7 +99,7 @@ def wrapped(original: Callable[..., Any], seam: Seam, *, always: bool = False) -
 
 
 def instead(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """In a run, call `replacement(scope, original, *arguments)`, a plain function, in the original's place."""
+    """In a job, call `replacement(scope, original, *arguments)`, a plain function, in the original's place."""
     original = getattr(owner, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ from crewledger.receipts.support.procedure import Procedure
 
 NAME = "a2a_delegation"
 
-#: Gets an entry when CrewAI has done all that comes before sending the message.
+#: Becomes non-empty just before CrewAI sends the message. An error before then means that nothing was sent.
 _sending: ContextVar[list[bool]] = ContextVar("crewledger_a2a_sending")
 
 

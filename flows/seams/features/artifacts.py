@@ -48,7 +48,7 @@ def _save(scope: Scope | None, original: Callable[..., Any], /, *args: Any, **kw
 
 
 def _load(scope: Scope | None, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
-    """The latest version may by now be one that the job saved after this call."""
+    """Loading the latest version is recorded, since on replay the latest may be one that the job saved later."""
     body = partial(original, *args, **kwargs)
     given = dict(zip(("store", "execution_id", "identifier", "version"), args, strict=False)) | kwargs
     if scope is None or _has_own_record(scope) or given.get("version") is not None:

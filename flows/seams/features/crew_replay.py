@@ -1,6 +1,6 @@
-"""What `Crew.replay` reads. CrewAI keeps it, prompts included, in one locked file that every kickoff clears.
+"""The task outputs for `Crew.replay`. CrewAI keeps them, with the prompts, in one file that each kickoff clears.
 
-In a run, "the latest kickoff" is the job's own, and is held in memory.
+In a job, "the latest kickoff" is the job's own, and is held in memory.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def install() -> None:
 
 
 def _open_on_demand(handler: TaskOutputStorageHandler, name: str) -> KickoffTaskOutputsSQLiteStorage:
-    """A crew that was built in a run may be used outside one."""
+    """A crew that was built in a job may be used outside one."""
     if name != "storage":
         raise AttributeError(name)
     handler.storage = KickoffTaskOutputsSQLiteStorage()

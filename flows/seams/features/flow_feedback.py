@@ -69,7 +69,7 @@ async def _unless_pending(request: Callable[[], Any]) -> str | None:
 
 
 def _choose_route(_: Scope, original: Callable[..., str], flow: Any, feedback: str, outcomes: Any, llm: Any) -> str:
-    """Feedback that is a route's own name needs no model to read it, and none could read it better."""
+    """Feedback that is exactly a route's name chooses that route, without a model call."""
     said = feedback.strip()
     named = [said] if said in outcomes else [outcome for outcome in outcomes if outcome.casefold() == said.casefold()]
     return named[0] if len(named) == 1 else original(flow, feedback, outcomes, llm)
@@ -94,7 +94,7 @@ def _ask(
     if not _reads_terminal(flow._resolve_input_provider()):
         body = partial(original, flow, message, timeout, metadata)
         return (yield from recorded.call(scope, "callback", "ask", body))
-    # CrewAI's own handling comes second, since it would take the stop for a missing answer.
+    # Ask before calling CrewAI, which would catch the exception that stops the job and return no answer.
     answer = yield from ask(scope, str(message), timeout=timeout)
     token = _answered.set(_Answered(answer and answer.strip()))
     try:

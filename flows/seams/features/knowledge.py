@@ -1,4 +1,4 @@
-"""CrewAI's default knowledge store belongs to one process, and mixes all its crews. A run has its own crew's."""
+"""CrewAI's default knowledge store suits one process, and mixes all its crews. In a job each crew has its own."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def erase_knowledge(crew_id: str) -> None:
 
 
 def _adopt(crew: Any) -> None:
-    """A crew that was made at import, outside any run, has read its sources into the collection of all crews."""
+    """A crew that was made at import, outside any job, has read its sources into the collection of all crews."""
     if not isinstance(crew, Crew) or not crew.knowledge_sources:
         return
     stock = type(getattr(crew.knowledge, "storage", None)) is KnowledgeStorage
@@ -70,7 +70,7 @@ def _resolve(scope: Scope, original: Callable[..., Any], embedder: Any, collecti
 
 
 def _identity(spec: Any) -> Any:
-    """What names an embedding model, the same in every process and whichever key pays for it."""
+    """Identifies an embedding model, in a way that is the same in every process and leaves out its credentials."""
     if isinstance(spec, BaseModel):
         return [_identity(type(spec)), _identity(dict(spec))]
     if isinstance(spec, dict):

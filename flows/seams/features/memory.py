@@ -1,4 +1,4 @@
-"""CrewAI's default memory is one LanceDB table for all crews. In a run it is the crew's own.
+"""CrewAI's default memory is one LanceDB table for all crews. In a job each crew has a table of its own.
 
 It is opened when first used, since every Flow has one and that costs a second and 100 MB. Each run opens it anew,
 since an open table does not see what other workers have written.
@@ -53,7 +53,7 @@ def memories_of(target: Any) -> list[Any]:
 
 
 def _adopt(target: Any) -> None:
-    """A memory that was made at import, outside any run, has opened the table of all crews."""
+    """A memory that was made at import, outside any job, has opened the table of all crews."""
     for held in memories_of(target):
         memory = getattr(held, "_memory", held)
         default = isinstance(memory, Memory) and memory.storage == "lancedb"
@@ -64,7 +64,7 @@ def _adopt(target: Any) -> None:
 
 class _OwnStorage:
     def __init__(self, outside: Any = None, crew_id: str | None = None) -> None:
-        #: What is used where no run is in scope.
+        #: `_outside` is the storage that is used outside any job.
         self._outside, self._crew_id = outside, crew_id
 
     def __getattr__(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""CrewAI trains through pickles in the working directory, which every job shares. In a run they are held in memory."""
+"""CrewAI trains through files in the working directory, which every job shares. In a job they are held in memory."""
 
 from __future__ import annotations
 
@@ -59,9 +59,10 @@ def _load(scope: Scope, original: Callable[..., Any], handler: CrewTrainingHandl
         return original(handler)
     own = None
     if path.name != TRAINED_AGENTS_DATA_FILE or path.exists():
-        # CrewAI adds ".pkl" to a `trained_agents_file`, and so would miss an artifact under its own name.
+        # Releases that train through pickles add ".pkl" to a `trained_agents_file`, and so would miss an artifact.
         named = path.with_suffix("")
-        read = partial(artifacts.read, named) if named.is_file() else partial(original, handler)
+        renamed = path.suffix == ".pkl" and named.is_file()
+        read = partial(artifacts.read, named) if renamed else partial(original, handler)
         # Journaled, so that training the crew again does not change a prompt that has been sent.
         own = drive(recorded.call(scope, "memo", "artifact", read))
     return {**(own or {}), **(guidance.get() or {})}

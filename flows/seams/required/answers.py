@@ -1,4 +1,4 @@
-"""An agent's tries at an answer. A retry after an error replays the same try; a guardrail's retry is a new round."""
+"""An agent's work on an answer. A retry after an error replays its calls; a guardrail's retry is a new round."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from crewledger.flows.seams.patching import around, around_overrides, instead, r
 from crewledger.flows.seams.required.model_identity import input_files_digest
 from crewledger.receipts.support.procedure import Procedure
 
-#: The try that CrewAI's error handler is about to make again.
+#: The scope of the answer that CrewAI's error handler is about to retry.
 _retrying: ContextVar[Scope | None] = ContextVar("crewledger_retrying", default=None)
 
 
@@ -60,7 +60,7 @@ def is_retrying(scope: Scope) -> bool:
 def _other_agents_answer(
     scope: Scope | None, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Procedure[Any]:
-    """Of an adapter for another framework, or of any agent class with an `execute_task` of its own."""
+    """Opens a round for an adapter to another framework, or any agent class with an `execute_task` of its own."""
     with one_round(scope) if scope else nullcontext():
         return (yield partial(original, *args, **kwargs))
 

@@ -1,4 +1,4 @@
-"""The user's functions that a crew calls: kickoff hooks, task and step callbacks, guardrails and conditions."""
+"""Records the user's functions that a crew calls: kickoff hooks, task and step callbacks, guardrails and conditions."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def install() -> None:
 
 
 class _Recorded:
-    """A callback that has a record in a run, and is itself outside one. CrewAI compares callbacks, so it equals it."""
+    """Wraps a callback so that a job records its calls. It equals the callback, because CrewAI compares callbacks."""
 
     def __init__(self, callback: Callable[..., Any]) -> None:
         functools.update_wrapper(self, callback, updated=())
@@ -61,7 +61,7 @@ def _recorded(callback: Any) -> Any:
     # CrewAI's own guardrail classes only call models.
     if callback is None or isinstance(callback, _Recorded) or type(callback).__module__.startswith("crewai.tasks"):
         return callback
-    # The hook that @CrewBase adds closes this process's MCP client: it is never in doubt, and never to be skipped.
+    # The hook that @CrewBase adds closes this process's MCP client, so it must run in every attempt.
     # The evaluator of Crew.test() only calls a model, and collects its scores again from the recorded answers.
     module = getattr(_unbound(callback)[0], "__module__", None)
     if module in ("crewai.project.crew_base", "crewai.utilities.evaluators.crew_evaluator_handler"):

@@ -25,7 +25,7 @@ def silence() -> None:
     """For a worker process. What the user's own code prints or logs is left alone."""
     event_listener.formatter.console.quiet = True
     printer.Printer.print = staticmethod(lambda *args, **kwargs: None)  # type: ignore[method-assign]
-    # These quote the values that they are about.
+    # These warnings quote the user's values.
     warnings.filterwarnings("ignore", "Pydantic serializer warnings")
     _silence_other_consoles()
     _empty_log_records()

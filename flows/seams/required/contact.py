@@ -1,4 +1,4 @@
-"""Not CrewAI but Python itself: the watchers of contact, and the passing of a job's scope to its threads."""
+"""Patches Python itself, to notice contact with the outside world and to pass a job's scope to its threads."""
 
 from crewledger.flows.engine.contact import drivers, files, sockets, threads
 

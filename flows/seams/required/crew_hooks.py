@@ -79,7 +79,7 @@ def _owner(scope: Scope) -> Owner:
 
 
 class _JobHook:
-    """Where it acts it equals its hook, so that CrewAI can unregister it."""
+    """A hook that a job registered. Within that job it equals the plain hook, so that CrewAI can unregister it."""
 
     def __init__(self, hook: Callable[[Any], Any], scope: Scope, *, private: bool) -> None:
         functools.update_wrapper(self, hook, updated=())

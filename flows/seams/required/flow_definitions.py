@@ -14,7 +14,7 @@ _building = threading.RLock()
 def install() -> None:
     define = vars(Flow)["flow_definition"].__func__
 
-    # Not only in a run, as the action Flow is built before there is one. Taking turns changes no result.
+    # The lock is also taken outside a job, since the action Flow is built before its job has a scope.
     @wraps(define)
     def flow_definition(kind: type) -> Any:
         if vars(kind).get("_flow_definition") is not None:

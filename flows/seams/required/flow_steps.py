@@ -1,4 +1,4 @@
-"""The steps of the user's Flows. CrewAI still decides what runs next; a finished step just answers from the journal."""
+"""The steps of the user's Flows. CrewAI decides what runs next, and the journal gives a finished step's result."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from crewledger.flows.seams.patching import around, instead, require_private
 from crewledger.flows.seams.required.model_identity import input_files_digest
 from crewledger.receipts.support.procedure import Procedure
 
-#: The Flow in whose race this code runs. CrewAI ignores the errors of all that a race sets off.
+#: The Flow whose `or_` race started this code. CrewAI ignores errors in any step that a race starts.
 _racing: ContextVar[Any] = ContextVar("crewledger_racing", default=None)
 
 
@@ -74,7 +74,7 @@ def _execute_method(
         method,
         lambda step: original(flow, name, step, *args, **kwargs),
         resumable=bool(call_policy_of(flow._methods[name]) or call_policy_of(type(flow))),
-        # What follows the step at once shows the world that it has finished.
+        # CrewAI persists the state or asks a person right after such a step, so its record must be on disk first.
         save_at_once=bool(flow.persistence or definition.persist or definition.human_feedback),
         may_fail=_racing.get() is flow,
     )

@@ -1,4 +1,4 @@
-"""Values that come out differently in each attempt. A prompt may differ in CrewAI's, and not in the user's."""
+"""Notes dates and ids that differ in each attempt. Replay ignores CrewAI's in a prompt, but not the user's."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ class InternalFlow(Flow[JobState]):
 
     suppress_flow_events: bool = True
     tracing: bool | None = False
-    #: With this, CrewAI announces no ending.
+    #: Keeps CrewAI from emitting the event for a finished Flow.
     defer_trace_finalization: bool = True
 
     def __init__(self, **fields: Any) -> None:

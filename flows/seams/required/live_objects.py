@@ -1,4 +1,4 @@
-"""Which parts of CrewAI's own objects hold a job's data, and so are watched and put back like the user's."""
+"""Which parts of CrewAI's own objects hold a job's data, and so are watched and restored on replay."""
 
 from __future__ import annotations
 

@@ -105,7 +105,7 @@ def _may_stream(llm: Any) -> bool:
 
 
 class _Listener:
-    """Hears CrewAI's events during one model call."""
+    """Listens to CrewAI's events during one model call."""
 
     def __init__(self, parent: Scope, llm: Any, *, needs_finish_reason: bool) -> None:
         self.meter = model_usage.Meter(llm)
@@ -154,7 +154,7 @@ def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_if_asked(llm: Any, given: dict[str, Any], wants_chunks: bool, record: Record) -> None:
-    """Leave what the call left besides its answer, so that code around it sees an uninterrupted run."""
+    """Restore what a replayed call had changed besides giving its answer: counters, chunks and the rate limit."""
     model_usage.restore(llm, record)
     # Only the LiteLLM class reports to an agent's own counters, and not for structured output.
     if isinstance(llm, LLM) and not given.get("response_model"):

@@ -97,7 +97,7 @@ def _content(file: Any) -> str | bytes:
 
 
 def _texts(messages: Any) -> list[str]:
-    """What was said. The ids of tool calls are the provider's, and some providers make them up anew."""
+    """The text of the messages, without the ids of tool calls, which some providers generate anew each time."""
     if not isinstance(messages, list):
         return [str(messages)]
     texts = []

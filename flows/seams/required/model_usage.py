@@ -28,7 +28,7 @@ from crewledger.receipts.support.procedure import Procedure
 #: What provider classes keep of one call to send with the next.
 KEPT = ("_previous_thinking_blocks", "_last_response_id", "_last_reasoning_items")
 
-#: Held while a model's counters change, so that the change can be put down to one call.
+#: Held while a model's counters change, so that the change can be attributed to one call.
 _lock = threading.RLock()
 _counting: ContextVar[bool] = ContextVar("crewledger_counting", default=False)
 _custom_meters: WeakSet[Meter] = WeakSet()
@@ -56,7 +56,7 @@ class Meter:
     def __init__(self, llm: Any) -> None:
         self._llm = llm
         self._reported: Counter[str] = Counter()
-        #: A custom model may keep totals and never report a single call. This much of them is other calls'.
+        #: A custom model may keep only totals. This is the part of its totals that belongs to other calls.
         self._claimed: Counter[str] | None = None
         if not is_provider_class(llm) and _private(llm):
             with _lock:
@@ -68,7 +68,7 @@ class Meter:
         self._reported.update(dict(UsageMetrics.from_provider_dict(usage) or ()))
 
     def conclude(self, call: ModelCall) -> RecordBody:
-        """What the record needs beside the call's usage, which the model's counters and events mostly equal."""
+        """Extra fields for the call's record, where the model's counters or events differ from the call's usage."""
         with _lock:
             _custom_meters.discard(self)
             if self._claimed is not None and not call.usage:

@@ -17,7 +17,7 @@ from crewledger.flows.engine.scopes.scope import Scope, current_scope
 
 _STANDARD = ("threading", "queue", "concurrent.", "asyncio.", "multiprocessing.", __name__)
 _OURS = ("crewledger.", "crewai.")
-#: Set on a thread that has handed work to another. No other thread can give up on a call.
+#: Marks a thread that has handed work to another. Only such a thread's timeouts can abandon a call.
 _DELEGATES = "crewledger_delegates"
 
 

@@ -1,4 +1,4 @@
-"""The body of every tool. CrewAI's validation and usage limits come before it, and work the same on replay."""
+"""Records the body of every tool. CrewAI's validation and usage limits run before it, on replay too."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from crewledger.flows.seams.required.mcp_tools import McpToolError, as_failure, 
 from crewledger.flows.seams.required.read_only_tools import only_reads
 from crewledger.receipts.support.procedure import Procedure
 
-# These do nothing of their own but make calls that have records, or set up the agent.
+# These tools run again on replay: they only make calls that have their own records, or set up the agent.
 _ALWAYS_ENTERED = (BaseAgentTool, LoadSkillTool, RememberTool)
 
 #: What tools raised while one text-mode request of the model was being served.
@@ -118,7 +118,7 @@ def _call(scope: Scope, tool: Any, function: Callable[..., Any], /, *args: Any, 
 
 def _call_policy(scope: Scope | None, tool: Any, function: Callable[..., Any]) -> CallPolicy:
     call_policy = _own_call_policy(scope, tool, function)
-    # A subclass with a `_run` of its own inherits nothing else that is said of a class, but it does inherit a gate.
+    # A subclass with a `_run` of its own inherits none of its base's declarations, except the need for approval.
     for kind in type(tool).__mro__:
         call_policy = call_policy.keeping_gate_of(vars(kind).get(MARK))
     return scope.run.limits.with_gate(call_policy, *_names(tool)) if scope else call_policy
@@ -134,12 +134,12 @@ def _own_call_policy(scope: Scope | None, tool: Any, function: Callable[..., Any
 
 
 def _names(tool: Any) -> tuple[str, ...]:
-    """All that a registry entry may call a tool. One from an MCP server also has the name that the server gave it."""
+    """The names by which a registry entry may refer to a tool, including the one that its MCP server gave it."""
     return tool.name, sanitize_tool_name(tool.name), type(tool).__name__, getattr(tool, "original_tool_name", tool.name)
 
 
 def _declared_on(tool: Any) -> CallPolicy | None:
-    """What is said of a class does not hold for a subclass with a `_run` of its own, which may do anything."""
+    """A declaration on a class does not hold for a subclass with a `_run` of its own, which may do anything."""
     call_policy, ancestry = call_policy_of(tool), type(tool).__mro__
     nearest = next((kind for kind in ancestry if MARK in vars(kind) or "_run" in vars(kind)), object)
     return None if call_policy is getattr(type(tool), MARK, None) and MARK not in vars(nearest) else call_policy

@@ -1,4 +1,4 @@
-"""`tracing=True` in a crew would send its prompts to CrewAI's servers. In a run, the operator's setting decides."""
+"""`tracing=True` in a crew would send its prompts to CrewAI's servers. In a job, the operator's setting decides."""
 
 from __future__ import annotations
 

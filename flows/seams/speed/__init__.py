@@ -1,1 +1,1 @@
-"""Seams that only remove waste. With or without them, a crew does the same."""
+"""Seams that only remove waste. A job does the same without them, so one that does not fit turns itself off."""

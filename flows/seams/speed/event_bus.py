@@ -1,4 +1,4 @@
-"""CrewAI hands each event to a thread pool, mostly for its own console. In a run, handlers with no output are skipped.
+"""CrewAI hands each event to a thread pool, mostly for its own console. In a job, handlers with no output are skipped.
 
 Every event is still made and numbered, and the user's listeners and stream sinks get it as they always did.
 """
@@ -27,7 +27,7 @@ _CONSOLE, _TRACE = type(event_listener).__module__, trace_listener.__name__
 #: Adds a model call's tokens to a Flow's totals.
 _TALLY = f"{Flow._attach_usage_aggregation_listener.__qualname__}.<locals>._accumulate"
 
-#: The kinds of event that anyone but CrewAI's console, tracer and tally has ever listened to.
+#: The kinds of event that have ever had a listener other than CrewAI's console, tracer and token counter.
 _wanted: set[type] = set()
 
 
@@ -89,7 +89,7 @@ def _call_handlers(
 
 
 def _copy_state(scope: Scope, original: Callable[[Any], Any], flow: Any) -> Any:
-    """Two deep copies of the state for each step, for events that nobody may read. Steps and checkpoints get theirs."""
+    """CrewAI copies the state twice per step for its events. Skip those copies when nothing listens."""
     for_event = scope.subject is flow or flow.is_crewai_internal
     # The console reads no state, and the tracer is idle inside a kickoff.
     unread = not _wanted and not _stream_sinks.get() and get_execution_uuid()
@@ -97,6 +97,6 @@ def _copy_state(scope: Scope, original: Callable[[Any], Any], flow: Any) -> Any:
 
 
 def _record(_: Scope, original: Callable[..., None], __: object, event: Any) -> None:
-    """A kickoff keeps all its events, each token included, for handlers and checkpoints to look back on."""
+    """CrewAI keeps every event of a kickoff for listeners and checkpoints. Without any, none is kept."""
     if _wanted:
         original(bus, event)

@@ -1,4 +1,4 @@
-"""A Flow hands each plain step to a thread, and waits. In a run, a step that runs alone stays on the Flow's thread.
+"""A Flow hands each plain step to a thread, and waits. In a job, a step that runs alone stays on the Flow's thread.
 
 An agent's loop is a Flow too, so one model call would otherwise cost some thirty hand-offs.
 """
@@ -39,7 +39,7 @@ def _start_again(_: Scope, original: Callable[..., Any], /, *args: Any, **kwargs
 
 
 def _only_plain_steps(flow: Any) -> bool:
-    """An async step could leave work on the loop for a plain step to wait on."""
+    """A plain step that ran on the loop's thread would deadlock if it waited for work that an async step began."""
     kind: Any = type(flow)
     return _class_is_plain(kind, tuple(flow._definition.methods))
 

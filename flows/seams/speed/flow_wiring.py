@@ -1,4 +1,4 @@
-"""CrewAI inspects every step of each new Flow, and asks every listener after each step. In a run it is spared both."""
+"""CrewAI inspects every step of each new Flow, and asks every listener after each step. In a job it is spared both."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def install() -> None:
     replace(InternalFlow, "_find_triggered_methods", _find_triggered)
     instead(FlowMethod, "__get__", _bind)
     look_up = Flow.__getattr__  # type: ignore[attr-defined]
-    # One of the user's may be a descriptor, which only pydantic knows how to read.
+    # A private attribute of the user's may be a descriptor, which only pydantic knows how to read.
     crewais_own = {*Flow.__private_attributes__, *AgentExecutor.__private_attributes__}
 
     # Pydantic takes a microsecond to find a private attribute, and a step reads thirty.

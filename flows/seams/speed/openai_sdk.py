@@ -28,7 +28,7 @@ def install() -> None:
 
 def _parse(_: Scope, original: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
     if (kind := given.get("cast_to")) in _REPLIES and "data" in given:
-        # The SDK is lenient, so whatever strays from the schema is still its to read.
+        # The SDK is lenient, so a reply that strays from the schema is left to it.
         with suppress(ValidationError):
             return kind.model_validate(given["data"], strict=True)
     return original(*args, **given)

@@ -1,4 +1,4 @@
-"""CrewAI derives a pydantic class for the state of each Flow and each agent's loop. In a run it does so once.
+"""CrewAI derives a pydantic class for the state of each Flow and each agent's loop. In a job it does so once.
 
 Each is an attribute of this module, named after the declared class. That lets the codec find the class of a stored
 state in a process that has not derived it yet.

@@ -1,4 +1,4 @@
-"""Every httpx client reads the CA bundle anew, and `LLM(...)` makes two. In a run, equal trust shares one context."""
+"""Every httpx client reads the CA bundle anew, and `LLM(...)` makes two. In a job, equal trust shares one context."""
 
 from __future__ import annotations
 

@@ -199,9 +199,13 @@ def test_an_artifacts_guidance_reaches_the_next_prompt(open_runtime, crews, tag,
     assert ["be brief" in str(agent.last_messages) for agent in agents] == [False, True]
 
 
-def test_crewai_itself_reads_an_artifact_whose_name_ends_in_pkl(open_runtime, crews, tag, tmp_path):
-    open_runtime().start("coached", training(tag, "style.pkl"), operation="train")
-    crew = crews.crew_with(trained_agents_file=tmp_path / "training" / "style.pkl")
+def test_crewai_itself_reads_an_artifact_in_its_own_format(open_runtime, crews, tag, tmp_path):
+    from crewai.utilities.constants import TRAINED_AGENTS_DATA_FILE
+
+    # A pickle in older releases, and JSON in newer ones.
+    name = f"style.{TRAINED_AGENTS_DATA_FILE.rpartition('.')[2]}"
+    open_runtime().start("coached", training(tag, name), operation="train")
+    crew = crews.crew_with(trained_agents_file=tmp_path / "training" / name)
     crew.kickoff({"a": script(tag)})
     assert "be brief" in str(crew.agents[0].last_messages)
 
