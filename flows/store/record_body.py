@@ -29,6 +29,8 @@ class RecordBody(TypedDict, total=False):
     # How the call is recognised.
     #: A tool's payload, or the texts of a question.
     arguments: Tree
+    #: Digests of the credentials and the closure that the call was made with.
+    context: dict[str, str]
     #: `Fingerprint.exact` of a prompt, of a task's text or of a kickoff's inputs.
     exact: str | None
 

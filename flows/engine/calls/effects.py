@@ -19,6 +19,7 @@ from crewledger.flows.engine.calls.invocation import Call
 from crewledger.flows.engine.calls.reported_failures import ReportedFailure, raise_if_failed
 from crewledger.flows.engine.contact.facts import UNDECLARED, contact_of, may_have_changed_world
 from crewledger.flows.engine.journal.index import Weight
+from crewledger.flows.engine.matching import context
 from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.memory import skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
@@ -44,7 +45,8 @@ def tool_call(
     tool: Any = None,
 ) -> Procedure[Any]:
     arguments = Arguments(function, args, kwargs)
-    identity = Identity(parent.run.journal, arguments.named, tool if arguments.receiver is None else arguments.receiver)
+    receiver = tool if arguments.receiver is None else arguments.receiver
+    identity = Identity(parent.run.journal, arguments.named, receiver, context.of_call(parent, function, receiver))
     body = partial(function, *args, **kwargs)
     call = Call(name, call_policy, arguments, identity, body, tool, _code(function, call_policy, arguments, tool))
     try:
@@ -64,7 +66,7 @@ def _read(parent: Scope, call: Call) -> Procedure[Any]:
     key, earlier = yield from call.locate(parent, "read", Weight.NONE)
     if earlier and run.journal.replays(earlier):
         return (yield from recorded.skip(parent, earlier, call.code, call.again))
-    record = run.begin(key, "read", call.name, arguments=call.identity.payload)
+    record = run.begin(key, "read", call.name, **call.identity.body())
     _announce(parent, record, new=earlier is None)
     run.boundary("before-read", record)
     scope = call.scope(parent, record)
@@ -95,13 +97,16 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
         run.save(parent)
     with run.lock:
         operation_id = (earlier and earlier.ref) or business_key or _derived_id(parent, call, key)
-        record = run.begin(key, "effect", call.name, ref=operation_id, arguments=call.identity.payload, gated=gated)
+        record = run.begin(key, "effect", call.name, ref=operation_id, **call.identity.body() | {"gated": gated})
         if call.call_policy is UNDECLARED and not (earlier and earlier.format == 1 and earlier.body.get("happened")):
             record.body["undeclared"] = True
         _count_in_rounds(parent, call, key, operation_id)
         # An agent's tool gets its arguments from a recorded answer.
         if parent.kind not in ("answer", "model"):
             call.identity.note_if_unmatchable(parent.key, record)
+        if gated and not earlier and _was_asked_with_other_arguments(parent, call):
+            why = f"the arguments of {call.name!r} came out differently on replay"
+            run.journal.unmatchable.setdefault(parent.key, why)
     _announce(parent, record, new=earlier is None)
     scope = call.scope(parent, record)
     scope.operation_id = operation_id
@@ -291,6 +296,14 @@ class _Performance:
         self.run.control.exposed.discard(self.scope)
         self.run.boundary("after-save", self.record)
         self.scope.turns.note_return(self.scope, self.record)
+
+
+def _was_asked_with_other_arguments(parent: Scope, call: Call) -> bool:
+    """If the job left memory again, every answer would only lead to another request."""
+    earlier = (
+        each for each in parent.run.journal.children[parent.key].values() if each.attempt < parent.run.job.attempt
+    )
+    return any(each.name == call.name and each.body.get("gated") and not each.finished for each in earlier)
 
 
 def _journal_answers(parent: Scope, record: Record) -> bool:

@@ -13,6 +13,7 @@ from crewledger.flows.engine.calls.reported_failures import raise_if_failed
 from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.memory.watch import Code, Watch
+from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts.support.procedure import Procedure
@@ -34,7 +35,7 @@ class Call:
             return f"{recorded.slug(self.name)}.{hashlib.sha256((self.name + payload_hash).encode()).hexdigest()[:20]}"
 
         identity = self.identity
-        return parent.locate(
+        key, record = yield from parent.locate(
             kind,
             stem(identity.payload_hash),
             self.name,
@@ -42,6 +43,14 @@ class Call:
             match=identity.match,
             stem_in_format_1=lambda: stem(identity.hash_in_format_1()),
         )
+        differing = record and identity.differs_in_context(record)
+        if differing and (waiver := f"context {self.name}") not in parent.run.job.waived:
+            message = (
+                f"{parent.place()} called {self.name!r} as recorded, but with another {differing}; if it is the same "
+                "call, resume the job, or else fork from before it"
+            )
+            parent.abort(needs_review("ReplayDrift", message, waiver=waiver))
+        return key, record
 
     def scope(self, parent: Scope, record: Record) -> Scope:
         return self._enter(Scope(parent.run, parent, record))

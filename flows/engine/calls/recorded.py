@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from crewledger.flows.engine.calls import outcomes
+from crewledger.flows.engine.contact import left_running
 from crewledger.flows.engine.contact.facts import contact_of
-from crewledger.flows.engine.contact.reach import look_ahead
+from crewledger.flows.engine.contact.reach import flush, look_ahead
 from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.prompts import Fingerprint
 from crewledger.flows.engine.memory import recording, skipping
@@ -32,16 +33,22 @@ def slug(name: str) -> str:
 def inside(scope: Scope, body: Body) -> Procedure[Any]:
     """Run user code in its scope. If a stop was raised inside it, it is raised again whatever the code did."""
     try:
-        look_ahead(scope, body)
-        with scope.current():
-            result = yield body
+        files = look_ahead(scope, body)
+        try:
+            with scope.current():
+                result = yield body
+        finally:
+            flush(files)
     except BaseException as error:
         # A task group wraps a stop in a group of its own.
         if isinstance(error, Stopped) or (scope.aborted and not isinstance(error, asyncio.CancelledError)):
             scope.check()
+        if isinstance(error, Exception):
+            left_running.note_at_end(scope)
         raise
     if scope.aborted:
         scope.check()
+    left_running.note_at_end(scope)
     scope.close()
     return result
 

@@ -14,7 +14,7 @@ import sys
 import threading
 from typing import Any
 
-from crewledger.flows.engine.contact import callers
+from crewledger.flows.engine.contact import callers, reads
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.noting import observe
 
@@ -25,6 +25,8 @@ _READS = re.compile(
     re.IGNORECASE,
 )
 _WRITES = re.compile(r"\b(insert|update|delete|replace\s+into)\b", re.IGNORECASE)
+_QUERY = re.compile(r"\s*(select|with)\b", re.IGNORECASE)
+_ENSURES = re.compile(r"\s*(create\s+(\w+\s+){1,2}if\s+not\s+exists\b|$)", re.IGNORECASE)
 _REACHES_A_FILE = re.compile(r"\b(attach|vacuum)\b", re.IGNORECASE)
 
 _connect = sqlite3.connect
@@ -52,7 +54,7 @@ def connect(database: Any, *args: Any, **kwargs: Any) -> sqlite3.Connection:
         connection: Connection = _connect(database, *args, factory=Connection, **kwargs)
     finally:
         _thread.connecting = False
-    connection.file = _name(database)
+    connection.file, connection.path = _name(database), _path(database)
     return connection
 
 
@@ -73,8 +75,11 @@ class Cursor(sqlite3.Cursor):
 class Connection(sqlite3.Connection):
     #: None while the database is all in memory.
     file: str | None = None
+    path = ""
     #: Whether a change may be waiting for its commit.
     changed = False
+    #: Whether that change is more than making sure that a table or an index exists.
+    changed_data = False
 
     def cursor(self, factory: Any = Cursor) -> Any:
         return super().cursor(_watched_cursor(factory) if isinstance(factory, type) else factory)
@@ -122,8 +127,16 @@ def _before(connection: Any, sql: Any) -> None:
         connection.file = connection.file or "an attached database"
     pending = connection.changed and connection.in_transaction
     connection.changed = writes or pending
+    connection.changed_data = (writes and not _only_ensures(sql)) or (pending and connection.changed_data)
     if connection.file and (writes or (commits and pending)):
-        observe(lambda: Contact("database", f"change {connection.file}"))
+        observe(lambda: _change(connection, safe=not connection.changed_data))
+    elif connection.file and _QUERY.match(sql):
+        reads.note_read(connection.path)
+
+
+def _change(connection: Connection, *, safe: bool) -> Contact:
+    reads.note_change(connection.path)
+    return Contact("database", f"change {connection.file}", safe)
 
 
 @functools.lru_cache(maxsize=256)
@@ -132,6 +145,16 @@ def _read(sql: str) -> tuple[bool, bool, bool]:
     bare = _NOISE.sub(" ", sql)
     writes = bool(_WRITES.search(bare)) or not all(map(_READS.match, bare.split(";")))
     return writes, bool(re.search(r"\b(commit|end|release)\b", bare, re.IGNORECASE)), bool(_REACHES_A_FILE.search(bare))
+
+
+@functools.lru_cache(maxsize=256)
+def _only_ensures(sql: str) -> bool:
+    return all(map(_ENSURES.match, _NOISE.sub(" ", sql).split(";")))
+
+
+def _path(database: Any) -> str:
+    path = os.fsdecode(database)
+    return os.path.abspath(path[5:].partition("?")[0] if path.startswith("file:") else path)
 
 
 def _name(database: Any) -> str | None:

@@ -15,7 +15,7 @@ TOOL_REMEDIES = f"declare it @read_only if it changes nothing, or else {_RECOVER
 
 
 class Contact(NamedTuple):
-    kind: Literal["request", "socket", "file", "program", "database", "thread", "unknown"]
+    kind: Literal["request", "socket", "file", "program", "database", "thread", "read", "left", "unknown"]
     #: Such as "POST api.trello.com". Never a URL's path or query, a body, a statement or a command line.
     target: str
     #: Whether doing it twice leaves the world as doing it once does, like a GET or the rewriting of a whole file.
@@ -55,6 +55,10 @@ def remedy(record: Record) -> str:
         return TOOL_REMEDIES
     if record.kind == "effect":
         return f"declare it {_RECOVERABLE}"
+    if contact and contact.kind == "read":
+        return "do that reading in a @read_only function or in an earlier step"
+    if contact and contact.kind == "left":
+        return "wait for that work before returning"
     if contact and contact.safe:
         return "if that may be done again, mark the function that does it @resumable"
     return "move that into an @effect, or mark the function that does it @resumable if it may be done again"

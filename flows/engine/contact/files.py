@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from crewledger.flows.engine.contact import callers, databases, native
+from crewledger.flows.engine.contact import callers, databases, native, reads
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.noting import observe
 from crewledger.flows.engine.scopes.run import live_runs
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
 
 _WRITING = os.O_WRONLY | os.O_RDWR
+_LISTINGS = frozenset({"os.listdir", "os.scandir"})
 _CONSOLE = ("/dev/null", "/dev/tty", "/dev/stdout", "/dev/stderr")
 
 #: The files that each call has made or rewritten. Moving or removing one of those is as safe as making it was.
@@ -41,12 +42,16 @@ def is_console(descriptor: int) -> bool:
 
 
 def _audit(event: str, details: tuple[Any, ...]) -> None:
-    if event in _EVENTS and live_runs and (event != "open" or details[2] & _WRITING):
-        if event != "import":
+    if event in _EVENTS and live_runs:
+        if event == "open" and not details[2] & _WRITING:
+            reads.note_read(details[0])
+        elif event != "import":
             observe(functools.partial(_EVENTS[event], *details))
         elif details[1]:
             # Only the loading of an extension module names a file.
             observe(functools.partial(_EVENTS[event], *details), through_imports=True)
+    elif event in _LISTINGS and live_runs:
+        reads.note_read(details[0] or ".", "listed")
 
 
 def _watching_descriptor(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,11 +69,14 @@ def _open(path: Any, _: Any, flags: int) -> Contact | None:
         return None if is_console(path) or _own_files() else Contact("file", "write to an open descriptor")
     if os.fsdecode(path) in _CONSOLE or _is_probe():
         return None
+    reads.note_change(path)
     if flags & os.O_APPEND:
         return Contact("file", f"append to {_name(path)}")
     # tempfile opens a folder to get a file with no name.
     whole = bool(flags & (os.O_TRUNC | os.O_EXCL)) or os.path.isdir(path)
     if whole:
+        # A factory that empties a file would undo what the job has written to it since.
+        reads.note_read(path, "rewrote")
         _own_files().add(_name(path))
     return Contact("file", f"write {_name(path)}", safe=whole)
 
@@ -77,11 +85,16 @@ def _make_folder(path: Any, _: int, parent: int | None) -> Contact | None:
     if parent in (None, -1) and os.path.lexists(path):
         return None
     _own_files().add(_name(path))
+    reads.note_change(path)
     return Contact("file", f"make the folder {_name(path)}", safe=True)
 
 
-def _change(verb: str, path: Any, *_: Any) -> Contact | None:
-    return None if _is_probe() else Contact("file", f"{verb} {_name(path)}", safe=_name(path) in _own_files())
+def _change(verb: str, path: Any, *rest: Any) -> Contact | None:
+    if _is_probe():
+        return None
+    for each in (path, *rest[:1]):
+        reads.note_change(each)
+    return Contact("file", f"{verb} {_name(path)}", safe=_name(path) in _own_files())
 
 
 def _run(program: Any, *_: Any) -> Contact:

@@ -20,6 +20,11 @@ from crewledger.receipts.support.errors import Fenced
 # Threads beneath these serve requests from outside, or run work whose submitter is known.
 _NEVER_HANDED_WORK = ("socketserver.", "anyio.", "concurrent.futures.", "multiprocessing.pool.", "crewledger.server.")
 
+#: The name of the note for what a job's factory, or the `__init__` of its Flow, does.
+FACTORY = "the factory"
+#: A factory may start its helpers and clients in each attempt. It may not do these again unasked.
+_CHANGES = ("file", "database", "request")
+
 #: Told of each contact that a job's code makes, not only the first. The sweep counts with this.
 observers: list[Callable[[Scope, Contact], None]] = []
 
@@ -34,6 +39,8 @@ def observe(describe: Callable[[], Contact | None], *, through_imports: bool = F
     elif scope.parent is None and scope in scope.run.work.handed_over:
         # The job's factory started this thread.
         _observe_background_thread(describe)
+    elif scope.parent is None:
+        _observe_factory(scope.run, describe)
     elif scope.kind != "model" and (owner := owner_of(scope)):
         who = callers.caller(through_imports=through_imports)
         if (who == "user" or (who == "library" and scope.kind in USER_CODE)) and (contact := describe()):
@@ -85,6 +92,38 @@ def owner_of(scope: Scope) -> Scope | None:
     return outermost
 
 
+def open_note(run: Run, name: str, key: str = "") -> Frame:
+    """A record for code that has none that is unfinished. Until it is closed, a crash finds that code cut short."""
+    with run.lock:
+        if (key := key or name) not in run.work.notes:
+            record = run.begin(f"note#{run.journal.tick()}", "note", name)
+            run.work.notes[key] = Frame(None, record)
+        return run.work.notes[key]
+
+
+def close_note(run: Run, note: Frame) -> None:
+    record = note.record
+    with run.lock:
+        if record and run in live_runs and not record.finished:
+            record.repeatable = True
+            run.finish(record, {})
+    run.control.exposed.discard(note)
+
+
+def record_late(run: Run, owner: Frame, contact: Contact, *, overrules: bool = False) -> None:
+    """Give `owner` a contact from outside its own code, which a lost store must not interrupt."""
+    with suppress(Fenced, StoreError):
+        _record(run, owner, contact, repeatable=_is_resumable(owner) and not overrules)
+
+
+def _observe_factory(run: Run, describe: Callable[[], Contact | None]) -> None:
+    """Every attempt calls the factory again."""
+    if callers.caller() == "user" and not callers.is_in_resumable_function() and (contact := describe()):
+        run.journal.unmatchable.setdefault("", f"{FACTORY} has reached the outside world ({label(str(contact))})")
+        if contact.kind in _CHANGES and not contact.safe:
+            _record(run, open_note(run, FACTORY), contact, repeatable=False)
+
+
 def _is_resumable(owner: Frame) -> bool:
     return bool(owner.record and owner.record.body.get("resumable"))
 
@@ -123,6 +162,10 @@ def _observe_background_thread(describe: Callable[[], Contact | None]) -> None:
     if callers.caller() == "housekeeping" or callers.is_beneath(_NEVER_HANDED_WORK) or not (contact := describe()):
         return
     note_outside_job(contact)
+    for run in list(live_runs) if callers.caller() == "user" and not contact.safe else ():
+        # It may have found its work in memory that this job wrote, and replay would put that work back.
+        if run.memory.unfaithful:
+            record_late(run, open_note(run, f"the background thread {thread.name!r}"), contact)
 
 
 def note_outside_job(contact: Contact, *, overrules: bool = False) -> None:
@@ -133,5 +176,4 @@ def note_outside_job(contact: Contact, *, overrules: bool = False) -> None:
         with run.control.changed:
             owners = [scope for scope in run.control.in_flight if scope.kind in USER_CODE]
         for owner in owners:
-            with suppress(Fenced, StoreError):
-                _record(run, owner, contact, repeatable=_is_resumable(owner) and not overrules)
+            record_late(run, owner, contact, overrules=overrules)

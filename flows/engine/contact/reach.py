@@ -29,7 +29,7 @@ from crewledger.flows.engine.contact.files import is_console
 from crewledger.flows.engine.contact.noting import note
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.users_code import is_users_function, is_users_module
-from crewledger.flows.store.records import USER_CODE
+from crewledger.flows.store.records import PLAIN_CODE, USER_CODE
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
@@ -46,6 +46,11 @@ _CLOSED = (native.HARMLESS - native.UNSEEN - {"sqlalchemy"}) | native.WATCHED | 
     *("_asyncio", "_contextvars", "weakref", "typing", "socket", "ssl", "pathlib", "re", "datetime", "decimal"),
     *("requests", "urllib3", "httpx", "httpcore", "openai", "anthropic", "boto3", "botocore", "pytest", "_pytest"),
 }  # fmt: skip
+#: Code that names one of these waits in place: it reads the clock, draws a random value, or may hold a lock.
+_DIFFERS_ON_REPLAY = frozenset({
+    *("now", "utcnow", "today", "time_ns", "random", "randint", "randrange", "choice", "shuffle", "sample", "uniform"),
+    *("token_hex", "token_urlsafe", "token_bytes", "urandom", "acquire"),
+})  # fmt: skip
 #: Python or a library calls these without the user's code naming them.
 _IMPLICIT = frozenset(
     [
@@ -69,38 +74,54 @@ _IMPLICIT = frozenset(
 )
 
 
-def look_ahead(scope: Scope, body: Any) -> None:
-    """Call this before the user's code in `scope` runs."""
-    if scope.kind in USER_CODE and (contact := _Search().find(body)):
+def look_ahead(scope: Scope, body: Any) -> list[Any]:
+    """Call this before the user's code in `scope` runs. Returns the open files that it may write to."""
+    if scope.kind not in USER_CODE:
+        return []
+    if contact := (search := _Search()).find(body):
         note(contact, scope)
+    elif scope.kind in PLAIN_CODE and (used := _DIFFERS_ON_REPLAY & search.names):
+        why = f"{scope.place()} uses {min(used)}(), which may come out differently on replay"
+        scope.run.journal.unmatchable.setdefault(scope.key, why)
+    return search.files
+
+
+def flush(files: list[Any]) -> None:
+    """What finished work has left in a buffer would die with the process, and replay would not write it again."""
+    for file in files:
+        # Whoever closes the file is told of the error.
+        with suppress(OSError, ValueError):
+            file.flush()
 
 
 class _Search:
     def __init__(self) -> None:
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque()
-        self._names = set(_IMPLICIT)
+        self.names = set(_IMPLICIT)
         #: The attributes of modules, classes and objects that are followed by name.
         self._namespaces: list[Mapping[str, Any]] = []
         #: The package of the first function found. It is the user's even if it is installed like a library.
         self._home: str | None = None
+        self.files: list[Any] = []
 
     def find(self, body: Any) -> Contact | None:
         self._add([body])
         searched = names = 0
+        first = None
         while self._waiting:
             while self._waiting:
-                if contact := self._visit(*self._waiting.popleft()):
-                    return contact
+                contact = self._visit(*self._waiting.popleft())
+                first = first or contact
             # A name that was found late may be an attribute of an object that was found early.
-            start = searched if names == len(self._names) else 0
-            searched, names = len(self._namespaces), len(self._names)
+            start = searched if names == len(self.names) else 0
+            searched, names = len(self._namespaces), len(self.names)
             for namespace in self._namespaces[start:]:
-                if named := self._names.intersection(namespace):
+                if named := self.names.intersection(namespace):
                     self._add(map(namespace.get, named))
         if "uvloop" in sys.modules and native.package_of(asyncio.get_event_loop_policy()) == "uvloop":
-            return native.verdict("uvloop")
-        return None
+            return first or native.verdict("uvloop")
+        return first
 
     def _add(self, values: Any, depth: int = 0) -> None:
         for value in values:
@@ -131,7 +152,9 @@ class _Search:
             self._add(list(islice(dict.values(value) if base is dict else base.__iter__(value), _ITEMS)), depth)
             self._add([kind] if kind is not base else [], depth)
         else:
-            return _unwatched(value) or self._object(value, depth)
+            if (contact := _unwatched(value)) and issubclass(kind, _FILES):
+                self.files.append(value)
+            return contact or self._object(value, depth)
         return None
 
     def _function(self, function: FunctionType, depth: int) -> Contact | None:
@@ -152,7 +175,7 @@ class _Search:
         if package != self._home and not is_users_function(function):
             return _native(package)
         names, imports = _named_in(code)
-        self._names |= names
+        self.names |= names
         self._add(map(function.__globals__.get, names))
         self._add(map(sys.modules.get, imports))
         self._add(gc.get_referents(*function.__closure__ or ()))

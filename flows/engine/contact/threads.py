@@ -5,6 +5,8 @@ Only the job's scope is passed on. The user's own context variables stay behind,
 
 from __future__ import annotations
 
+import asyncio
+import contextvars
 import functools
 import inspect
 import os
@@ -13,12 +15,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
+from types import FrameType
 from typing import Any
 
-from crewledger.flows.engine.contact import callers
+from crewledger.flows.engine.contact import callers, left_running
 from crewledger.flows.engine.scopes.control import TAKEN
 from crewledger.flows.engine.scopes.run import live_runs, parents_runs
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
+from crewledger.flows.engine.users_code import is_users_module
 from crewledger.flows.model.policy import DEFAULT_POLICY
 from crewledger.flows.store.records import USER_CODE
 from crewledger.receipts.support.errors import Fenced
@@ -31,7 +35,7 @@ def install() -> None:
 
     @functools.wraps(start)
     def start_in_job(thread: threading.Thread) -> None:
-        _adopt(thread, str(sys._getframe(1).f_globals.get("__name__")))
+        _adopt(thread, sys._getframe(1))
         start(thread)
 
     threading.Thread.start = start_in_job  # type: ignore[method-assign, assignment]
@@ -49,6 +53,7 @@ def install() -> None:
             work.drop()
             raise
         add_done_callback(future, work.drop)
+        contextvars.Context().run(left_running.track, scope, future)
         return future
 
     add_done_callback = Future.add_done_callback
@@ -56,6 +61,7 @@ def install() -> None:
     _pass_scope(Future, "add_done_callback")
     for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
         _pass_scope(ThreadPool, name)
+    _track_tasks()
     os.register_at_fork(after_in_child=_leave_jobs)
 
 
@@ -73,7 +79,28 @@ def scope_in_force() -> Scope | None:
     return scope
 
 
-def _adopt(thread: Any, starter: str) -> None:
+def _track_tasks() -> None:
+    create_task: Callable[..., asyncio.Task[Any]] = asyncio.BaseEventLoop.create_task
+
+    @functools.wraps(create_task)
+    def create_in_job(loop: asyncio.BaseEventLoop, /, *args: Any, **kwargs: Any) -> asyncio.Task[Any]:
+        task = create_task(loop, *args, **kwargs)
+        if (scope := current_scope.get()) and scope.kind in USER_CODE and _is_started_by_user(sys._getframe(1)):
+            left_running.track(scope, task)
+        return task
+
+    asyncio.BaseEventLoop.create_task = create_in_job  # type: ignore[method-assign, assignment]
+
+
+def _is_started_by_user(frame: FrameType) -> bool:
+    """A library's own monitors and keep-alives do none of the job's work."""
+    while frame.f_back and frame.f_globals.get("__name__") == "asyncio.tasks":
+        frame = frame.f_back
+    return is_users_module(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+
+
+def _adopt(thread: Any, frame: FrameType) -> None:
+    starter = str(frame.f_globals.get("__name__"))
     if starter.startswith(_POOLS):
         # A pool's worker may serve many jobs, and gets a scope with each piece of work.
         thread.crewledger_plain = starter.startswith("multiprocessing.")
@@ -82,12 +109,16 @@ def _adopt(thread: Any, starter: str) -> None:
     if scope := _users_scope():
         run = _Work(scope, thread.run)
         run.expect()
+        ended: Future[None] = Future()
+        if not thread.daemon or _is_started_by_user(frame):
+            contextvars.Context().run(left_running.track, scope, ended)
 
         def run_once() -> None:
             try:
                 run()
             finally:
                 del thread.run
+                ended.set_result(None)
 
         thread.run = run_once
     else:

@@ -61,7 +61,7 @@ class Reader:
     def without_credentials(self, named: Mapping[Any, Any]) -> dict[Any, Any]:
         kept = {}
         for name, value in list(named.items()):
-            if isinstance(name, str) and name.lower().replace("-", "_").lstrip("_") in _CREDENTIALS:
+            if is_credential(name):
                 self.credentials.append(value if type(value) in _SCALARS else None)
             else:
                 kept[name] = value
@@ -140,6 +140,10 @@ class Reader:
         self._left -= count
         if self._left < 0:
             raise Unknowable
+
+
+def is_credential(name: Any) -> bool:
+    return isinstance(name, str) and name.lower().replace("-", "_").lstrip("_") in _CREDENTIALS
 
 
 def attributes(value: Any) -> dict[str, Any] | None:

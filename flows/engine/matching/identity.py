@@ -21,6 +21,7 @@ from pydantic import BaseModel
 from crewledger.flows.engine.journal.index import Journal, Match
 from crewledger.flows.engine.matching import contents
 from crewledger.flows.engine.matching.current_time import is_current_timestamp, mentions_current_time
+from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Record
 from crewledger.receipts import Receipt, codec
 
@@ -125,8 +126,10 @@ class _Encoder(codec.Encoder):
 class Identity:
     """Two are equal if one call repeats the other within an attempt."""
 
-    def __init__(self, journal: Journal, arguments: Any, receiver: Any = None) -> None:
+    def __init__(self, journal: Journal, arguments: Any, receiver: Any = None, context: Any = None) -> None:
         self._journal, self._arguments = journal, arguments
+        #: Digests of the receiver's credentials and of the function's closure. The record keeps them.
+        self.context: dict[str, str] = context or {}
         encoder = _Encoder()
         tree = encoder.tree(arguments)
         self.payload_hash = codec.digest(tree)
@@ -145,6 +148,10 @@ class Identity:
             self._stored[label] = {"type": name, "fields": each.before, "changing": sorted(each.changing)}
         #: What the record and the receipt keep. It reads, and hashes, as the arguments alone.
         self.payload: codec.Tree = {codec.FORM: "call", "v": tree, "objects": self._stored} if self._stored else tree
+
+    def body(self) -> RecordBody:
+        """What a record of this call begins with."""
+        return {"arguments": self.payload, "context": self.context} if self.context else {"arguments": self.payload}
 
     def __hash__(self) -> int:
         return hash(self.payload_hash)
@@ -186,7 +193,13 @@ class Identity:
 
     def match(self, record: Record) -> Match:
         """For a record that has this call's name and payload hash."""
-        return self._compare(record.body.get("arguments"), whole=True)
+        match = self._compare(record.body.get("arguments"), whole=True)
+        return min(match, Match.LIKE) if self.differs_in_context(record) else match
+
+    def differs_in_context(self, record: Record) -> str | None:
+        """What may have been renewed since the record was made, or may show that it is another call's."""
+        recorded = record.body.get("context") or {}
+        return next((name for name, digest in self.context.items() if recorded.get(name, digest) != digest), None)
 
     def owns(self, receipt: Receipt, job_id: str, *, repeats: bool) -> bool:
         """Between jobs a business key speaks for the receiver, which each job builds for itself."""

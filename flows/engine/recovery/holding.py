@@ -20,7 +20,9 @@ def _contact_that_would_repeat(run: Run) -> str | None:
     for scope in sorted(scopes, key=lambda scope: scope.key):
         if not (record := scope.record) or record.finished:
             continue
-        if contact := contact_of(record):
+        if (contact := contact_of(record)) and record.kind == "note":
+            return f"{record.name}: {contact}"
+        if contact:
             return f"{record.kind} {record.name!r} has reached the outside world ({contact})"
         if run.work.has_thread_at_work(scope):
             return f"{record.kind} {record.name!r} has a thread at work"

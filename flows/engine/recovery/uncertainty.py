@@ -48,6 +48,9 @@ def assess(records: list[Record], receipts: list[Receipt]) -> Doubt:
         return replays(key) or (key in live and live[key].status == "raised")
 
     def runs_again(record: Record) -> bool:
+        if record.kind == "note":
+            # A later attempt has been let past an earlier one's.
+            return record.attempt == max(each.attempt for each in records)
         # Replay enters even a finished crew or Flow, and calls its hooks again.
         return (
             record.kind not in SKIPPED
@@ -108,9 +111,11 @@ def _contact(record: Record) -> str:
 
 
 def _described(record: Record) -> str:
-    place = f"{record.kind} {record.name!r}"
+    place = record.name if record.kind == "note" else f"{record.kind} {record.name!r}"
+    if (contact := contact_of(record)) and contact.kind in ("read", "left"):
+        return f"{place}, which {contact}"
     if contact_of(record):
-        who = "which" if record.kind in SKIPPED else "where a hook or a listener"
+        who = "which" if record.kind in (*SKIPPED, "note") else "where a hook or a listener"
         return f"{place}, {who} had made {_contact(record)}"
     if stray := record.body.get("stray"):
         return f"{place} (while a thread outside the run called {stray!r}, which has no receipt)"

@@ -20,6 +20,10 @@ class OpenWork:
         self.noting_contact = threading.RLock()
         #: The effects whose bodies are running.
         self.performing: set[Frame] = set()
+        #: By absolute path: the plain code that has read a file or a folder, and in what way.
+        self.readers: dict[str, dict[Frame, str]] = {}
+        #: The records of code that is no unfinished call, and yet could not be replayed.
+        self.notes: dict[str, Frame] = {}
 
     def has_thread_at_work(self, scope: Frame) -> bool:
         """An executor's thread that is inside a call does not count: a stop reaches it there, and unwinds it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import os
 import sqlite3
 import time
 import uuid
@@ -342,3 +343,53 @@ def test_an_effect_that_raised_after_contact_is_listed_though_the_job_completes(
     with flows.Runtime({"case": flow_of(work)}, tmp_path / "state") as runtime:
         job = runtime.start("case", {})
     assert (job.status, [each.name for each in job.uncertain_effects]) == ("completed", ["send"])
+
+
+def mailer_class():
+    class Mailer:
+        def __init__(self, host, key):
+            self.host, self.api_key = host, key
+
+        @effect
+        def send(self):
+            did(self.api_key[:1])
+
+    return Mailer
+
+
+@ways("kill", stops="another credential (api_key)")
+def test_accounts_that_differ_only_in_their_keys_do_not_take_each_others_records():
+    mailer = mailer_class()
+    return step(lambda: [(mailer("smtp", key).send(), pause()) for key in "ab" if key not in deeds()])
+
+
+@pytest.mark.slow
+@ways("kill")
+def test_a_key_of_the_environment_may_be_rotated():
+    os.environ["MAIL_KEY"] = f"key-of-{way()}-attempt"
+    mailer = mailer_class()
+    return step(lambda: (mailer("smtp", os.environ["MAIL_KEY"]).send(), pause()))
+
+
+@pytest.mark.slow
+@ways("kill", stops="another value of 'ticket'")
+def test_a_closure_does_not_take_the_record_of_another():
+    def closer(ticket):
+        return effect(lambda: did(ticket))
+
+    return step(lambda: [(closer(ticket)(), pause()) for ticket in "ab" if ticket not in deeds()])
+
+
+@pytest.mark.slow
+@ways("kill")
+def test_a_closure_from_before_the_step_may_have_another_address():
+    port = os.getpid()
+
+    @tool("ping")
+    def ping() -> str:
+        """Ping."""
+        did(f"ping {port > 0}")
+        return "pong"
+
+    pong = effect(lambda: did(f"pong {port > 0}"))
+    return step(lambda: (pong(), crew_of([call("ping"), paused("done")], ping).kickoff().raw))
