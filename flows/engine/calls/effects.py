@@ -14,12 +14,11 @@ from typing_extensions import Unpack
 
 from crewledger.flows.engine.arguments import Arguments
 from crewledger.flows.engine.call_policy import CallPolicy
-from crewledger.flows.engine.calls import gate, outcomes, recorded
+from crewledger.flows.engine.calls import context, gate, outcomes, recorded
 from crewledger.flows.engine.calls.invocation import Call
 from crewledger.flows.engine.calls.reported_failures import ReportedFailure, raise_if_failed
 from crewledger.flows.engine.contact.facts import UNDECLARED, contact_of, may_have_changed_world
 from crewledger.flows.engine.journal.index import Weight
-from crewledger.flows.engine.matching import context
 from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.memory import skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
