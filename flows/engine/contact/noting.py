@@ -22,8 +22,6 @@ _NEVER_HANDED_WORK = ("socketserver.", "anyio.", "concurrent.futures.", "multipr
 
 #: The name of the note for what a job's factory, or the `__init__` of its Flow, does.
 FACTORY = "the factory"
-#: A factory may start its helpers and clients in each attempt. It may not do these again unasked.
-_CHANGES = ("file", "database", "request")
 
 #: Told of each contact that a job's code makes, not only the first. The sweep counts with this.
 observers: list[Callable[[Scope, Contact], None]] = []
@@ -120,7 +118,8 @@ def _observe_factory(run: Run, describe: Callable[[], Contact | None]) -> None:
     """Every attempt calls the factory again."""
     if callers.caller() == "user" and not callers.is_in_resumable_function() and (contact := describe()):
         run.journal.unmatchable.setdefault("", f"{FACTORY} has reached the outside world ({label(str(contact))})")
-        if contact.kind in _CHANGES and not contact.safe:
+        # Each attempt needs its own helpers and files. What adds up must not be done again unasked.
+        if not contact.safe and (contact.kind in ("database", "request") or contact.target.startswith("append to")):
             _record(run, open_note(run, FACTORY), contact, repeatable=False)
 
 
