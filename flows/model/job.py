@@ -93,6 +93,8 @@ class JobState(BaseModel):
     #: The call at which the job stopped for review, and earlier such calls, which a person let run by resuming.
     under_review: str | None = None
     waived: list[str] = Field(default_factory=list)
+    #: The last attempt whose calls the code may depart from, since a person has accepted its changes.
+    accepted_through: int = 0
     waiting_for: list[ListedWait] = Field(default_factory=list)
     held: str | None = None
     #: Whether it is held only for a step that runs beside the wait, such as a timer, which replay would start again.

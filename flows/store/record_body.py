@@ -25,6 +25,14 @@ class StoredError(TypedDict, total=False):
     validation: dict[str, Any]
 
 
+class TaskDefinition(TypedDict):
+    """Digests by which an edit of a task is recognised. `engine.matching.task_edits` makes them."""
+
+    texts: dict[str, str]
+    places: dict[str, dict[str, list[str]]]
+    context: str
+
+
 class RecordBody(TypedDict, total=False):
     # How the call is recognised.
     #: A tool's payload, or the texts of a question.
@@ -33,6 +41,11 @@ class RecordBody(TypedDict, total=False):
     context: dict[str, str]
     #: `Fingerprint.exact` of a prompt, of a task's text or of a kickoff's inputs.
     exact: str | None
+    definition: TaskDefinition
+    #: The stems of a crew's tasks, in order.
+    tasks: list[str]
+    #: The stem of a changed call that this record answers, since a person accepted the change.
+    accepted_as: str
 
     # How it ended.
     result: Tree

@@ -9,6 +9,7 @@ from crewledger.flows.engine.calls.recorded import Body, slug
 from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.matching.prompts import Fingerprint, fingerprint
+from crewledger.flows.engine.scopes.drift import Compare
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.scopes.unwinding import Stopped
 from crewledger.flows.store.record_body import RecordBody
@@ -24,11 +25,12 @@ def open_container(
     stem: str,
     asked: Fingerprint | None = None,
     stem_in_format_1: Callable[[], str] | None = None,
+    compare: Compare | None = None,
 ) -> Procedure[tuple[Scope, Record, bool]]:
     """Find or begin the record of a crew, a task or the like. The flag says whether it is new."""
     match = asked.match if asked else None
     key, found = yield from parent.locate(
-        kind, stem, name, guard=Weight.EFFECT, match=match, stem_in_format_1=stem_in_format_1
+        kind, stem, name, guard=Weight.EFFECT, match=match, stem_in_format_1=stem_in_format_1, compare=compare
     )
     record = found or parent.run.begin(key, kind, name, exact=asked.exact if asked else None)
     # A fork reopens the containers around the place that it goes on from.

@@ -24,6 +24,7 @@ from crewledger.flows.engine.memory import skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.engine.scopes.control import TAKEN, Halt, needs_review
+from crewledger.flows.engine.scopes.drift import receipt_to_reuse
 from crewledger.flows.engine.scopes.guardrail_retries import Performed
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.record_body import RecordBody
@@ -194,6 +195,8 @@ class _Performance:
     def owns(self, receipt: Receipt) -> bool:
         """An operation id that is no business key was found by this call's identity, so its receipt is this call's."""
         call = self.call
+        if "accepted_as" in self.record.body:
+            return True
         repeats = not call.call_policy.operation_id or self.run.raised_effects.get((call.name, call.identity))
         return call.identity.owns(receipt, self.run.job.id, repeats=bool(repeats))
 
@@ -347,7 +350,7 @@ def _hold_in_doubt(scope: Scope, call: Call, operation_id: str, error: BaseExcep
 
 def _derived_id(parent: Scope, call: Call, key: str) -> str:
     run = parent.run
-    if operation_id := run.raised_effects.get((call.name, call.identity)):
+    if operation_id := run.raised_effects.get((call.name, call.identity)) or receipt_to_reuse(run, parent, key):
         return operation_id
     rounds = [scope.round for scope in parent.lineage() if scope.round]
     for round_ in rounds:

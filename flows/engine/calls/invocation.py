@@ -14,6 +14,7 @@ from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.scopes.control import needs_review
+from crewledger.flows.engine.scopes.drift import Change
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.records import Kind, Record
 from crewledger.receipts.support.procedure import Procedure
@@ -42,6 +43,7 @@ class Call:
             guard=guard,
             match=identity.match,
             stem_in_format_1=lambda: stem(identity.hash_in_format_1()),
+            compare=self._compare,
         )
         differing = record and identity.differs_in_context(record)
         if differing and (waiver := f"context {self.name}") not in parent.run.job.waived:
@@ -51,6 +53,10 @@ class Call:
             )
             parent.abort(needs_review("ReplayDrift", message, waiver=waiver))
         return key, record
+
+    def _compare(self, unreached: list[Record]) -> Change | None:
+        record = next((each for each in unreached if each.name == self.name and each.body.get("happened")), None)
+        return record and Change(self.identity.difference(record), record)
 
     def scope(self, parent: Scope, record: Record) -> Scope:
         return self._enter(Scope(parent.run, parent, record))

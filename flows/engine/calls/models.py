@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -13,6 +14,7 @@ from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.journal.index import Match, Weight
 from crewledger.flows.engine.matching.prompts import Fingerprint
 from crewledger.flows.engine.memory.watch import Code
+from crewledger.flows.engine.scopes.drift import Change
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import PLAIN_CODE, Record
@@ -120,6 +122,7 @@ def model_call(
         guard=Weight.EFFECT,
         match=prompt.match,
         stem_in_format_1=lambda: prompt.in_format_1().loose,
+        compare=partial(_same_turn, parent),
     )
     if record and run.journal.replays(record):
         if key not in run.seen:
@@ -150,6 +153,14 @@ def model_call(
         return (yield from recorded.perform(call, record, body, code, conclude))
     finally:
         _freeze_if_abandoned(call)
+
+
+def _same_turn(parent: Scope, unreached: list[Record]) -> Change | None:
+    """An agent whose task has changed keeps its past turns, each of which is known by its position."""
+    turn = next((record for record in unreached if record.kind != "memo"), None)
+    if parent.kind != "answer" or not turn or turn.kind != "model":
+        return None
+    return (parent.change or Change("what the agent is told differs"))._replace(record=turn)
 
 
 def _freeze_if_abandoned(call: Scope) -> None:

@@ -20,6 +20,7 @@ from crewledger.flows.engine.calls import outcomes, recorded
 from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.memory import format1, opening, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
+from crewledger.flows.engine.scopes import drift
 from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.scope import POLL, Scope
 from crewledger.flows.store.record_body import RecordBody
@@ -51,6 +52,7 @@ class Steps:
         #: Finished steps whose writes are put back though their results are not asked for: the losers of races.
         self._losers = [step for step in earlier if step.finished and step.body.get("cancelled") and step.format > 1]
         self._format_1 = [step for step in earlier if step.finished and step.body.keys() & set(format1.STEP_PARTS)]
+        self._run.expected.update(f"{scope.key}/step:{recorded.slug(name)}" for name in self._flow._definition.methods)
         self._opened = False
         self._running: set[_Step] = set()
         #: Steps that failed or were cut off. They count as finished only if the Flow goes on to return.
@@ -129,7 +131,10 @@ class Steps:
     async def _replay(self, record: Record, code: Code, body: partial[Any]) -> Any:
         if record.body.get("cancelled"):
             await drive_async(self._scope.wait_until(lambda: False))
-            self._drift(f"step {record.name!r} lost a race in an earlier attempt, but the Flow now waits for it")
+            what = f"step {record.name!r} lost a race in an earlier attempt, but the Flow now waits for it"
+            self._scope.abort(
+                needs_review("ReplayDrift", f"{what}; undo the change and resume, or fork from before it")
+            )
         await self._await_turn(record)
         await self._restore_up_to(record.body.get("group") or record.ended)
         if path := record.body.get("held_at"):
@@ -232,8 +237,9 @@ class Steps:
     async def _await_turn(self, record: Record | None) -> None:
         while self._turns and self._turns[-1] is not record:
             if not await drive_async(self._scope.wait_until(lambda: self._turns[-1:] in ([], [record]))):
-                if (due := self._turns[-1]).finished:
-                    self._drift(f"step {due.name!r} finished in an earlier attempt, but the Flow no longer reaches it")
+                if (due := self._turns[-1]).finished and not drift.is_accepted(self._run, due):
+                    what = f"step {due.name!r} finished in an earlier attempt, but the Flow no longer reaches it"
+                    self._scope.abort(needs_review("ReplayDrift", f"{what}; {drift.ADVICE}"))
                 self._pass_turn(due)
 
     def _pass_turn(self, record: Record) -> None:
@@ -242,9 +248,6 @@ class Steps:
         elif record in self._turns:
             self._turns.remove(record)
         self._scope.turns.pauses.note_progress()
-
-    def _drift(self, what: str) -> None:
-        self._scope.abort(needs_review("ReplayDrift", f"{what}; undo the change and resume, or fork from before it"))
 
 
 def _execute(step: _Step, body: partial[Any]) -> Procedure[Any]:

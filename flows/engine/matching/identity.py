@@ -201,6 +201,13 @@ class Identity:
         recorded = record.body.get("context") or {}
         return next((name for name, digest in self.context.items() if recorded.get(name, digest) != digest), None)
 
+    def difference(self, record: Record) -> str:
+        """Which arguments are not those of a record, by name alone."""
+        ours, theirs = (_named_in(payload) for payload in (self.payload, record.body.get("arguments")))
+        names = [name for name in ours | theirs if codec.digest(ours.get(name)) != codec.digest(theirs.get(name))]
+        differing = [f"the argument {name[:60]!r} differs" for name in names[:5]]
+        return ", ".join(differing) or "its object, or an argument that cannot be stored, differs"
+
     def owns(self, receipt: Receipt, job_id: str, *, repeats: bool) -> bool:
         """Between jobs a business key speaks for the receiver, which each job builds for itself."""
         stored = json.loads(receipt.payload_json or "null")
@@ -242,6 +249,11 @@ class Identity:
 
 def _objects_in(payload: codec.Tree) -> dict[str, Any] | None:
     return payload["objects"] if type(payload) is dict and payload.get(codec.FORM) == "call" else None
+
+
+def _named_in(payload: Any) -> dict[str, Any]:
+    arguments = payload["v"] if _objects_in(payload) is not None else payload
+    return arguments if type(arguments) is dict else {}
 
 
 def _is_crewai(kind: type) -> bool:

@@ -53,6 +53,11 @@ class Run:
         #: Keys whose records this attempt has written or replayed, and the outcomes among them with no stored form.
         self.seen: set[str] = set()
         self.unstored: dict[str, Any] = {}
+        #: The keys of the calls that the code has come to, and the stems of the steps and tasks that it has.
+        self.reached: set[str] = set()
+        self.expected: set[str] = set()
+        #: Whether this run only checks that the journal replays. It stops before any new call or contact.
+        self.is_dry = False
         #: The attempt's `Memory`, whose package is built on this one.
         self.memory = memory
         self._earlier_failures = frozenset(journal.retries)
@@ -88,6 +93,8 @@ class Run:
             record.ref, record.body = ref, body
             if not body.get("resumable"):
                 body.pop("resumable", None)
+            if earlier and "accepted_as" in earlier.body:
+                body["accepted_as"] = earlier.body["accepted_as"]
             if earlier and not earlier.attempt:
                 record.began = earlier.began
             self.journal.add(record)

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.engine.journal.index import Match, Weight
+from crewledger.flows.engine.scopes import drift
 from crewledger.flows.engine.scopes.control import Halt, needs_review
 from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.guardrail_retries import Round
@@ -22,6 +23,7 @@ from crewledger.flows.store.records import SKIPPED, Kind, Record
 from crewledger.receipts.support.procedure import Procedure
 
 POLL = 0.005
+_AGENTS_OWN = ("answer", "delegation", "review")
 
 current_scope: ContextVar[Scope | None] = ContextVar("crewledger_scope", default=None)
 
@@ -56,6 +58,8 @@ class Scope(Frame):
         self.is_rerun: bool = parent.is_rerun if parent else False
         #: What events say about the task in progress.
         self.task: dict[str, Any] = parent.task if parent else {}
+        #: Inside a task, outside the user's code: how the task differs from its record.
+        self.change: drift.Change | None = parent.change if parent and self.kind in _AGENTS_OWN else None
         self.turns: Turns = parent.turns if parent and self.kind != "item" else Turns(run, self.item)
         if (record or not parent) and run.journal.children.get(self.key):
             with run.lock:
@@ -106,11 +110,12 @@ class Scope(Frame):
         guard: Weight = Weight.NONE,
         match: Callable[[Record], Match] | None = None,
         stem_in_format_1: Callable[[], str] | None = None,
+        compare: drift.Compare | None = None,
     ) -> Procedure[tuple[str, Record | None]]:
         """Find a call's key, and its record if it has one: the first unreached one with its stem that it matches.
 
         A call without a record is new work. With a `guard`, that is drift while a recorded effect is unreached and no
-        other thread or task can come to it. Returns when it is the call's turn.
+        other thread or task can come to it. `compare` says what has changed. Returns when it is the call's turn.
         """
         prefix = f"{self.key}/{kind}:".removeprefix("/")
         stem = prefix + stem
@@ -124,22 +129,29 @@ class Scope(Frame):
         if not (kind in ("review", "feedback") and (halt := self.run.control.halt) and halt.waiting_for):
             self.check()
         self.turns.pauses.activity.adopt(threading.current_thread())
-        if record := (yield from self._reach(kind, stem, match or (lambda _: Match.SAME))):
-            yield from self._wait_for_turn(record)
-            return record.key, record
-        if any(scope.expired for scope in self.lineage()):
+        record = yield from self._reach(kind, stem, match or (lambda _: Match.SAME))
+        if not record and compare and (kind == "task" or self.change):
+            change = compare(self._unreached_records())
+            record = self._remove(change.record) if change and change.record and change.is_edit else None
+        if not record and any(scope.expired for scope in self.lineage()):
             from crewai.hooks.dispatch import HookAborted
 
             raise HookAborted("the agent has run out of time")
-        if guard and self._missed():
-            yield from self._wait_for_missed_effects(kind, name)
+        if not record and guard and self._missed():
+            record = yield from self._settle_drift(kind, name, stem, compare)
+        if record:
+            self.run.reached.add(record.key)
+            yield from self._wait_for_turn(record)
+            return record.key, record
         yield from self.turns.wait(self, kind, stem, None)
+        drift.refuse_repeat(self.run, self, kind, name, stem)
         self.run.limits.admit(self, kind, name)
         with self.run.lock:
             while True:
                 key = f"{stem}#{self._next_ordinal[stem]}"
                 self._next_ordinal[stem] += 1
                 if key not in self.run.journal.records:
+                    self.run.reached.add(key)
                     return key, None
 
     def wait_until(self, condition: Callable[[], bool]) -> Procedure[bool]:
@@ -155,7 +167,7 @@ class Scope(Frame):
 
     def close(self) -> None:
         """Code that ends without asking for an effect that has happened would report a world that is not so."""
-        if (missed := self._missed_here()) and self.key not in self.run.job.waived:
+        if (missed := self._first_unaccepted(self._missed_here())) and self.key not in self.run.job.waived:
             message = (
                 f"{self.place()} ended without reaching {missed.kind} {missed.name!r}, which an earlier attempt "
                 "performed; resume the job to accept that"
@@ -163,7 +175,7 @@ class Scope(Frame):
             self.abort(needs_review("ReplayDrift", message, waiver=self.key))
         if self._unreached:
             with self.run.lock:
-                self.turns.forget([record for records in self._unreached.values() for record in records.values()])
+                self.turns.forget(self._unreached_records())
 
     def _reach(self, kind: Kind, stem: str, match: Callable[[Record], Match]) -> Procedure[Record | None]:
         if not self._unreached.get(stem):
@@ -184,18 +196,26 @@ class Scope(Frame):
         alike = []
         with self.run.lock:
             for record in self._unreached[stem].values():
-                if (fit := match(record)) >= least:
-                    del self._unreached[stem][record.key]
-                    self._unreached_effects.pop(record.key, None)
-                    return record, []
+                if (fit := Match.SAME if record.body.get("accepted_as") == stem else match(record)) >= least:
+                    return self._remove(record), []
                 if fit:
                     alike.append(record.key)
         return None, alike
 
     def _add_unreached(self, record: Record) -> None:
-        self._unreached[record.key.rpartition("#")[0]][record.key] = record
+        self._unreached[drift.stem_of(self.run, record)][record.key] = record
         if record.key in self.run.journal.weights:
             self._unreached_effects[record.key] = record
+
+    def _remove(self, record: Record) -> Record | None:
+        """Take a record from the unreached ones. None if another thread has taken it first."""
+        with self.run.lock:
+            self._unreached_effects.pop(record.key, None)
+            return self._unreached[drift.stem_of(self.run, record)].pop(record.key, None)
+
+    def _unreached_records(self) -> list[Record]:
+        with self.run.lock:
+            return sorted((r for each in self._unreached.values() for r in each.values()), key=lambda r: r.began)
 
     def _wait_for_turn(self, record: Record) -> Procedure[None]:
         try:
@@ -208,21 +228,37 @@ class Scope(Frame):
                 self.turns.forget([record])
             raise
 
-    def _wait_for_missed_effects(self, kind: Kind, name: str) -> Procedure[None]:
+    def _settle_drift(
+        self, kind: Kind, name: str, stem: str, compare: drift.Compare | None
+    ) -> Procedure[Record | None]:
+        """Stop the job, unless other calls reach the missed effects or a person has accepted the change."""
         yield from self.turns.pauses.pause(lambda: not self._missed(), Reason.MISSING_CALL)
         self.check()
+        if not (missed := self._missed()):
+            return None
+        unreached = self._unreached_records()
+        change = compare(unreached) if compare else None
+        if first := self._first_unaccepted(missed):
+            first = next((record for record in unreached if record.kind == kind == "model"), first)
+            self.abort(needs_review("ReplayDrift", drift.describe(kind, name, first, self.place(), change)))
+        record = change.record if change else None
+        if not (record and drift.may_pair(self.run, record) and self._remove(record)):
+            return None
         with self.run.lock:
-            missed = self._missed()
-            prompts = [r for each in self._unreached.values() for r in each.values() if r.kind == kind == "model"]
-        if missed:
-            self.abort(needs_review("ReplayDrift", _drift(kind, name, [*prompts, missed][0], self.place())))
+            record.body["accepted_as"] = stem
+            self.run.recorder.put(record)
+        return record
 
-    def _missed_here(self) -> Record | None:
+    def _first_unaccepted(self, missed: list[Record]) -> Record | None:
+        unaccepted = (record for record in missed if not drift.is_accepted(self.run, record))
+        return min(unaccepted, key=lambda record: record.began, default=None)
+
+    def _missed_here(self) -> list[Record]:
         with self.run.lock:
-            return min(self._unreached_effects.values(), key=lambda record: record.began, default=None)
+            return list(self._unreached_effects.values())
 
-    def _missed(self) -> Record | None:
-        """A recorded effect that a new call here might repeat, or make wrong.
+    def _missed(self) -> list[Record]:
+        """The recorded effects that a new call here might repeat, or make wrong.
 
         The scope around counts too where this one is a read that was let through unmatched, or is a
         container that had finished: what came after it was built on its result.
@@ -231,7 +267,7 @@ class Scope(Frame):
             return missed
         unmatched = self.kind == "read" and not self._unreached
         finished = self.record and self.record.status == "returned" and self.record.key not in self.run.seen
-        return self.parent._missed() if self.parent and (unmatched or finished) and self.kind != "item" else None
+        return self.parent._missed() if self.parent and (unmatched or finished) and self.kind != "item" else []
 
 
 @contextmanager
@@ -250,13 +286,3 @@ def root_scope(run: Run) -> Iterator[Scope]:
         finally:
             live_runs.discard(run)
             run.memory.close()
-
-
-def _drift(kind: Kind, name: str, missed: Record, place: str) -> str:
-    if kind == missed.kind == "model":
-        difference = f"the prompt of a model call in {place} is not the recorded one"
-    elif (kind, name) == (missed.kind, missed.name):
-        difference = f"{kind} {name!r} in {place} was called with other arguments than the recorded ones"
-    else:
-        difference = f"{place} reached {kind} {name!r} where the journal has {missed.kind} {missed.name!r}"
-    return f"{difference}; undo the change that causes this and resume, or fork from before it"

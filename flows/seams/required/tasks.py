@@ -21,6 +21,7 @@ from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
 from crewledger.receipts.support.procedure import Procedure
 
+_AGENT_TEXTS = ("role", "goal", "backstory")
 _opened: ContextVar[tuple[Scope, Record] | None] = ContextVar("crewledger_opened_task", default=None)
 
 
@@ -42,7 +43,8 @@ def _hand_to_thread(
     scope: Scope, original: Callable[..., Any], task: Task, /, *args: Any, **kwargs: Any
 ) -> Procedure[Any]:
     """Threads start in any order, so an async task gets its ordinal before it gets its thread."""
-    token = _opened.set((yield from _open(scope, task, args[0] if args else kwargs.get("agent"))))
+    given = dict(zip(("agent", "context"), args, strict=False)) | kwargs
+    token = _opened.set((yield from _open(scope, task, given.get("agent"), given.get("context"))))
     try:
         return (yield partial(original, task, *args, **kwargs))
     finally:
@@ -52,7 +54,7 @@ def _hand_to_thread(
 def _execute(scope: Scope, original: Callable[..., Any], task: Task, agent: Any, /, *args: Any) -> Procedure[Any]:
     opened = _opened.get()
     if not (opened and opened[0].subject is task and opened[0].parent is scope):
-        opened = yield from _open(scope, task, agent)
+        opened = yield from _open(scope, task, agent, args[0])
     inner, record = opened
 
     def report(outcome: Any) -> RecordBody:
@@ -65,16 +67,24 @@ def _execute(scope: Scope, original: Callable[..., Any], task: Task, agent: Any,
     return (yield from containers.enter_container(inner, record, partial(original, task, agent, *args), report))
 
 
-def _open(scope: Scope, task: Task, agent: Any) -> Procedure[tuple[Scope, Record]]:
+def _open(scope: Scope, task: Task, agent: Any, context: Any) -> Procedure[tuple[Scope, Record]]:
     run = scope.run
     siblings = scope.subject.tasks if scope.kind == "crew" else [task]
     index = next((index for index, sibling in enumerate(siblings) if sibling is task), None)
     # A task without a name goes by its position, as its description is part of a prompt.
     name = task.name or ("planning" if index is None else f"task {index + 1}")
     asked = identity(task)
-    inner, record, new = yield from containers.open_container(scope, "task", name, asked.loose, asked)
+    now = None if index is None else _in_crew(scope, label(name), index, agent or task.agent, context)
+    inner, record, new = yield from containers.open_container(
+        scope, "task", name, asked.loose, asked, compare=now.find_among if now else None
+    )
+    if now and not new:
+        inner.change = now.compare(record)
     if new:
+        definition = now.definition() if now else None
         with run.lock:
+            if definition:
+                record.body.setdefault("definition", definition)
             record.ref = str(uuid.uuid5(uuid.UUID(run.job.id), record.key))
             record.body["index"] = index
             run.recorder.put(record)

@@ -1,0 +1,127 @@
+"""Where a text is written out whole in the user's Python or YAML files.
+
+This tells an edit from data. A text that was built from data is written nowhere, and one that was chosen by data is
+written at another place than the one chosen before.
+"""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import yaml  # type: ignore[import-untyped]
+
+from crewledger.flows.engine.users_code import is_users_module
+
+#: By the digest of each place, such as "description= of Task() in build()": the digests of all texts written there.
+Places = dict[str, list[str]]
+
+#: A text that many files may hold, or a place that holds many texts, says too little to be worth reading and storing.
+_MOST_FILES, _MOST_TEXTS = 8, 50
+
+
+def digest(text: str) -> str:
+    """White space does not count, since `dedent` and YAML's block styles change it."""
+    return hashlib.sha256(" ".join(text.split()).encode(errors="replace")).hexdigest()[:12]
+
+
+def places_of(texts: dict[str, str]) -> dict[str, Places]:
+    sources = list(_sources())
+    found: dict[str, Places] = {}
+    for label, text in texts.items():
+        likely = [source for source in sources if source.may_hold(" ".join(text.split()[:2]))]
+        own = digest(text)
+        places = (each for source in likely for each in source.places.items()) if len(likely) <= _MOST_FILES else ()
+        found[label] = {place: there for place, there in places if own in there and len(there) <= _MOST_TEXTS}
+    return found
+
+
+def is_edit(old: str, old_places: Places, new: str, new_places: Places) -> bool:
+    """Whether the text with the digest `new` has been written over the one with the digest `old`."""
+    return any(
+        (old, new) in zip(before, now, strict=True) and old not in now and new not in before
+        for place, before in old_places.items()
+        if len(now := new_places.get(place, [])) == len(before)
+    )
+
+
+class _Source:
+    def __init__(self, path: Path) -> None:
+        self._path, self._content = path, path.read_text(encoding="utf-8")
+        self._flat = " ".join(self._content.split())
+
+    def may_hold(self, start: str) -> bool:
+        """A quick test, which spares parsing most files."""
+        start = start.partition("'")[0].partition('"')[0]
+        openings = ('"', "'", '" ', "' ", "\\ ") if self._path.suffix == ".py" else ("",)
+        return start in self._flat and any(opening + start in self._flat for opening in openings)
+
+    @cached_property
+    def places(self) -> Places:
+        found, name = defaultdict(list), "/".join(self._path.parts[-1 if self._path.suffix == ".py" else -2 :])
+        with suppress(SyntaxError, ValueError, RecursionError, yaml.YAMLError):
+            is_python = self._path.suffix == ".py"
+            texts = _in_python(ast.parse(self._content), name) if is_python else _in_yaml(self._content, name)
+            for place, text in list(texts):
+                found[digest(place)].append(digest(text))
+        return found
+
+
+def _in_python(node: ast.AST, place: str) -> Iterator[tuple[str, str]]:
+    parts: list[tuple[Any, ast.AST]] = [("", child) for child in ast.iter_child_nodes(node)]
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield place, node.value
+    elif isinstance(node, ast.JoinedStr):
+        return
+    elif isinstance(node, ast.List | ast.Tuple | ast.Set):
+        # The items of a list of texts are data.
+        parts = [("", item) for item in node.elts if not isinstance(item, ast.Constant)]
+    elif isinstance(node, ast.Dict):
+        parts = [(getattr(key, "value", ""), value) for key, value in zip(node.keys, node.values, strict=True)]
+    elif isinstance(node, ast.Call):
+        parts = [("", node.func), *enumerate(node.args), *((each.arg, each.value) for each in node.keywords)]
+    elif isinstance(node, ast.Assign):
+        parts = [(ast.unparse(node.targets[0]), node.value)]
+    elif isinstance(node, ast.AnnAssign) and node.value:
+        parts = [(ast.unparse(node.target), node.value)]
+    elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        place = f"{place}/{node.name}"
+    for name, child in parts:
+        yield from _in_python(child, f"{place}/{name}" if isinstance(name, str | int) and name != "" else place)
+
+
+def _in_yaml(content: str, name: str) -> Iterator[tuple[str, str]]:
+    """CrewAI's `agents.yaml` and `tasks.yaml` give each agent or task a mapping of its fields."""
+    entries = yaml.safe_load(content)
+    for entry, fields in entries.items() if isinstance(entries, dict) else ():
+        for field, text in fields.items() if isinstance(fields, dict) else ():
+            if isinstance(text, str):
+                yield f"{name}/{entry}/{field}", text
+
+
+def _sources() -> Iterator[_Source]:
+    modules = sys.modules.copy()
+    for path in _files(len(modules), id(next(reversed(modules.values())))):
+        with suppress(OSError, ValueError):
+            yield _source(path, (status := os.stat(path)).st_mtime_ns, status.st_size)
+
+
+@lru_cache(maxsize=1)
+def _files(*_state_of_modules: int) -> list[Path]:
+    """The user's modules that are loaded, and the YAML files in `config` beside them."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
+    own = {Path(file) for name, file in files.items() if str(file).endswith(".py") and is_users_module(name, file)}  # type: ignore[arg-type]
+    return [*own, *(each for folder in {path.parent for path in own} for each in folder.glob("config/*.y*ml"))]
+
+
+@lru_cache(maxsize=4096)
+def _source(path: Path, *_version: int) -> _Source:
+    return _Source(path)
