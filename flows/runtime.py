@@ -80,11 +80,13 @@ class Runtime:
         request = Request(crew_id, action_id, {} if inputs is None else inputs, operation, timeout_ms=timeout_ms)
         return self._runner.run(self._service.admit(local_principal(), request))
 
-    def resume(self, job_id: str) -> Job:
-        """Go on with an interrupted or failed job. A step that was cut short is entered again."""
-        return self._runner.run(
-            self._service.resume(local_principal(), self._runner.at_rest(self._runnable(job_id)).action_id)
-        )
+    def resume(self, job_id: str, *, accept_changes: bool = False) -> Job:
+        """Go on with an interrupted or failed job. A step that was cut short is entered again.
+
+        With `accept_changes` it goes on with code that differs from its journal, and keeps what it has done.
+        """
+        job = self._runner.at_rest(self._runnable(job_id))
+        return self._runner.run(self._service.resume(local_principal(), job.action_id, accept_changes=accept_changes))
 
     def recover(self, job_id: str) -> Job:
         """Do as a server does after a crash: go on if nothing can repeat, and otherwise stop for review."""
@@ -124,6 +126,7 @@ class Runtime:
         status: Status | None = None,
         phase: Phase | None = None,
         crew_id: str | None = None,
+        version: str | None = None,
         before: str | None = None,
         limit: int = 50,
     ) -> builtins.list[Job]:
@@ -131,7 +134,9 @@ class Runtime:
         crew_id = None if crew_id is None else trimmed_id(crew_id, "crew_id")
         before = None if before is None or before == "" else trimmed_id(before, "before")
         who = local_principal()
-        return self._service.jobs(who, status=status, phase=phase, crew_id=crew_id, before=before, limit=limit).jobs
+        return self._service.jobs(
+            who, status=status, phase=phase, crew_id=crew_id, version=version, before=before, limit=limit
+        ).jobs
 
     def resolve(
         self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None

@@ -19,7 +19,8 @@ from crewledger.flows.engine.journal.recorder import Recorder
 from crewledger.flows.engine.memory.watch import Memory
 from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.engine.scopes.boundary import Observer
-from crewledger.flows.engine.scopes.control import TAKEN, Control, Halt
+from crewledger.flows.engine.scopes.control import TAKEN, UNCHECKED, Control, Halt
+from crewledger.flows.engine.scopes.drift import first_unreached
 from crewledger.flows.engine.scopes.run import Run, label
 from crewledger.flows.engine.scopes.scope import Scope, root_scope
 from crewledger.flows.engine.scopes.slots import Slots
@@ -80,21 +81,39 @@ class Attempt:
         self._run: Run
         self._outcome: dict[str, Any] | BaseException
 
-    def open(self, job: JobState) -> None:
+    def open(self, job: JobState, *, dry: bool = False) -> None:
         """Load the journal and the input of the job that has just been claimed."""
         self.claimed = True
         fresh = job.attempt == 1 and not job.forked_from
         records = [] if fresh else self.stores.records(job)
         recorder = Recorder(self.stores.states, job, self.on_events, lambda: self.control.stop(TAKEN))
+        if dry:
+            recorder.write = lambda *_: None
         journal = Journal(records, [] if fresh else self.stores.ledger.of_job(job.id))
         if job.attempt > 1:
             cut_short = [r.ref for r in records if r.kind == "model" and r.status == "started" and r.attempt]
             recorder.emit("resumed", {"status": job.status, "attempt": job.attempt, "discard": cut_short})
         self._input = self.stores.states.input(job)
         self._run = Run(recorder, journal, self.stores.ledger, self.control, Memory(), self._observer)
+        self._run.is_dry = dry
 
     def perform(self, body: Body) -> None:
         self.user_context.run(self._trace, body)
+
+    def dry_run(self, job: JobState, body: Body) -> JobError | None:
+        """Replay an unclaimed job up to its first new call, writing nothing. Returns what would stop it before."""
+        job = job.model_copy(deep=True, update={"phase": "executing", "attempt": job.attempt + 1, "deadline": None})
+        self.open(job, dry=True)
+        run = self._run
+        contextvars.copy_context().run(self._perform, body)
+        halt, outcome = self.control.halt, self._outcome
+        self.control.stop(TAKEN)
+        if halt is None and isinstance(outcome, BaseException):
+            return JobError(type=label(type(outcome).__name__), message=run.scrub(str(outcome))[:1000])
+        if halt and halt.error and halt.error.type == UNCHECKED:
+            records = list(run.journal.records.values())
+            return halt.error if any(record.finished and first_unreached(run, record) for record in records) else None
+        return halt.error if halt else None
 
     def conclude(self) -> Ending:
         """Stop the run, and say how it has ended."""

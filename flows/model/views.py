@@ -84,6 +84,8 @@ class Job(BaseModel):
     held: str | None
     cancel_reason: str | None
     forked_from: str | None
+    #: The `version` of the registry entry that it runs on.
+    version: str | None
     content_removed: Removal | None
 
 

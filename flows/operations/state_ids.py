@@ -28,7 +28,7 @@ def _require_own(work: Work, flow: Any, state_id: str) -> None:
     """Flows under `@persist` share one file by default, so an id belongs to the first crew that uses it there."""
     job, stores = work.scope.run.job, _stores(flow)
     # If the id is another job's state id, `JobService.admit` has checked that the caller may reach that job.
-    if not stores or state_id == job.id or work.stores.states.crew_of("state_id", state_id):
+    if not stores or work.scope.run.is_dry or state_id == job.id or work.stores.states.crew_of("state_id", state_id):
         return
     if not all(claim_state(work.stores.database, store, state_id, job.crew_id) for store in stores):
         raise Conflict(

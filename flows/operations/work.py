@@ -16,6 +16,7 @@ from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.calls.effects import tool_call
+from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.scopes.slots import Slots
 from crewledger.flows.model.errors import InvalidRequest
@@ -73,6 +74,22 @@ class Work:
 Operation = Callable[[Work], dict[str, Any]]
 
 
+def _entry_for(scope: Scope, current: Entry) -> Entry:
+    """A job finishes on the version that it began on, unless that is gone and a person has accepted the change."""
+    job = scope.run.job
+    entry = current.at_version(job.version)
+    if entry is None and not 0 < job.accepted_through == job.attempt - 1:
+        message = (
+            f"the job began on version {job.version!r} of {job.crew_id!r}, which the registry no longer has; add it to "
+            "the entry's `previous` and resume, or resume with accept_changes to go on with the current code"
+        )
+        scope.abort(needs_review("ReplayDrift", message))
+    entry = entry or current
+    with scope.run.lock:
+        job.version = entry.version
+    return entry
+
+
 def perform(
     operation: Operation, scope: Scope, given: dict[str, Any], attempt: Attempt, registry: Registry
 ) -> dict[str, Any]:
@@ -81,7 +98,8 @@ def perform(
 
     run, job = scope.run, scope.run.job
     scope.check()
-    entry = registry.entry(job.crew_id)
+    entry = _entry_for(scope, registry.entry(job.crew_id))
+    registry = registry.with_entry(job.crew_id, entry)
     run.read_only_tools, run.limits.policy = frozenset(entry.read_only), entry.policy
     run.memory.serve(entry.target)
     work = Work(scope, registry.build(job.crew_id), given, attempt.stores, registry, attempt.slots)

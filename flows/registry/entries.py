@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
 import pkgutil
 import re
 import threading
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -37,6 +38,10 @@ class Entry:
     #: Gives training its feedback in place of a person. It takes a task and the agent's answer.
     feedback: Callable[[Any, str], str] | None = None
     policy: Policy = DEFAULT_POLICY
+    #: Kept on each job that begins on this code.
+    version: str | None = None
+    #: By version, the code on which older jobs finish: an `Entry`, or a target that takes this entry's options.
+    previous: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.policy, Policy):
@@ -47,6 +52,22 @@ class Entry:
             raise RegistryError(f"artifact is the name of a file in the training directory, not {self.artifact!r}")
         if self.feedback is not None and not callable(self.feedback):
             raise RegistryError("feedback is a function that takes a task and its answer, and returns text")
+        if not isinstance(self.previous, Mapping):
+            raise RegistryError("previous is a mapping from versions to crews, Flows or their factories")
+        if self.previous and (self.version is None or self.version in self.previous):
+            raise RegistryError("an entry with previous versions needs a version of its own that is none of them")
+        for version in [*self.previous, *([] if self.version is None else [self.version])]:
+            if not (isinstance(version, str) and version.isprintable() and 0 < len(version) <= 100):
+                raise RegistryError(f"a version is a text of 1 to 100 characters, such as '2', not {version!r}")
+
+    def at_version(self, version: str | None) -> Entry | None:
+        """The code for a job of this version. A job that has none yet gets the current code."""
+        if version is None or version == self.version:
+            return self
+        if (old := self.previous.get(version)) is None:
+            return None
+        options = old if isinstance(old, Entry) else replace(self, target=old)
+        return replace(options, version=version, previous={})
 
 
 class Registry:
@@ -55,7 +76,10 @@ class Registry:
         if not isinstance(targets, Mapping):
             raise RegistryError("a registry is a mapping from crew ids to crews, Flows or their factories")
         self.entries = {name: value if isinstance(value, Entry) else Entry(value) for name, value in targets.items()}
-        for name, entry in self.entries.items():
+        versions = [(n, each.at_version(v)) for n, each in self.entries.items() for v in (None, *each.previous)]
+        for name, entry in versions:
+            if entry is None:
+                raise RegistryError(f"a previous version of the registry entry {name!r} is None")
             try:
                 checked_id(name, f"the registry id {name!r}")
             except InvalidRequest as refusal:
@@ -87,6 +111,11 @@ class Registry:
         if crew_id not in self.entries:
             raise UnknownId(f"no crew has the id {crew_id!r}; the registry has {', '.join(self.entries) or 'none'}")
         return self.entries[crew_id]
+
+    def with_entry(self, crew_id: str, entry: Entry) -> Registry:
+        other = copy.copy(self)
+        other.entries = self.entries | {crew_id: entry}
+        return other
 
     def artifact_path(self, name: str) -> Path:
         if not self._training_dir:

@@ -59,7 +59,7 @@ def fork(stores: Stores, source_id: str, action_id: str | None = None, from_step
     return _insert(stores, job, stores.states.input(source), lambda transaction: write_records(transaction, rows))
 
 
-def resume(stores: Stores, action_id: str) -> JobState:
+def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> JobState:
     """Queue a failed job again. One that is running or completed is returned as it is."""
     _require_journal(seen := stores.states.get(action_id))
     if seen.status in ("running", "completed"):
@@ -73,7 +73,7 @@ def resume(stores: Stores, action_id: str) -> JobState:
 
     # Approvals that were requested before the failure may have expired since; the next attempt asks anew.
     Decisions(stores).withdraw_all(seen)
-    record = audit_entry("resumed", seen)
+    record, record_acceptance = audit_entry("resumed", seen), audit_entry("accepted_changes", seen)
 
     def reopen(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
         if (job.status, job.fence) != ("failed", seen.fence):
@@ -81,6 +81,9 @@ def resume(stores: Stores, action_id: str) -> JobState:
         _require_journal(job)
         reopen_log(transaction, job.id, job.event_count)
         record(transaction)
+        if accept_changes:
+            record_acceptance(transaction)
+            job.accepted_through = job.attempt
         job.move("queued")
         job.finished_at = job.error = None
         job.uncertain_outcome, job.uncertain_effects, job.stopped_by = False, effects, []

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
-from crewledger.flows.model.errors import Conflict, Forbidden, UnknownId
+from crewledger.flows.model.errors import Conflict, Forbidden, InvalidRequest, UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.operation_inputs import require_valid
 from crewledger.flows.model.phases import Phase, Status
@@ -97,8 +97,10 @@ class JobService:
         return self._jobs.admit(request)
 
     @command(CALLERS_AND_OPERATORS)
-    def resume(self, who: Principal, action_id: str) -> JobState:
-        return self._jobs.resume(self._runnable(who, action_id).action_id)
+    def resume(self, who: Principal, action_id: str, *, accept_changes: bool = False) -> JobState:
+        if not isinstance(accept_changes, bool):
+            raise InvalidRequest("accept_changes must be True or False")
+        return self._jobs.resume(self._runnable(who, action_id).action_id, accept_changes=accept_changes)
 
     @command(CALLERS_AND_OPERATORS)
     def fork(
@@ -223,6 +225,7 @@ class JobService:
         status: Status | None = None,
         phase: Phase | None = None,
         crew_id: str | None = None,
+        version: str | None = None,
         cursor: str | None = None,
         before: str | None = None,
         limit: int = 50,
@@ -231,7 +234,14 @@ class JobService:
         if before is not None:
             cursor = index.entry(self._jobs.database, checked_id(before, "before"))["state_id"]
         return listings.jobs_page(
-            self._jobs, status=status, phase=phase, crew_id=crew_id, crews=who.crews, cursor=cursor, limit=limit
+            self._jobs,
+            status=status,
+            phase=phase,
+            crew_id=crew_id,
+            version=version,
+            crews=who.crews,
+            cursor=cursor,
+            limit=limit,
         )
 
     @command(OPERATORS)

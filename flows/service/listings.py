@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import get_args
 
 from crewledger.flows.model.phases import Phase, Status
-from crewledger.flows.model.request import require_one_of
+from crewledger.flows.model.request import checked_id, require_one_of
 from crewledger.flows.model.views import JobsPage, ReceiptsPage, receipt_view
 from crewledger.flows.store.paging import read_page
 from crewledger.flows.store.stores import Stores
@@ -18,6 +18,7 @@ def jobs_page(
     status: str | None = None,
     phase: str | None = None,
     crew_id: str | None = None,
+    version: str | None = None,
     crews: tuple[str, ...] | None = None,
     cursor: str | None = None,
     limit: int = 50,
@@ -26,9 +27,16 @@ def jobs_page(
     for name, value, choices in (("status", status, Status), ("phase", phase, Phase)):
         if value is not None:
             require_one_of(value, get_args(choices), name)
+    version = None if version is None else checked_id(version, "version")
     page, next_cursor = read_page(
         lambda count: stores.states.page(
-            status=status, phase=phase, crew_id=crew_id, crews=crews, before=cursor or None, limit=count
+            status=status,
+            phase=phase,
+            crew_id=crew_id,
+            version=version,
+            crews=crews,
+            before=cursor or None,
+            limit=count,
         ),
         limit,
         lambda job: job.id,

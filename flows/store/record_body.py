@@ -60,6 +60,8 @@ class RecordBody(TypedDict, total=False):
     #: The fields of its first `Contact`, or of its first unsafe one.
     contact: dict[str, Any]
     resumable: bool
+    #: Whether its contact has kept the job in memory during a wait.
+    held: bool
 
     # Effects.
     #: Whether it took effect, or may have.

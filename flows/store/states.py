@@ -78,6 +78,7 @@ class States:
         status: str | None = None,
         phase: str | None = None,
         crew_id: str | None = None,
+        version: str | None = None,
         crews: tuple[str, ...] | None = None,
         before: str | None = None,
         limit: int = 50,
@@ -97,6 +98,7 @@ class States:
                 f"{column('phase')} = ?": phase,
                 f"{column('crew_id')} = ?": crew_id,
                 f"{column('crew_id')} IN ?": crews,
+                "version = ?": version,
                 "state_id < ?": before,
             }
         )
@@ -265,8 +267,8 @@ def _save(
     columns = "status = ?, phase = ?, deadline = ?, prunable_since = ?, fence = ?, held = ?, " * reindex
     values = (job.status, job.phase, job.deadline, job.finished_at, job.fence, job.held) * reindex
     if not transaction.execute(
-        f"UPDATE jobs SET {columns}revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
-        (*values, job.action_id, expected),
+        f"UPDATE jobs SET {columns}version = ?, revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
+        (*values, job.version, job.action_id, expected),
     ).rowcount:
         return False
     transaction.execute(

@@ -32,6 +32,7 @@ COMMANDS = {
     "prune": "maintenance:prune",
     "backup": "maintenance:backup",
     "doctor": "doctor:doctor",
+    "check": "check:check",
     "sweep": "sweep:sweep",
     "demo": "demo:demo",
     "serve": "serve:serve",

@@ -29,7 +29,14 @@ class Client(Protocol):
     def inspect(self, job_id: str) -> Document: ...
 
     def list_jobs(
-        self, *, status: str | None, phase: str | None, crew_id: str | None, cursor: str | None, limit: int
+        self,
+        *,
+        status: str | None,
+        phase: str | None,
+        crew_id: str | None,
+        version: str | None,
+        cursor: str | None,
+        limit: int,
     ) -> Document: ...
 
     def list_receipts(self, *, status: Status | None, cursor: str | None, limit: int) -> Document: ...

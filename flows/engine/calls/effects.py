@@ -91,6 +91,7 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
     skipping.require_nothing_missing(
         parent, call.code, call.name, has_happened=bool(earlier and earlier.body.get("happened"))
     )
+    parent.end_dry_run()
     gated = bool(call.call_policy.approval) and (yield from gate.is_gated(parent, call, earlier))
     # The next attempt can only match this effect if it knows the calls around it.
     if run.recorder.holds_records:

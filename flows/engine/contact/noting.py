@@ -9,7 +9,7 @@ from contextlib import suppress
 from crewledger.flows.engine.contact import callers
 from crewledger.flows.engine.contact.facts import Contact, contact_of
 from crewledger.flows.engine.scopes import unwinding
-from crewledger.flows.engine.scopes.control import needs_review
+from crewledger.flows.engine.scopes.control import UNCHECKED, needs_review
 from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.run import Run, label, live_runs
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
@@ -34,6 +34,11 @@ def observe(describe: Callable[[], Contact | None], *, through_imports: bool = F
     scope = current_scope.get()
     if scope is None or scope.run not in live_runs:
         _observe_background_thread(describe)
+    elif scope.run.is_dry:
+        contact = describe()
+        # Logs, imports and reads of the job store go on.
+        if contact and (contact.kind in ("request", "socket") or callers.caller() != "housekeeping"):
+            _refuse_in_dry_run(scope, contact)
     elif scope.parent is None and scope in scope.run.work.handed_over:
         # The job's factory started this thread.
         _observe_background_thread(describe)
@@ -55,6 +60,8 @@ def observe(describe: Callable[[], Contact | None], *, through_imports: bool = F
 def note(contact: Contact, scope: Scope | None = None, *, declared: bool = False) -> None:
     """Say that the code in scope is about to make this contact. `declared` means that it may be made again."""
     scope = scope or current_scope.get()
+    if scope and scope.run.is_dry:
+        _refuse_in_dry_run(scope, contact)
     if scope is None or scope.run not in live_runs or not (owner := owner_of(scope)):
         return
     try:
@@ -76,6 +83,13 @@ def note(contact: Contact, scope: Scope | None = None, *, declared: bool = False
     except Exception:
         unwinding.skip_handlers(scope)
         raise
+
+
+def _refuse_in_dry_run(scope: Scope, contact: Contact) -> None:
+    try:
+        scope.abort(needs_review(UNCHECKED, f"{scope.place()} makes contact ({contact}) before its journal ends"))
+    finally:
+        unwinding.skip_handlers(scope)
 
 
 def owner_of(scope: Scope) -> Scope | None:

@@ -23,6 +23,9 @@ def _contact_that_would_repeat(run: Run) -> str | None:
         if (contact := contact_of(record)) and record.kind == "note":
             return f"{record.name}: {contact}"
         if contact:
+            with run.lock:
+                record.body["held"] = True
+                run.recorder.put(record)
             return f"{record.kind} {record.name!r} has reached the outside world ({contact})"
         if run.work.has_thread_at_work(scope):
             return f"{record.kind} {record.name!r} has a thread at work"

@@ -35,6 +35,10 @@ class Halt:
 
 
 TAKEN = Halt("taken")
+#: A dry run has come to work that it must not do.
+END_OF_JOURNAL = Halt("parked", "queued")
+#: The type of the error with which a dry run ends if it cannot get that far.
+UNCHECKED = "Unchecked"
 #: How long a tool in flight has, after a cancel or a timeout, to finish and get its receipt.
 GRACE_SECONDS = 5.0
 

@@ -10,9 +10,7 @@ from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
 
-ADVICE = (
-    "undo the change and resume, resume with accept_changes to keep what was done and go on, or fork from before it"
-)
+ADVICE = "undo the change and resume, resume with accept_changes to keep what was done, or fork from before it"
 
 
 class Change(NamedTuple):
@@ -65,7 +63,7 @@ def receipt_to_reuse(run: Run, scope: Frame, key: str) -> str | None:
     with run.lock:
         equal = [each for each in _done_earlier(run, scope) if _call(each.key) == _call(key)]
         reached = {record.ref for record in map(run.journal.records.get, run.reached.copy()) if record}
-    return next((each.ref for each in equal if _first_unreached(run, each) and each.ref not in reached), None)
+    return next((each.ref for each in equal if first_unreached(run, each) and each.ref not in reached), None)
 
 
 def refuse_repeat(run: Run, scope: Frame, kind: Kind, name: str, stem: str) -> None:
@@ -77,7 +75,7 @@ def refuse_repeat(run: Run, scope: Frame, kind: Kind, name: str, stem: str) -> N
             continue
         if "accepted_as" in record.body and record.key.rpartition("#")[0] == stem:
             _stop(run, scope, record, f"its record has answered an earlier call of {name!r}, which was not made")
-        if (branch := _first_unreached(run, record)) and branch.rpartition("#")[0] not in run.expected:
+        if (branch := first_unreached(run, record)) and branch.rpartition("#")[0] not in run.expected:
             _stop(run, scope, record, f"{kind} {name!r} in {scope.place()} may be that same work in a new form")
 
 
@@ -102,7 +100,7 @@ def _done_earlier(run: Run, scope: Frame) -> list[Record]:
     ]
 
 
-def _first_unreached(run: Run, record: Record) -> str | None:
+def first_unreached(run: Run, record: Record) -> str | None:
     """The key of the outermost call on the way to a record that replay has neither come to nor skipped."""
     for key in reversed([record.key, *enclosing(record.key)]):
         if key not in run.reached:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.engine.journal.index import Match, Weight
 from crewledger.flows.engine.scopes import drift
-from crewledger.flows.engine.scopes.control import Halt, needs_review
+from crewledger.flows.engine.scopes.control import END_OF_JOURNAL, Halt, needs_review
 from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.guardrail_retries import Round
 from crewledger.flows.engine.scopes.order.pauses import Ending, Reason
@@ -101,6 +101,11 @@ class Scope(Frame):
     def abort(self, halt: Halt) -> NoReturn:
         self.run.control.abort(self, halt)
 
+    def end_dry_run(self) -> None:
+        """Call this before anything that a dry run must not do."""
+        if self.run.is_dry:
+            self.abort(END_OF_JOURNAL)
+
     def locate(
         self,
         kind: Kind,
@@ -142,10 +147,14 @@ class Scope(Frame):
         if record:
             self.run.reached.add(record.key)
             yield from self._wait_for_turn(record)
+            if kind in ("model", "read", "feedback", "memo") and not self.run.journal.replays(record):
+                self.end_dry_run()
             return record.key, record
         yield from self.turns.wait(self, kind, stem, None)
         drift.refuse_repeat(self.run, self, kind, name, stem)
         self.run.limits.admit(self, kind, name)
+        if kind != "effect":
+            self.end_dry_run()
         with self.run.lock:
             while True:
                 key = f"{stem}#{self._next_ordinal[stem]}"

@@ -97,6 +97,28 @@ def _open(scope: Scope, task: Task, agent: Any, context: Any) -> Procedure[tuple
     return inner, record
 
 
+def _in_crew(scope: Scope, name: str, index: int, agent: Any, context: Any) -> CrewTask | None:
+    """Only in a crew is all the data of a task known: the crew's inputs, and the task's context."""
+    if scope.kind != "crew" or not (record := scope.record):
+        return None
+    run, crew = scope.run, scope.subject
+    stems = [identity(task).loose for task in crew.tasks]
+    run.expected.update(f"{scope.key}/task:{stem}" for stem in stems)
+    with run.lock:
+        if "tasks" not in record.body:
+            record.body["tasks"] = stems
+            run.recorder.put(record)
+    owners = [("its", crew.tasks[index], ("description", "expected_output")), ("its agent's", agent, _AGENT_TEXTS)]
+    if getattr(agent, "allow_delegation", False):
+        owners += [(f"agent {number}'s", each, _AGENT_TEXTS) for number, each in enumerate(crew.agents, 1)]
+    texts = {
+        f"{whose} {field}": str(getattr(owner, f"_original_{field}", None) or getattr(owner, field, ""))
+        for whose, owner, fields in owners
+        for field in fields
+    }
+    return CrewTask(name, index, texts, str(context or ""), stems, record.body["tasks"])
+
+
 def save_once(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     """A later step may have changed or moved the task's output file, and replay must not bring it back."""
     return recorded.call(scope, "memo", "output file", partial(original, *args, **kwargs))

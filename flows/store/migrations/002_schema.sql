@@ -34,3 +34,6 @@ CREATE TABLE outbox (
 );
 CREATE INDEX outbox_in_order ON outbox (sequence, id);
 CREATE INDEX outbox_of_job ON outbox (state_id);
+
+-- The version of the registry entry that a job runs on.
+ALTER TABLE jobs ADD COLUMN version TEXT;

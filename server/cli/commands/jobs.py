@@ -45,6 +45,7 @@ def inspect(client: Client, job_id: str, as_json: bool) -> None:
 @click.option("--status", type=Word(get_args(Status)), help="Only jobs with this status.")
 @click.option("--phase", type=Word(get_args(Phase)), help="Only jobs in this phase.")
 @click.option("--crew", "--crew-id", "crew_id", help="Only jobs of this crew or Flow.")
+@click.option("--version", help="Only jobs that run on this version of their registry entry.")
 @page_options(most=100_000)
 @client_options
 @unused_registry_options

@@ -33,13 +33,14 @@ def start(runner: Runner, crew_id: str | None, inputs: dict[str, Any], **options
 
 @click.command()
 @job_argument
+@click.option("--accept-changes", is_flag=True, help="Go on with code that differs from the journal.")
 @runner_options
 @server_address_options
-def resume(runner: Runner, remote: RemoteClient | None, job_id: str) -> Exit:
+def resume(runner: Runner, remote: RemoteClient | None, job_id: str, accept_changes: bool) -> Exit:
     """Go on with an interrupted or failed job. JOB_ID is its action id or state id."""
     if remote:
-        return runner.elsewhere(lambda: remote.go_on("resume", job_id))
-    return runner.go_on(job_id, lambda runtime: runtime.resume(job_id))
+        return runner.elsewhere(lambda: remote.go_on("resume", job_id, accept_changes=accept_changes))
+    return runner.go_on(job_id, lambda runtime: runtime.resume(job_id, accept_changes=accept_changes))
 
 
 @click.command()

@@ -33,8 +33,13 @@ class JobsQuery(Query):
     status: Status | None = None
     phase: Phase | None = None
     crew_id: str | None = Field(None, pattern=_PLAIN)
+    version: str | None = Field(None, pattern=_PLAIN)
     cursor: str | None = Field(None, pattern=_PLAIN)
     limit: int = Field(50, ge=1, le=1000)
+
+
+class ResumeBody(Body):
+    accept_changes: bool = Field(False, strict=True)
 
 
 class CancelBody(Body):
@@ -132,11 +137,11 @@ async def cancel_job(request: web.Request, body: CancelBody) -> web.Response:
 
 
 @routes.post(
-    "/jobs/{action_id}/resume", "/runs/{action_id}/resume", roles=CALLERS_AND_OPERATORS, body=Body, response=Job
+    "/jobs/{action_id}/resume", "/runs/{action_id}/resume", roles=CALLERS_AND_OPERATORS, body=ResumeBody, response=Job
 )
-async def resume_job(request: web.Request, body: Body) -> Job:
+async def resume_job(request: web.Request, body: ResumeBody) -> Job:
     """Go on with a failed job."""
-    job = await ask(request, JobService.resume, request.match_info["action_id"])
+    job = await ask(request, JobService.resume, request.match_info["action_id"], accept_changes=body.accept_changes)
     return request.app[CONTEXT].dispatch_if_queued(job).view()
 
 

@@ -38,7 +38,7 @@ def changing():
 DRIFTS = {
     "a generated id in a payload": (
         step(lambda: pay(str(uuid.uuid4()))),
-        "effect 'pay' in step 'work' was called with other arguments",
+        "'pay' in step 'work' was called with other arguments than the recorded ones (the argument 'name' differs)",
     ),
     "another effect": (
         step(lambda: pay("a") if first_time("edit") else effect(lambda: happened("b"))()),
@@ -50,7 +50,7 @@ DRIFTS = {
     ),
     "a task": (
         lambda: crew_of(clerk(pays("a"), bank()), changing()),
-        "task 'task 1' in the job was called with other arguments",
+        "task 'task 1' in the job is not the recorded one (its description differs, and may hold data)",
     ),
     "the inputs of a nested crew": (
         step(lambda: crew_of(clerk(pays("a"), bank()), "{job}").kickoff({"job": changing()})),
