@@ -10,6 +10,7 @@ from typing import Any
 
 from crewai import Task
 
+from crewledger.flows.engine.matching.task_edits import CrewTask
 from crewledger.flows.engine.calls import containers, recorded
 from crewledger.flows.engine.calls.results import describe_task
 from crewledger.flows.engine.matching.prompts import Fingerprint, fingerprint

@@ -57,6 +57,10 @@ def writing():
     return Model([call("email", to="ann"), "wrote to ann"])
 
 
+def host():
+    return Agent(role="Host", goal="Welcome", backstory="Warm", llm=Model("hi"))
+
+
 def cashier():
     model = Model([call("email", to="bob"), call("pay", to="bob"), "all done"])
     return Agent(role="Cashier", goal="Settle up", backstory="Careful", tools=[email, pay], llm=model)
@@ -126,7 +130,7 @@ FILES = {
 }
 CREW_DONE = ["email ann", "email bob", "pay bob"]
 FLOW_DONE = ["notify ann hello", "notify bob soon", "close"]
-EXTRA = 'Task(description="Greet.", expected_output="Hi", agent=Agent(role="Host", goal="g", backstory="b", llm=Model("hi"))),'
+EXTRA = 'Task(description="Greet.", expected_output="Hi", agent=host()),'
 FIRST_TASK = '        Task(description="Write to Ann."'
 
 
