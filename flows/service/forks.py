@@ -83,5 +83,5 @@ def _before(records: list[Record], cut: Record) -> list[Record]:
 def _reopen(record: Record) -> None:
     if record.status != "superseded":
         record.status, record.ended, record.finished_at = "started", None, None
-        kept = ("exact", "opening", "arguments", "accepted_as")
+        kept = ("exact", "opening", "arguments", "accepted_as", "tasks", "definition")
         record.body = cast("RecordBody", {name: value for name, value in record.body.items() if name in kept})

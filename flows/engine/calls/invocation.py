@@ -56,7 +56,7 @@ class Call:
 
     def _compare(self, unreached: list[Record]) -> Change | None:
         record = next((each for each in unreached if each.name == self.name and each.body.get("happened")), None)
-        return record and Change(self.identity.difference(record), record)
+        return Change(self.identity.difference(record), record) if record else None
 
     def scope(self, parent: Scope, record: Record) -> Scope:
         return self._enter(Scope(parent.run, parent, record))

@@ -30,12 +30,10 @@ class CrewTask:
 
     def find_among(self, unreached: list[Record]) -> Change | None:
         """For a task that no record matches: the record of the task whose position it has, if it may be that one."""
-        now, before = self.tasks, self.earlier_tasks
-        if len(now) != len(before):
-            return Change(f"a task was {'inserted' if len(now) > len(before) else 'removed'}")
-        if now[self.index] != before[self.index] and (now[self.index] in before or before[self.index] in now):
-            return Change("the order of the tasks has changed")
-        records = (each for each in unreached if each.kind == "task" and each.body.get("index") == self.index)
+        if rearranged := self._rearranged():
+            return Change(rearranged)
+        gone = (each for each in unreached if each.key.rpartition(":")[2].partition("#")[0] not in self.tasks)
+        records = (each for each in gone if each.kind == "task" and each.body.get("index") == self.index)
         if not (record := next(records, None)):
             return None
         change = self.compare(record) or Change("its text differs", record)
@@ -49,7 +47,7 @@ class CrewTask:
             label: text for label, text in self.texts.items() if literals.digest(text) != old["texts"].get(label)
         }
         if old["context"] != literals.digest(self.context):
-            return Change("the output of the tasks before it differs", record)
+            return Change(self._rearranged() or "the output of the tasks before it differs", record)
         if old["texts"].keys() != self.texts.keys():
             return Change("its agents differ", record)
         for label, places in literals.places_of(differing).items() if differing else ():
@@ -57,4 +55,13 @@ class CrewTask:
                 old["texts"][label], old["places"][label], literals.digest(differing[label]), places
             ):
                 return Change(f"{label} differs, and may hold data", record)
-        return Change(f"{min(differing)} was edited", record, is_edit=True) if differing else None
+        # A task that has failed is edited to get other answers from it, so it does not keep those that it gave.
+        return Change(f"{min(differing)} was edited", record, record.status != "raised") if differing else None
+
+    def _rearranged(self) -> str | None:
+        now, before = self.tasks, self.earlier_tasks
+        if len(now) != len(before):
+            return f"a task was {'inserted' if len(now) > len(before) else 'removed'}"
+        if now[self.index] != before[self.index] and (now[self.index] in before or before[self.index] in now):
+            return "the order of the tasks has changed"
+        return None

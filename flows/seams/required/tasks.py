@@ -10,10 +10,10 @@ from typing import Any
 
 from crewai import Task
 
-from crewledger.flows.engine.matching.task_edits import CrewTask
 from crewledger.flows.engine.calls import containers, recorded
 from crewledger.flows.engine.calls.results import describe_task
 from crewledger.flows.engine.matching.prompts import Fingerprint, fingerprint
+from crewledger.flows.engine.matching.task_edits import CrewTask
 from crewledger.flows.engine.scopes.run import label
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.seams.patching import around, require_private

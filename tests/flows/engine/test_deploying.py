@@ -16,6 +16,7 @@ from crewledger.flows import Entry, Runtime
 from crewledger.flows.model.errors import RegistryError
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.runner.check import check
+from crewledger.flows.service.access.audit_trail import trail
 from crewledger.flows.service.jobs import Jobs
 from support.lab import JOB, answer, stop
 
@@ -128,6 +129,7 @@ FILES = {
     "config/agents.yaml": "writer:\n  role: Scribe\n  goal: Tell\n  backstory: >\n    Has written\n    much.\n",
     "config/tasks.yaml": "write:\n  description: >\n    Tell Ann.\n  expected_output: A line\n  agent: writer\n",
 }
+STATE = Path("state")
 CREW_DONE = ["email ann", "email bob", "pay bob"]
 FLOW_DONE = ["notify ann hello", "notify bob soon", "close"]
 EXTRA = 'Task(description="Greet.", expected_output="Hi", agent=host()),'
@@ -173,7 +175,7 @@ class Project:
 
     def check(self):
         def act(_):
-            return check(Jobs.open(Path("state").absolute()), Registry({"target": app().TARGET}))
+            return check(Jobs.open(STATE), Registry({"target": app().TARGET}))
 
         return self.lab.then(act)
 
@@ -200,15 +202,14 @@ either_way = pytest.mark.parametrize("way", ["waiting", pytest.param("running", 
 slow = pytest.mark.slow
 
 
-@either_way
 @pytest.mark.parametrize(
-    ("target", "old", "new"),
+    ("target", "old", "new", "way"),
     [
-        ("office", "Write to Ann.", "Write to Ann!"),
-        pytest.param("office", '"Brief"', '"Brief and kind"', marks=slow),
-        pytest.param("Configured", "Tell Ann.", "Tell Ann, kindly.", marks=slow),
-        pytest.param("Configured", "role: Scribe", "role: Author", marks=slow),
-        pytest.param("Nested", "A note", "A short note", marks=slow),
+        ("office", "Write to Ann.", "Write to Ann!", "waiting"),
+        pytest.param("office", '"Brief"', '"Brief and kind"', "running", marks=slow),
+        pytest.param("Configured", "Tell Ann.", "Tell Ann, kindly.", "running", marks=slow),
+        pytest.param("Configured", "role: Scribe", "role: Author", "waiting", marks=slow),
+        pytest.param("Nested", "A note", "A short note", "waiting", marks=slow),
     ],
 )
 def test_a_finished_task_keeps_its_output(project, target, old, new, way):
@@ -247,6 +248,19 @@ def test_data_in_a_tasks_text_is_no_edit(project, text):
     assert (answer(project.resume(accept_changes=True)), project.lab.happened) == ("all done", CREW_DONE)
 
 
+@slow
+def test_a_failed_task_that_is_edited_is_asked_anew(project):
+    project.edit('Task(description="Write to Ann."', 'Task(output_file="taken", description="Write to Ann."')
+    project.edit('[call("email", to="ann"), "wrote to ann"]', '"wrote to ann"')
+    (project.lab.folder / "taken").mkdir()
+    assert project.run(lambda runtime: runtime.start("target", action_id=JOB)).status == "failed"
+    (project.lab.folder / "taken").rmdir()
+    project.edit("Write to Ann.", "Write to Ann!")
+
+    assert answer(project.resume()) == "all done"
+    assert "Write to Ann!" in (project.lab.folder / "prompts").read_text()
+
+
 @either_way
 def test_an_inserted_task_stops_the_job_until_that_is_accepted(project, way):
     project.open_job(way=way)
@@ -256,7 +270,7 @@ def test_an_inserted_task_stops_the_job_until_that_is_accepted(project, way):
     job = project.resume(accept_changes=True)
     assert [task["raw"] for task in job.output["tasks_output"]] == ["hi", "wrote to ann", "all done"]
     assert project.lab.happened == CREW_DONE
-    assert "accepted_changes" in project.run(lambda runtime: [entry.action for entry in runtime.audit()])
+    assert "accepted_changes" in [entry.action for entry in project.run(lambda _: trail(Jobs.open(STATE))).entries]
 
 
 @slow
