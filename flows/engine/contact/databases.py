@@ -80,6 +80,8 @@ class Connection(sqlite3.Connection):
     changed = False
     #: Whether that change is more than making sure that a table or an index exists.
     changed_data = False
+    #: How many statements may have changed it.
+    writes = 0
 
     def cursor(self, factory: Any = Cursor) -> Any:
         return super().cursor(_watched_cursor(factory) if isinstance(factory, type) else factory)
@@ -128,6 +130,7 @@ def _before(connection: Any, sql: Any) -> None:
     pending = connection.changed and connection.in_transaction
     connection.changed = writes or pending
     connection.changed_data = (writes and not _only_ensures(sql)) or (pending and connection.changed_data)
+    connection.writes += writes
     if connection.file and (writes or (commits and pending)):
         observe(lambda: _change(connection, safe=not connection.changed_data))
     elif connection.file and _QUERY.match(sql):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import gc
+import linecache
 import os
+import random
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from importlib.util import resolve_name
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -20,6 +24,7 @@ from crewledger.flows.engine.users_code import Names, is_users_function, is_user
 _CHANGE_THE_PROCESS = frozenset({"environ", "putenv", "unsetenv", "load_dotenv", "chdir"})
 #: Code that seeds a library's generator expects the numbers that follow from that.
 _GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand"}
+_DRAWS = frozenset(random.__all__)
 _OF_FRAMEWORKS = ("model_config", "model_post_init", "_abc_impl", "_flow_definition")
 WORKING_DIRECTORY = "the working directory"
 
@@ -75,9 +80,11 @@ class Function(Shape):
             found[name] = held_now if _is_code(held_now) and name not in names.assigned else Variable(cell, name)
         if not _CHANGE_THE_PROCESS.isdisjoint(names.mentioned):
             found["os.environ"] = PROCESS
-        for module, name in _GENERATORS.items() if "seed" in names.mentioned else ():
+        for module, name in _GENERATORS.items() if _draws_seeded_numbers(value, names) else ():
             if module in sys.modules:
                 found[module] = Variable(vars(sys.modules[module]), name)
+        if {"sys", "path"} <= names.mentioned:
+            found["sys.path"] = Variable(vars(sys), "path")
         return links | found
 
 
@@ -143,6 +150,19 @@ def _imported_modules(function: FunctionType) -> Iterator[str]:
     for name, level in names_in(function.__code__).imports:
         with suppress(ImportError, TypeError):
             yield resolve_name("." * level + name, function.__globals__.get("__package__"))
+
+
+def _draws_seeded_numbers(function: FunctionType, names: Names) -> bool:
+    """Numbers that nobody seeded may as well be others after a crash."""
+    drawn = (getattr(function.__globals__.get(name), "__self__", None) for name in names.mentioned if name in _DRAWS)
+    if "random" not in names.mentioned and not any(isinstance(each, random.Random) for each in drawn):
+        return False
+    return "seed" in names.mentioned or _seeds(str(function.__globals__.get("__file__")))
+
+
+@lru_cache(maxsize=256)
+def _seeds(file: str) -> bool:
+    return any(re.match(r"\s*([\w.]*random\.)?seed\(", line) for line in linecache.getlines(file))
 
 
 def _variables(namespace: dict[str, Any], names: Names, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:

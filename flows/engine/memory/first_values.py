@@ -21,7 +21,7 @@ from crewledger.flows.engine.memory.watch import Watch
 from crewledger.flows.engine.users_code import code_of
 from crewledger.receipts import UnstorableValue, codec
 
-_GENERATE = frozenset(
+GENERATE = frozenset(
     {
         *("uuid1", "uuid4", "token_hex", "token_urlsafe", "urandom", "getpid", "mkdtemp", "mkstemp"),
         *("random", "randint", "randrange", "getrandbits", "choice", "choices", "now", "utcnow", "today", "time_ns"),
@@ -79,7 +79,7 @@ def _generates(watch: Watch) -> bool:
     """Whether the code that made this work's objects draws random values or reads the clock."""
     makers = [watch.memory.entry, class_of(watch.code.roots.get("flow")).__init__]
     makers += [outer.code.function for outer in watch.memory.watches if outer.encloses(watch.scope)]
-    return any(not _GENERATE.isdisjoint(code.co_names) for code in map(code_of, makers) if code)
+    return any(not GENERATE.isdisjoint(code.co_names) for code in map(code_of, makers) if code)
 
 
 def _uses(ending: Ending, node: Node, key: str) -> bool:

@@ -6,10 +6,12 @@ import asyncio
 import gc
 import io
 import random
+import re
 import sqlite3
 import sys
 import threading
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 from types import GeneratorType
@@ -23,7 +25,7 @@ _HELPERS = (
     *("logging", "loguru", "structlog", "rich", "tqdm", "opentelemetry", "prometheus_client", "sentry_sdk"),
     *("threading", "_thread", "concurrent", "multiprocessing", "asyncio", "_asyncio", "_contextvars", "weakref"),
     *("typing", "typing_extensions", "pydantic_core", "pydantic", "jinja2", "re", "regex", "tiktoken", "tokenizers"),
-    *("tenacity", "cachetools", "unittest.mock", "_pytest", "_abc", "inspect", "zoneinfo", "pytz", "dateutil"),
+    *("tenacity", "unittest.mock", "_pytest", "_abc", "inspect", "zoneinfo", "pytz", "dateutil"),
 )
 #: Those whose objects are connections, or clients that open them.
 _CLIENTS = (
@@ -40,7 +42,7 @@ def _comes_from(kind: type, modules: tuple[str, ...]) -> bool:
 
 
 def is_helper(kind: type) -> bool:
-    return _comes_from(kind, _HELPERS) and not kind.__name__.endswith("Queue")
+    return _comes_from(kind, _HELPERS) and not kind.__name__.endswith(("Queue", "Dictionary"))
 
 
 def is_client_class(kind: type) -> bool:
@@ -118,7 +120,7 @@ def _native_state(value: Any) -> Any:
     if kind is GeneratorType:
         return value.gi_frame and value.gi_frame.f_lasti
     if kind.__module__ == "itertools":
-        return repr(value) if kind.__name__ in ("count", "repeat") else _position(value)
+        return repr(value) if kind.__name__ == "repeat" else _position(value)
     if hasattr(kind, "hexdigest"):
         return value.hexdigest()
     try:
@@ -160,7 +162,7 @@ def _transaction(connection: Any) -> Any:
         return connection.closed or connection.info.transaction_status == 0 or _transaction_id(connection)
     try:
         in_memory = getattr(connection, "file", "") is None
-        return (connection.in_transaction or in_memory) and connection.total_changes
+        return (connection.in_transaction or in_memory) and getattr(connection, "writes", 0) + connection.total_changes
     except sqlite3.ProgrammingError:
         return False
 
@@ -173,7 +175,8 @@ def _transaction_id(connection: Any) -> object:
 def _session_settings(session: Any) -> Any:
     """A session is made again, but a login that it has gained is not."""
     jar = getattr(session.cookies, "jar", session.cookies)
-    return dict(session.headers), sorted(cookie.name for cookie in list(jar)), repr(session.params), bool(session.auth)
+    settings = repr((session.params, getattr(session, "base_url", None), bool(session.auth)))
+    return dict(session.headers), sorted(cookie.name for cookie in list(jar)), settings
 
 
 def _array(array: Any) -> Any:
@@ -186,7 +189,10 @@ class _Table:
     """A copy of a DataFrame or a Series that compares as a whole."""
 
     def __init__(self, table: Any) -> None:
-        self._table, self._names = table, (getattr(table, "name", None) if table.ndim == 1 else None, table.index.names)
+        self._table, self._names = (
+            table,
+            (table.name if table.ndim == 1 else None, table.index.names, repr(table.attrs)),
+        )
 
     def __eq__(self, other: Any) -> bool:
         return bool(self._table.equals(other._table) and self._names == other._names)
@@ -207,6 +213,24 @@ def _refill(buffer: Any, content: tuple[Any, int]) -> None:
     buffer.seek(content[1])
 
 
+def _replace_table(table: Any, other: Any) -> None:
+    type(table).__init__(table, other)
+    table.attrs = other.attrs
+
+
+def _advance(counter: Any, position: str) -> None:
+    """An `itertools.count` can only be moved on, and shows where it is only in its `repr`."""
+    start = int(re.findall(r"-?\d+", repr(counter))[0])
+    stop, step = map(int, [*re.findall(r"-?\d+", position), 1][:2])
+    deque(islice(counter, max(0, (stop - start) // step)), 0)
+
+
+def _whole_number_position(counter: Any) -> str:
+    if not re.fullmatch(r"count\(-?\d+(, -?[1-9]\d*)?\)", position := repr(counter)):
+        raise TypeError("only a count of whole numbers can be moved on exactly")
+    return position
+
+
 def _take_attributes(value: Any, other: Any) -> None:
     vars(value).clear()
     vars(value).update(vars(other))
@@ -215,7 +239,7 @@ def _take_attributes(value: Any, other: Any) -> None:
 _BUFFER = Probed(lambda buffer: ("", 0) if buffer.closed else (buffer.getvalue(), buffer.tell()), _refill)
 _EVENT = Probed(lambda event: event.is_set(), lambda event, is_set: event.set() if is_set else event.clear())
 _EVENT.idempotent = True
-_TABLE = _TableShape(_Table, lambda table, other: type(table).__init__(table, other))
+_TABLE = _TableShape(_Table, _replace_table)
 _TRANSACTION, _SESSION = Probed(_transaction), Probed(_session_settings)
 
 #: These can be made anew and then given their content.
@@ -239,6 +263,7 @@ _BY_NAME: dict[tuple[str, str], Probed] = {
     ("psycopg", "BaseCursor"): Probed(lambda cursor: _transaction(cursor.connection)),
     ("requests", "Session"): _SESSION,
     ("httpx", "BaseClient"): _SESSION,
+    ("itertools", "count"): Probed(_whole_number_position, _advance),
     ("_io", "_IOBase"): Probed(_file_position),
 }
 _REGISTERED = Probed(codec.encode, _take_attributes)

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import cached_property
+from types import CodeType
 from typing import Any
 
 from crewledger.flows.engine.memory import credentials, edits, first_values, process, source, unseen, values
@@ -28,6 +29,7 @@ from crewledger.flows.engine.memory.shapes import FIELDS_SET
 from crewledger.flows.engine.memory.transient import is_transient
 from crewledger.flows.engine.memory.values import Refused
 from crewledger.flows.engine.memory.watch import Memory, Watch
+from crewledger.flows.engine.users_code import code_of
 from crewledger.receipts import UnstorableValue, codec
 
 Writes = dict[str, Any]
@@ -60,10 +62,21 @@ def unfaithful(memory: Memory) -> str | None:
         for watch in memory.watches:
             watch.look()
             ending = _Recording(watch)
-            for node in watch.before:
-                if (chain := ending.paths.chain(node)) and (path := ending.path(chain[:1])):
+            usage = ending.authors.usage
+            # What it has yet to write counts too, since a `finally` block runs on the way out.
+            written = [node for node in usage.nodes if usage.writes_by_name(node) or node.shape is CACHE]
+            for node in (*watch.before, *written):
+                is_changed = node.shape is not CACHE or usage.writes_to_results_of(node)
+                if is_changed and (chain := ending.paths.chain(node)) and (path := ending.path(chain[:1])):
                     ending.note_if_lasting(chain, ending.path(chain) or path)
+        if (factory := code_of(memory.entry)) and _keeps_count(memory, factory):
+            return "its factory changes a value that outlives the job"
         return memory.unfaithful
+
+
+def _keeps_count(memory: Memory, factory: CodeType) -> bool:
+    names = {name for node in memory.lasting.changeable for name in node.names}
+    return any(write.kind == "variable" or write.receiver in names for write in source.writes_in(factory))
 
 
 def lost_result(refusal: str) -> dict[str, Any]:
@@ -105,8 +118,7 @@ class _Recording(Ending):
         if not found or not (chain := self.paths.chain(node)):
             return None
         if node.shape is CACHE:
-            if set(node.shot.children) - set(old.children) and self.authors.with_calls.writes_to_results_of(node):
-                self.lose(chain, "caches a value that was then changed")
+            unseen.note_new_results(self, chain, old)
             return None
         try:
             # The order of keys and the fields that count as set go with any other edit, and may be made twice.
@@ -186,7 +198,7 @@ class _Recording(Ending):
         if path[:2] != STATE and (type(path[0]) is dict or node.value is PROCESS or self.memory.outlives_job(node)):
             process.note_changed(node.identity, node.value, self.watch.scope.run.job.id)
             name = self.describe(chain, [*path, node.value.name] if node.shape.kind == "variable" else path)
-            self.memory.unfaithful = f"{self.watch.scope.place()} changed {name}, which outlives the job"
+            self.memory.unfaithful = f"{self.watch.scope.place()} changes {name}, which outlives the job"
 
     def _result(self, result: Any) -> list[Any] | None:
         if type(result) in SCALARS:

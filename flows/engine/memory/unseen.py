@@ -7,16 +7,47 @@ import sys
 from crewledger.flows.engine.memory import edits, process, source
 from crewledger.flows.engine.memory.edits import ABSENT, Edit
 from crewledger.flows.engine.memory.ending import Ending
-from crewledger.flows.engine.memory.heap import Node
-from crewledger.flows.engine.users_code import names_in
+from crewledger.flows.engine.memory.first_values import GENERATE
+from crewledger.flows.engine.memory.heap import Node, Shot
+from crewledger.flows.engine.users_code import code_of, names_in
+
+#: These change how a library behaves for the rest of the process.
+_SETTINGS = frozenset({"set_option", "tzset", "setlocale", "set_printoptions", "seterr", "manual_seed", "set_seed"})
+_FETCHES = frozenset({"fetchone", "fetchmany"})
 
 
 def note(ending: Ending) -> None:
     _in_blind_objects(ending)
+    if not _SETTINGS.isdisjoint(ending.watch.reach.mentioned | ending.watch.given.mentioned):
+        settings = sorted(_SETTINGS & ending.authors.with_calls.mentioned)
+        ending.lost += [{"name": f"a library's setting ({name})", "why": "cannot be stored"} for name in settings]
+    if not _FETCHES.isdisjoint(ending.watch.reach.mentioned):
+        _in_cursors(ending)
     if process.changed_by_jobs:
         _equal_to_what_was_there(ending)
     if len(sys.modules) != ending.watch.modules:
         _in_new_modules(ending)
+
+
+def note_new_results(ending: Ending, chain: list[Node], old: Shot) -> None:
+    """A cached function is called again in another process, which is harmless if it gives the same, untouched."""
+    cache = chain[-1]
+    code = code_of(cache.value)
+    if len(cache.shot.members) > len(old.members) and code and not GENERATE.isdisjoint(code.co_names):
+        ending.lose(chain, "caches a generated value", content=cache.shot.members)
+    elif set(cache.shot.children) - set(old.children) and ending.authors.with_calls.writes_to_results_of(cache):
+        ending.lose(chain, "caches a value that was then changed")
+
+
+def _in_cursors(ending: Ending) -> None:
+    """Nothing shows how far a cursor has got. One that the same work executes a query on starts afresh."""
+    usage = ending.authors.usage
+    if not _FETCHES.isdisjoint(usage.mentioned) and (
+        "fetchmany" in usage.mentioned or "execute" not in usage.mentioned
+    ):
+        for node in usage.nodes:
+            if hasattr(type(node.value), "fetchmany") and (chain := ending.paths.chain(node)):
+                ending.lose(chain, "is a cursor that may have moved on")
 
 
 def _in_blind_objects(ending: Ending) -> None:

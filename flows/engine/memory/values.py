@@ -129,6 +129,8 @@ class Encoder:
         if kind in _MADE_ANEW:
             content = libraries.REBUILT[kind].content(value) if kind in libraries.REBUILT else None
             return {FORM: "rebuilt", "class": codec.class_name(kind), "v": self._leaf(content)}
+        if type(value).__name__ == "ndarray" and id(value.base) in self._heap.nodes:
+            raise Refused("a view of another array")
         return {FORM: "rebuilt", "v": self._leaf(value)}
 
     def _reference(self, value: Any) -> Tree:

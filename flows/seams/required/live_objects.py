@@ -8,6 +8,7 @@ from typing import Any
 
 from crewai import Crew, Task
 from crewai.agents.agent_builder.base_agent import BaseAgent
+from crewai.agents.cache.cache_handler import CacheHandler
 from crewai.flow.flow import Flow as PublicFlow
 from crewai.flow.runtime import Flow
 from crewai.llms.base_llm import BaseLLM
@@ -30,14 +31,16 @@ _WORKING_PARTS = frozenset(
     }
 )
 #: What a task or an agent was before inputs were put into its text, and what a model has counted and kept.
-_PRIVATE_DATA = frozenset({"_token_usage", "_inputs", "_input_description", "_responses_delegate", *KEPT})
+_PRIVATE_DATA = frozenset(
+    {"_token_usage", "_inputs", "_input_description", "_responses_delegate", "_cache_handler", *KEPT}
+)
 #: `Flow.ask` adds to this inside a step.
 _OF_A_FLOW = frozenset({"state", "_input_history", "max_method_calls"})
 
 
 def install() -> None:
     require_private(Flow, "_state", "_input_history")
-    kinds.SHAPES.update({Crew: _Part(), Task: _Part(), Flow: _Flow()})
+    kinds.SHAPES.update({Crew: _Part(), Task: _Part(), Flow: _Flow(), CacheHandler: _Cache()})
     kinds.SHAPES.update(dict.fromkeys((BaseAgent, BaseLLM, BaseTool, CrewStructuredTool), _Worker()))
     kinds.shape_of_class.cache_clear()
 
@@ -88,6 +91,19 @@ class _Part(Model):
 
 class _Worker(_Part):
     remakeable = True
+
+
+class _Cache(Model):
+    """What a crew's tools have returned, or what the methods of a `@CrewBase` class have built."""
+
+    def watches(self, value: Any, key: Any) -> bool:
+        return bool(key == "_cache")
+
+    def is_read_unseen(self, key: Any) -> bool:
+        return True
+
+    def own_keys(self, value: Any, members: Members) -> list[Any]:
+        return []
 
 
 class _Flow(_Part):
