@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -50,6 +51,8 @@ def observe(describe: Callable[[], Contact | None], *, through_imports: bool = F
             # A resumable tool's own scope is a "delegation".
             declared = scope.kind == "delegation" or (scope is not owner and callers.is_in_resumable_function())
             note(contact, scope, declared=declared)
+            if not contact.safe:
+                scope.run.work.made_contact.update(frame.f_code for frame, _ in traceback.walk_stack(None))
             if owner.record and owner.record.finished:
                 # A thread or task that outlives its call may be working for a later one.
                 note_outside_job(contact)

@@ -16,10 +16,12 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    MethodDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
     TracebackType,
+    WrapperDescriptorType,
 )
 from typing import Any
 from uuid import UUID
@@ -51,7 +53,8 @@ _UNCHANGING: tuple[type, ...] = (
 _MACHINERY = (ModuleType, CodeType, FrameType, TracebackType, BaseException)
 _FRAMEWORK = ("crewai", "crewai_core", "crewledger")
 _ABSTRACT = ("abc", "typing", "collections.abc", "contextlib")
-_HEAP_TYPE, _BASE_TYPE = 1 << 9, 1 << 10
+_HEAP_TYPE = 1 << 9
+_WRITTEN_IN_C = (WrapperDescriptorType, MethodDescriptorType)
 
 ATTRIBUTES, MODEL, CLASS, FUNCTION = shapes.Attributes(), shapes.Model(), code_shapes.Class(), code_shapes.Function()
 TUPLE, _SEALED, _NATIVE = shapes.Tuple(), libraries.Sealed(), libraries.Native()
@@ -114,5 +117,4 @@ def shape_of_class(kind: type) -> Shape | None:
 
 
 def _is_native(kind: type) -> bool:
-    written_in_python = kind.__flags__ & _HEAP_TYPE and kind.__flags__ & _BASE_TYPE
-    return not written_in_python or isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
+    return not kind.__flags__ & _HEAP_TYPE or any(type(each) in _WRITTEN_IN_C for each in vars(kind).values())

@@ -33,8 +33,11 @@ def note_new_results(ending: Ending, chain: list[Node], old: Shot) -> None:
     """A cached function is called again in another process, which is harmless if it gives the same, untouched."""
     cache = chain[-1]
     code = code_of(cache.value)
-    if len(cache.shot.members) > len(old.members) and code and not GENERATE.isdisjoint(code.co_names):
+    has_grown = len(cache.shot.members) > len(old.members)
+    if has_grown and code and not GENERATE.isdisjoint(code.co_names):
         ending.lose(chain, "caches a generated value", content=cache.shot.members)
+    elif has_grown and code in ending.watch.scope.run.work.made_contact:
+        ending.lose(chain, "caches the result of a call that changed the world")
     elif set(cache.shot.children) - set(old.children) and ending.authors.with_calls.writes_to_results_of(cache):
         ending.lose(chain, "caches a value that was then changed")
 

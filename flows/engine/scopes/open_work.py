@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from types import CodeType
 
 from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.store.records import Record
@@ -17,6 +18,8 @@ class OpenWork:
         self.latest_calls: dict[int, Record] = {}
         #: The calls that have made contact, less those whose end is known to be on disk.
         self.in_contact: set[Frame] = set()
+        #: The functions that were under way when contact that may have changed the world was made.
+        self.made_contact: set[CodeType] = set()
         self.noting_contact = threading.RLock()
         #: The effects whose bodies are running.
         self.performing: set[Frame] = set()

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 
 from crewledger.flows.engine.memory import kinds
 from crewledger.flows.engine.memory.shapes import FIELDS_SET, Members, Model, class_of
+from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.engine.users_code import is_users_module
 from crewledger.flows.seams.patching import require_private
 from crewledger.flows.seams.required.model_usage import KEPT
@@ -113,6 +114,10 @@ class _Flow(_Part):
         return members
 
     def watches(self, value: Any, key: Any) -> bool:
+        if key == "_method_outputs":
+            # Replay fills this for the Flows that it enters, but not for one that a skipped step ran.
+            scope = current_scope.get()
+            return bool(scope and all(outer.subject is not value for outer in scope.lineage()))
         return key in _OF_A_FLOW or (key not in _FLOW_ATTRIBUTES and Model.watches(self, value, key))
 
     def is_read_unseen(self, key: Any) -> bool:

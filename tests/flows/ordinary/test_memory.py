@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextvars
+import csv
 import dataclasses
 import functools
 import io
@@ -34,7 +35,7 @@ from crewledger.flows.testing import call
 from support.ordinary import crew_of, deeds, did, effect, flow_of, pause, paused, way, ways
 
 slow = pytest.mark.slow
-COUNT, RUN_FOLDER = 0, None
+COUNT = 0
 TABLE = {f"item-{number}": {"cents": number} for number in range(5_000)}
 
 
@@ -305,7 +306,59 @@ def test_a_registered_type():
     return thrice(count)
 
 
+@slow
+@ways("kill")
+def test_a_counter_and_the_numbers_of_a_generator_that_was_seeded_at_import():
+    random.seed(3)
+    numbers = itertools.count(10, 5)
+    return thrice(lambda _: (next(numbers), random.randrange(10**6)))
+
+
+@slow
+@ways("kill")
+def test_the_results_of_a_nested_flow_and_the_cache_of_a_crew():
+    @tool("pay")
+    def pay() -> str:
+        """Pay."""
+        did("paid")
+        return "paid"
+
+    def build():
+        crew = crew_of([call("pay"), "{results}"], pay)
+        return Crew(agents=crew.agents, tasks=crew.tasks, cache=True)
+
+    def write(flow):
+        flow.inner.kickoff()
+        flow.crew.kickoff()
+
+    inner = flow_of(lambda flow: "inner")
+    return across(write, lambda flow: (flow.inner.method_outputs, flow.crew.kickoff().raw), inner=inner, crew=build)
+
+
 # Run again
+
+
+@slow
+@ways("kill")
+def test_a_view_of_an_array():
+    def write(flow):
+        flow.whole = numpy.zeros(4)
+        flow.half = flow.whole[:2]
+
+    return across(write, lambda flow: (flow.half.fill(1), flow.whole.sum()), contact=False)
+
+
+@slow
+@ways("kill")
+def test_a_setting_of_a_library_and_the_position_of_a_cursor():
+    def write(flow):
+        pandas.set_option("display.precision", 2)
+        flow.rows.fetchone()
+
+    def query():
+        return sqlite3.connect(":memory:", check_same_thread=False).execute("SELECT 1 UNION SELECT 2")
+
+    return across(write, lambda flow: (pandas.Series([1 / 3]), flow.rows.fetchone()), contact=False, rows=query)
 
 
 @ways("kill")
@@ -455,6 +508,40 @@ def test_a_module_that_a_tool_was_first_to_import():
 def test_a_waiting_step_has_added_to_a_global():
     entries = []
     return flow_of(lambda flow: (entries.append("entered"), pause(), entries))
+
+
+@slow
+@ways("kill", stops="rows")
+def test_a_reader_that_a_step_with_contact_advanced():
+    return across(
+        lambda flow: next(flow.rows), lambda flow: next(flow.rows), rows=lambda: csv.reader(io.StringIO("a\nb"))
+    )
+
+
+@slow
+@ways("kill", stops="changed the world")
+def test_a_cached_function_that_changed_the_world():
+    @functools.cache
+    def open_ticket():
+        did("opened")
+        return 7
+
+    return across(lambda flow: open_ticket(), lambda flow: open_ticket(), contact=False)
+
+
+@slow
+@ways("wait", held=True)
+def test_a_waiting_step_would_write_to_a_global_on_its_way_out():
+    log = []
+
+    def work(flow):
+        try:
+            pause()
+        finally:
+            log.append("end")
+        return log
+
+    return flow_of(work)
 
 
 # Nothing to do
