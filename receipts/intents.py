@@ -128,7 +128,7 @@ def _verdict(claim: Receipt, status: Status, **fields: Any) -> Receipt:
 
 def applied_receipt(intent: Intent, claim: Receipt, result: Any, *, recovered: bool) -> Receipt:
     writes = intent.writes()
-    claim = replace(claim, writes_json=codec.dumps(writes) if writes else None)
+    claim = replace(claim, writes_json=None if writes is None else codec.dumps(writes))
     try:
         # A job's live run never fails over a value, and its journal can hold NaN.
         tree = codec.encode(result, "its result", finite=intent.origin is None)

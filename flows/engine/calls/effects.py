@@ -20,7 +20,7 @@ from crewledger.flows.engine.calls.reported_failures import ReportedFailure, rai
 from crewledger.flows.engine.contact.facts import UNDECLARED, contact_of, may_have_changed_world
 from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.identity import Identity
-from crewledger.flows.engine.memory import skipping
+from crewledger.flows.engine.memory import recording, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.engine.scopes.control import TAKEN, Halt, needs_review
@@ -146,7 +146,7 @@ class _Performance:
             name=call.name,
             origin=Origin(run.job.id, self.record.key, run.job.fence, run.job.action_id, run.job.crew_id),
             gated=self.record.body["gated"],
-            writes=self.writes,
+            writes=lambda: self.writes() or {},
             owns=self.owns,
             changed_nothing=self.changed_nothing,
             while_waiting=scope.check,
@@ -172,6 +172,8 @@ class _Performance:
         run.boundary("after-receipt", self.record)
         run.raised_effects.pop((call.name, call.identity), None)
         writes = earlier.body.get("writes") if earlier and not self.watch else self.writes()
+        if receipt.recovered and not (self.watch or run.journal.holds_format_1) and _was_cut_short(earlier, receipt):
+            writes = recording.of_work_cut_short(scope, call.code)
         try:
             if receipt.recovered:
                 if earlier and "contact" in earlier.body:
@@ -307,6 +309,11 @@ def _was_asked_with_other_arguments(parent: Scope, call: Call) -> bool:
         each for each in parent.run.journal.children[parent.key].values() if each.attempt < parent.run.job.attempt
     )
     return any(each.name == call.name and each.body.get("gated") and not each.finished for each in earlier)
+
+
+def _was_cut_short(earlier: Record | None, receipt: Receipt) -> bool:
+    """Whether a person resolved this call of this job, so that nothing recorded what it wrote."""
+    return bool(earlier and earlier.key == receipt.call_key and not earlier.finished and receipt.writes_json is None)
 
 
 def _journal_answers(parent: Scope, record: Record) -> bool:

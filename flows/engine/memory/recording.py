@@ -28,7 +28,8 @@ from crewledger.flows.engine.memory.paths import STATE, Path, as_step
 from crewledger.flows.engine.memory.shapes import FIELDS_SET
 from crewledger.flows.engine.memory.transient import is_transient
 from crewledger.flows.engine.memory.values import Refused
-from crewledger.flows.engine.memory.watch import Memory, Watch
+from crewledger.flows.engine.memory.watch import Code, Memory, Watch
+from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.users_code import code_of
 from crewledger.receipts import UnstorableValue, codec
 
@@ -54,6 +55,17 @@ def finish(watch: Watch, result: Any = None, *, may_run_again: bool = False) -> 
         if not (lost.get("remade") or (lost.get("result") and watch.scope.kind != "step" and may_run_again)):
             watch.memory.unfaithful = f"{watch.scope.place()} left {lost['name']}, which {lost['why']}"
     return writes | {"tick": tick, "stamp": process.stamp(), **({"again": True} if may_run_again else {})}
+
+
+def of_work_cut_short(scope: Scope, code: Code) -> Writes | None:
+    """For an effect that never returned: all that its code could have changed is lost."""
+    watch = Watch(scope, code)
+    with watch.memory.lock:
+        unseen.note_all_written(ending := Ending(watch))
+        watch.close()
+    with scope.run.lock:
+        # No process holds these writes, so the stamp is no process's.
+        return {"lost": ending.lost, "tick": scope.run.journal.tick(), "stamp": ["", 0]} if ending.lost else None
 
 
 def unfaithful(memory: Memory) -> str | None:

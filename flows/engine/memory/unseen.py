@@ -42,6 +42,20 @@ def note_new_results(ending: Ending, chain: list[Node], old: Shot) -> None:
         ending.lose(chain, "caches a value that was then changed")
 
 
+def note_all_written(ending: Ending) -> None:
+    usage = ending.authors.usage
+    for node in usage.nodes:
+        if node.shape.kind == "attribute" and type(members := node.shot.members) is dict:
+            keys = [key for key in node.shape.own_keys(node.value, members) if usage.assigns(node, key)]
+        else:
+            keys = [node.value.name if node.shape.kind == "variable" else None] * bool(usage.writes_by_name(node))
+        needed = [key for key in keys if key is None or source.made_on_demand(usage.codes, key) is None]
+        if needed and (chain := ending.paths.chain(node)):
+            entry = ending.lose(chain, "it may have changed before it was cut short")
+            if node.shape.kind == "attribute":
+                entry |= {"names": needed, "name": f"{entry['name']}.{needed[0]}"}
+
+
 def _in_cursors(ending: Ending) -> None:
     """Nothing shows how far a cursor has got. One that the same work executes a query on starts afresh."""
     usage = ending.authors.usage

@@ -59,6 +59,9 @@ class Usage:
             return True
         return any(self._fits(write, node, key) for write in self._writes)
 
+    def assigns(self, node: Node, key: str) -> bool:
+        return any(write.key == key and self._fits(write, node, key) for write in self._writes)
+
     def writes_by_name(self, node: Node) -> list[Write]:
         """The statements that name this very object."""
         name = node.value.name if node.shape.kind == "variable" else None

@@ -42,6 +42,14 @@ def test_a_tool_goes_on_from_what_its_finished_calls_left_in_it(lab, kill):
     assert answer(lab.recover()) == "1 a a, 2 ab ab, 3 abc abc"
 
 
+def test_what_an_effect_wrote_before_it_was_cut_short_is_named_though_it_is_resolved(lab):
+    lab.start(lambda: crew_of(clerk(pays(*"ab"), Cart())), kill="after-effect")
+    job = lab.recover_with_review()
+
+    assert "it may have changed before it was cut short" in stop(job)
+    assert answer(lab.resume()) == "1 a a, 1 b b"
+
+
 class Desk:
     tickets = 0
 
