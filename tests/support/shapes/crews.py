@@ -8,6 +8,7 @@ import sys
 import uuid
 from datetime import datetime, timezone
 from decimal import Decimal
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -160,7 +161,8 @@ def agent_planning():
     return crew_of(clerk(FunctionRunner(script), planning_config=config))
 
 
-@shape("{'total': Decimal('1.50')}", "a 1.50", 4)
+# The oldest release goes to the converter at once. Later ones first ask the agent for the structure.
+@shape("{'total': Decimal('1.50')}", "a 1.50", 3 if version("crewai") == "1.15.30" else 4)
 def structured_output():
     @resumable
     def check(output):
