@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Use:
-    """Public methods that a job cannot use a feature without calling. One of them at least must exist."""
+    """Methods that a job cannot use a feature without calling. One of them at least must exist."""
 
     #: As `module:Class`.
     owner: str
@@ -53,7 +53,12 @@ FEATURES = {
     "features.knowledge": Feature(
         "knowledge", Use("crewai.knowledge.knowledge:Knowledge", "add_sources aadd_sources query aquery reset")
     ),
-    "features.mcp_calls": Feature("MCP tools", Use("mcp.client.session:ClientSession", "initialize call_tool")),
+    "features.mcp_calls": Feature(
+        "MCP tools",
+        Use("crewai.mcp.client:MCPClient", "connect"),
+        Use("crewai.tools.mcp_tool_wrapper:MCPToolWrapper", "__init__ _run"),
+        Use("mcp.client.session:ClientSession", "initialize call_tool"),
+    ),
     "features.memory": Feature(
         "memory",
         Use(
@@ -103,11 +108,11 @@ SEAMS = (
     "required.callbacks",
     "required.flow_steps",
     "required.flow_definitions",
+    "required.state_classes",
     "required.tracing",
     "required.console",
     *(name for name in FEATURES if name != "features.mcp_calls"),
     "speed.tls_context",
-    "speed.state_classes",
     "speed.flow_loop",
     "speed.flow_wiring",
     "speed.file_store",

@@ -7,7 +7,7 @@ import sys
 
 PACKAGE = "crewledger"
 #: Where to look in a process that has not loaded the class, such as one that only reads the ledger. Cheapest first.
-_LOADED_ON_DEMAND = ("crewledger.flows.runtime", "crewledger.flows.seams.speed.state_classes")
+_LOADED_ON_DEMAND = ("crewledger.flows.runtime", "crewledger.flows.seams.required.state_classes")
 
 
 def is_own(module: str) -> bool:

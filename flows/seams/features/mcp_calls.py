@@ -12,6 +12,7 @@ from crewai.tools.mcp_tool_wrapper import MCPToolWrapper
 from crewledger.flows.engine.contact.facts import Contact
 from crewledger.flows.engine.contact.noting import note
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.seams.moved_names import MCP_SESSIONS, is_mcp_error
 from crewledger.flows.seams.patching import around, instead, when_imported
 from crewledger.flows.seams.required.mcp_tools import McpToolError
 from crewledger.receipts import NotApplied
@@ -23,7 +24,12 @@ def install() -> None:
     MCPToolWrapper._execute_tool_with_timeout  # noqa: B018
     instead(MCPNativeTool, "_run", partial(_once, _send))
     instead(MCPToolWrapper, "_run", partial(_once, _send_to_address))
-    when_imported("mcp.client.session", lambda module: around(module.ClientSession, "call_tool", _note_error))
+    for module, session in MCP_SESSIONS.items():
+        when_imported(module, partial(_patch_session, session))
+
+
+def _patch_session(name: str, module: Any) -> None:
+    around(getattr(module, name), "call_tool", _note_error)
 
 
 def _once(send: Callable[..., Any], scope: Scope, original: Callable[..., Any], tool: Any, /, **arguments: Any) -> Any:
@@ -44,7 +50,7 @@ def _note_error(scope: Scope, original: Callable[..., Any], /, *args: Any, **kwa
     reply = yield partial(original, *args, **kwargs)
     if scope.kind == "effect":
         texts = (part.text for part in reply.content if part.type == "text")
-        scope.remote_error = " ".join(texts) if reply.isError else None
+        scope.remote_error = " ".join(texts) if is_mcp_error(reply) else None
     return reply
 
 

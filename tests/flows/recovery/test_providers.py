@@ -5,6 +5,7 @@ import json
 
 import pytest
 from crewai import LLM
+from crewai.utilities.converter import Converter
 from pydantic import BaseModel
 
 from crewledger.flows.testing import happened
@@ -65,6 +66,9 @@ def test_direct_calls_replay_sync_and_async_streamed_and_structured(lab, world, 
     assert (lab.happened, job.usage.total_tokens) == (["a"], 75)
 
 
+@pytest.mark.skipif(
+    not hasattr(Converter, "_create_instructor"), reason="this release repairs through the model's `call`"
+)
 def test_the_repair_of_json_output_is_paid_for_once(lab, world, tag):
     url = world.url
 
