@@ -302,7 +302,7 @@ def test_a_coroutine_that_a_plain_step_returns_keeps_its_threads_and_timeouts(ei
         await asyncio.gather(loop.run_in_executor(None, both.wait), loop.run_in_executor(None, both.wait))
         try:
             return await asyncio.wait_for(loop.run_in_executor(None, never.wait, PATIENCE), 0.01)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             never.set()
             return "timed out"
 
