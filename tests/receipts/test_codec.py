@@ -24,6 +24,11 @@ from crewledger.flows import register_type
 from crewledger.receipts import UnstorableValue, codec
 
 
+def kind_of(value):
+    """A test's name must be the same in every process, and a `repr` may hold an address."""
+    return type(value).__name__
+
+
 class Colour(Enum):
     RED = "red"
     PAIR = (1, 2)
@@ -113,7 +118,7 @@ def test_every_tree_can_be_shown_as_plain_json(value):
         math.nan,
         {"$": "model", "class": "os:system", "v": {}},
     ],
-    ids=ascii,
+    ids=kind_of,
 )
 def test_rarer_values(value):
     assert repr(stored(value)) == repr(value)
@@ -188,7 +193,7 @@ class Settings(dict):
         *(timezone(timedelta(hours=2), "EET"), timezone.utc, ZoneInfo("Asia/Tokyo")),
         *(defaultdict(factory, a=1) for factory in (Decimal, Counter, stored, None, bool)),
     ],
-    ids=ascii,
+    ids=kind_of,
 )
 def test_subclasses_and_other_standard_values(value):
     back = stored(value)
@@ -205,7 +210,9 @@ class Slotted(list):
     __slots__ = ("owner",)
 
 
-@pytest.mark.parametrize("value", [Slotted(), defaultdict(lambda: 1), time.gmtime(0), type("Local", (), {})], ids=ascii)
+@pytest.mark.parametrize(
+    "value", [Slotted(), defaultdict(lambda: 1), time.gmtime(0), type("Local", (), {})], ids=kind_of
+)
 def test_what_would_not_come_back_is_refused(value):
     with pytest.raises(UnstorableValue):
         codec.encode(value)
