@@ -10,7 +10,8 @@ from crewledger.flows import seams
 from crewledger.flows.seams.catalog import SEAMS
 
 seams.keep_crewai_offline()
-for name in ("crewai.a2a.wrapper", "mcp", *(f"{seams.__name__}.{seam}" for seam in SEAMS)):
+present = [seam for seam in SEAMS if not seams.installer._is_absent(seam)]
+for name in ("crewai.a2a.wrapper", "mcp", *(f"{seams.__name__}.{seam}" for seam in present)):
     importlib.import_module(name)
 
 def functions():
