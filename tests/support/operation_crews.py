@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from contextvars import ContextVar
+from importlib.metadata import version
 
 from crewai import Agent, Crew, Task
 from crewai.flow import Flow, start
@@ -16,8 +17,15 @@ from crewledger.flows import Entry
 from support import stock_crews
 from support.stock_crews import clerk, crew_of, effect
 
+BASES = [CustomEmbeddingFunction]
+if version("crewai") == "1.15.30":
+    # This release takes a custom embedder only if it is one of Chroma's too.
+    from chromadb.api.types import EmbeddingFunction
 
-class WordCounts(CustomEmbeddingFunction):
+    BASES.append(EmbeddingFunction)
+
+
+class WordCounts(*BASES):
     """A local embedder. A word such as `gate:x` is reported to the world, where a test can hold it."""
 
     def __init__(self, **_: object) -> None:
