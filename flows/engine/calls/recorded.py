@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from crewledger.flows.engine.calls import outcomes
-from crewledger.flows.engine.contact import left_running
+from crewledger.flows.engine.contact import left_running, reads
 from crewledger.flows.engine.contact.facts import contact_of
 from crewledger.flows.engine.contact.reach import flush, look_ahead
 from crewledger.flows.engine.journal.index import Weight
@@ -39,6 +39,7 @@ def inside(scope: Scope, body: Body) -> Procedure[Any]:
                 result = yield body
         finally:
             flush(files)
+            reads.note_unseen_changes(scope)
     except BaseException as error:
         # A task group wraps a stop in a group of its own.
         if isinstance(error, Stopped) or (scope.aborted and not isinstance(error, asyncio.CancelledError)):

@@ -119,9 +119,12 @@ def open_note(run: Run, name: str, key: str = "") -> Frame:
 def close_note(run: Run, note: Frame) -> None:
     record = note.record
     with run.lock:
-        if record and run in live_runs and not record.finished:
-            record.repeatable = True
-            run.finish(record, {})
+        if not record or run not in live_runs or record.finished:
+            return
+        record.repeatable = True
+        run.finish(record, {})
+    with suppress(Fenced, StoreError):
+        run.recorder.save()
     run.control.exposed.discard(note)
 
 

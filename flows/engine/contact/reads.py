@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from crewledger.flows.engine.contact import callers, noting
-from crewledger.flows.engine.contact.facts import Contact
+from crewledger.flows.engine.contact.facts import Contact, contact_of
 from crewledger.flows.engine.scopes.run import live_runs
-from crewledger.flows.engine.scopes.scope import current_scope
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.store.records import PLAIN_CODE
 
 
@@ -28,11 +28,20 @@ def note_read(path: Any, verb: str = "read") -> None:
         return
     if (where := _absolute(path)) and callers.caller() == "user" and not callers.is_in_resumable_function():
         scope.run.work.readers.setdefault(where, {}).setdefault(scope, verb)
+        scope.run.work.versions[where] = _version(where)
 
 
-def note_change(path: Any) -> None:
+def note_unseen_changes(scope: Scope) -> None:
+    """A call has ended. If it ran a program or native code, only the files themselves can show what it changed."""
+    if scope.record and (contact := contact_of(scope.record)) and contact.kind in ("program", "unknown"):
+        for path, version in scope.run.work.versions.copy().items():
+            if _version(path) != version:
+                note_change(path, scope)
+
+
+def note_change(path: Any, scope: Scope | None = None) -> None:
     """The code in scope is about to change this file."""
-    scope = current_scope.get()
+    scope = scope or current_scope.get()
     if not scope or not scope.run.work.readers or not (where := _absolute(path)):
         return
     for changed in (where, os.path.dirname(where)):
@@ -52,6 +61,14 @@ def _reading(original: Callable[..., bool]) -> Callable[..., bool]:
         return original(*args, **kwargs)
 
     return test
+
+
+def _version(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _absolute(path: Any) -> str | None:

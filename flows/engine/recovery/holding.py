@@ -10,7 +10,12 @@ from crewledger.flows.store.records import SKIPPED, enclosing
 
 def reason_to_stay(run: Run) -> str | None:
     """Why the job could not be replayed faithfully from here, in words for its view. None if it could."""
-    return _contact_that_would_repeat(run) or _call_that_would_not_match(run) or recording.unfaithful(run.memory)
+    return (
+        _contact_that_would_repeat(run)
+        or _call_that_would_not_match(run)
+        or recording.unfaithful(run.memory)
+        or _write_that_would_be_in_doubt(run)
+    )
 
 
 def _contact_that_would_repeat(run: Run) -> str | None:
@@ -39,4 +44,14 @@ def _call_that_would_not_match(run: Run) -> str | None:
         around = filter(None, map(run.journal.records.get, (key, *enclosing(key))))
         if not any(record.finished and record.kind in SKIPPED for record in around):
             return reason
+    return None
+
+
+def _write_that_would_be_in_doubt(run: Run) -> str | None:
+    records = run.journal.records.copy()
+    for record in records.values():
+        writes = record.body.get("writes")
+        for other in map(records.get, writes.get("beside", ()) if isinstance(writes, dict) else ()):
+            if other and not other.finished:
+                return f"{record.kind} {record.name!r} and {other.kind} {other.name!r} may have written the same value"
     return None

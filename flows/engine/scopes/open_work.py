@@ -25,6 +25,8 @@ class OpenWork:
         self.performing: set[Frame] = set()
         #: By absolute path: the plain code that has read a file or a folder, and in what way.
         self.readers: dict[str, dict[Frame, str]] = {}
+        #: How each of those files stood when it was last read.
+        self.versions: dict[str, object] = {}
         #: The records of code that is no unfinished call, and yet could not be replayed.
         self.notes: dict[str, Frame] = {}
 

@@ -231,3 +231,46 @@ def test_what_a_finished_call_wrote_to_an_open_file_is_not_lost_in_its_buffer():
     write = effect(lambda line: report.write(line))
     read = effect(lambda: (report.close(), Path("report").read_text()))
     return flow_of(lambda flow: (write("a"), pause(), write("b"), read()))
+
+
+@slow
+@ways("kill", "wait", stops="read deeds, which the job then changed", held=True)
+def test_a_step_read_a_file_that_a_program_changed():
+    run = effect(lambda: os.system("echo ran >> deeds"))
+    return flow_of(lambda flow: (len(deeds()), run(), pause()))
+
+
+@slow
+@ways("wait", held=True)
+def test_a_step_waits_beside_a_finished_one_that_wrote_the_same_list():
+    from crewai.flow.flow import Flow, and_, listen, start
+
+    began, ended = flows.transient(threading.Event()), flows.transient(threading.Event())
+
+    class Notes(Flow):
+        @start()
+        def plan(self):
+            self.state["notes"] = []
+
+        @listen(plan)
+        def quick(self):
+            began.wait()
+            self.state["notes"].append("quick")
+            did("quick")
+
+        @listen(quick)
+        def after(self):
+            ended.set()
+
+        @listen(plan)
+        def asks(self):
+            self.state["notes"].append("asks")
+            began.set()
+            ended.wait()
+            pause()
+
+        @listen(and_(after, asks))
+        def report(self):
+            return str(self.state["notes"])
+
+    return Notes
