@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.event_size import MAX_EVENT_BYTES, within_frame
@@ -72,8 +72,10 @@ class JobState(BaseModel):
     #: The token of the attempt that has the job. A waiting job keeps it if it is held, or if it left memory with
     #: unfinished code that is not safe to run again; the owner is then dead, which sends the job through recovery.
     owner: str | None = None
-    #: Attempts in a row that recorded nothing new.
-    barren_attempts: int = 0
+    #: Attempts in a row that recorded nothing new. Format 1 has the second name.
+    no_progress_attempts: int = Field(
+        default=0, validation_alias=AliasChoices("no_progress_attempts", "barren_attempts")
+    )
 
     timeout_ms: int | None = None
     #: On the "executing" clock only the time inside attempts counts.
@@ -151,13 +153,13 @@ class JobState(BaseModel):
         self.owner = owner
         self.attempt += 1
         self.fence += 1
-        self.barren_attempts += 1
+        self.no_progress_attempts += 1
         self._run_clock()
 
     def hold(self, reason: str, *, for_step: bool) -> None:
         """Wait in memory, without ending the attempt."""
         self.move(phase_of(self.waiting_for))
-        self.held, self.held_for_step, self.barren_attempts = reason, for_step, 0
+        self.held, self.held_for_step, self.no_progress_attempts = reason, for_step, 0
         self._stop_clock(time.time())
 
     def wake(self) -> None:
@@ -179,7 +181,7 @@ class JobState(BaseModel):
     def leave_memory(self, waits: list[Wait], owner: str | None) -> Event:
         """End the attempt and keep the job running: it waits for these, or with none it is queued again."""
         self.move(phase_of(waits) if waits else "queued")
-        self.owner, self.held, self.waiting_for, self.barren_attempts = owner, None, waits, 0
+        self.owner, self.held, self.waiting_for, self.no_progress_attempts = owner, None, waits, 0
         self._stop_clock(time.time())
         return self.waiting_event()
 

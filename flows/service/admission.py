@@ -88,7 +88,7 @@ def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> J
         job.finished_at = job.error = None
         job.uncertain_outcome, job.uncertain_effects, job.stopped_by = False, effects, []
         job.waived += filter(None, [job.under_review])
-        job.under_review, job.stopping, job.barren_attempts = None, None, 0
+        job.under_review, job.stopping, job.no_progress_attempts = None, None, 0
         job.start_clock()
         return [job.queued_event()]
 

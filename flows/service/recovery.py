@@ -138,9 +138,9 @@ def recover(
         if error := found.error():
             return [job.fail(error, "needs_review", uncertain=True)]
         if planned:
-            job.barren_attempts = 0
-        if job.barren_attempts >= MAX_ATTEMPTS_WITHOUT_PROGRESS:
-            message = f"{job.barren_attempts} attempts in a row died without recording anything new"
+            job.no_progress_attempts = 0
+        if job.no_progress_attempts >= MAX_ATTEMPTS_WITHOUT_PROGRESS:
+            message = f"{job.no_progress_attempts} attempts in a row died without recording anything new"
             return [job.fail(JobError(type="CrashLoop", message=message), "needs_review")]
         if not auto_resume:
             message = "the process that ran the job died; resume the job to go on"
@@ -158,7 +158,7 @@ def after_wait(stores: Stores, job: JobState) -> JobState:
     return job
 
 
-def _assess(stores: Stores, job: JobState) -> uncertainty.Doubt:
+def _assess(stores: Stores, job: JobState) -> uncertainty.Assessment:
     return uncertainty.assess(stores.records(job), stores.ledger.of_job(job.id))
 
 
@@ -225,6 +225,6 @@ def _stopped(job: JobState, *, uncertain: bool) -> Event:
     return job.cancel(uncertain=uncertain) if job.stopping == "cancel" else job.time_out(uncertain=uncertain)
 
 
-def _name_effects(job: JobState, found: uncertainty.Doubt) -> None:
+def _name_effects(job: JobState, found: uncertainty.Assessment) -> None:
     job.uncertain_effects = uncertainty.listed(found.effects)
     job.stopped_by = [receipt.receipt_id for receipt in found.blocking]

@@ -1,4 +1,4 @@
-"""The way "waits here": in place of a kill, the job waits for an approval at a point, and is given it."""
+"""Trials in which the job is not killed at its point, but waits there for an approval, and is given it."""
 
 from __future__ import annotations
 

@@ -78,7 +78,7 @@ class Parcel:
 def mocks_left_behind() -> list[str]:
     """Names in the modules under test that now hold a mock, or a function made by a test."""
 
-    def is_patch(value: object) -> bool:
+    def is_mock(value: object) -> bool:
         made_by_test = type(value) is FunctionType and _TEST_FILE.search(value.__code__.co_filename)
         return bool(made_by_test) or NonCallableMock in type(value).__mro__
 
@@ -87,7 +87,7 @@ def mocks_left_behind() -> list[str]:
         for module_name, module in sys.modules.copy().items()
         if (file := getattr(module, "__dict__", {}).get("__file__")) and not _TEST_FILE.search(file)
         for name, value in vars(module).copy().items()
-        if is_patch(value)
+        if is_mock(value)
     ]
 
 

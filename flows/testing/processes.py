@@ -114,7 +114,7 @@ def exit_code(pid: int) -> int:
 
 
 def serve(connection: Connection) -> None:
-    """The fork server's life. It takes all that it started with it when its caller goes."""
+    """The fork server's main loop. When its caller disconnects, it ends every process that it started."""
     with suppress(EOFError, ConnectionError):
         while True:
             host = partial(_host, connection, *connection.recv())

@@ -177,7 +177,7 @@ class _Killer:
             return
         key = boundary.record.key if boundary.record else ""
         self._watcher(boundary)
-        # What lies behind a boundary has happened, and what lies ahead of it has not.
+        # These two points come before their work, so a kill there must not count that work as done.
         ahead = boundary.point in ("after-intent", "before-model")
         if not ahead:
             self._tally.note(boundary)

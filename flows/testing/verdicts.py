@@ -108,7 +108,7 @@ class Judge:
         for fact in facts:
             if fact.what not in (moment, "happened") or self._ignores(fact):
                 continue
-            # The outside system takes all calls with one idempotency key for one.
+            # The outside system treats calls with the same idempotency key as one call.
             if not (fact.idempotent and fact.operation_id in keys):
                 counts[self._name(fact)] += 1
             keys.add(fact.operation_id)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from crewledger.flows.engine.calls.recorded import Body, slug
-from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.matching.prompts import Fingerprint, fingerprint
 from crewledger.flows.engine.scopes.drift import Compare
@@ -30,7 +29,7 @@ def open_container(
     """Find or begin the record of a crew, a task or the like. The flag says whether it is new."""
     match = asked.match if asked else None
     key, found = yield from parent.locate(
-        kind, stem, name, guard=Weight.EFFECT, match=match, stem_in_format_1=stem_in_format_1, compare=compare
+        kind, stem, name, match=match, stem_in_format_1=stem_in_format_1, compare=compare
     )
     record = found or parent.run.begin(key, kind, name, exact=asked.exact if asked else None)
     # A fork reopens the containers around the place that it goes on from.
@@ -89,11 +88,11 @@ def open_kickoff(
     if kind != "flow":
         members = [subject, *tasks, *(subject.agents if kind == "crew" else [])]
         journal.generated.update(str(member.id) for member in members)
-    # The job's own kickoff has no rival.
+    # A job has only one outermost kickoff, so its name is enough.
     if not parent.parent:
         scope, record, _ = yield from open_container(parent, kind, name, slug(name))
     else:
-        # Crews that are built from different texts often have no inputs, and all have the same name.
+        # Crews often share a name and have no inputs, so their tasks' texts help to tell them apart.
         work = [[task._original_description or task.description, task.agent and task.agent.role] for task in tasks]
         identity = Identity(journal, inputs)
         asked = fingerprint([identity.text()], hint=codec.digest(work)[:12] if work else "")

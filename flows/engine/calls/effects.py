@@ -1,9 +1,8 @@
-"""Tool calls and declared effects. The journal answers first; the ledger decides only calls that it does not hold."""
+"""Tool calls and declared effects. A call that the journal cannot answer goes to the ledger."""
 
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,18 +13,15 @@ from typing_extensions import Unpack
 
 from crewledger.flows.engine.arguments import Arguments
 from crewledger.flows.engine.call_policy import CallPolicy
-from crewledger.flows.engine.calls import context, gate, outcomes, recorded
+from crewledger.flows.engine.calls import context, gate, operation_ids, outcomes, recorded
 from crewledger.flows.engine.calls.invocation import Call
 from crewledger.flows.engine.calls.reported_failures import ReportedFailure, raise_if_failed
 from crewledger.flows.engine.contact.facts import UNDECLARED, contact_of, may_have_changed_world
-from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.memory import recording, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.engine.scopes.control import TAKEN, Halt, needs_review
-from crewledger.flows.engine.scopes.drift import receipt_to_reuse
-from crewledger.flows.engine.scopes.guardrail_retries import Performed
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Record
@@ -63,7 +59,7 @@ def _code(function: Callable[..., Any], call_policy: CallPolicy, arguments: Argu
 
 def _read(parent: Scope, call: Call) -> Procedure[Any]:
     run = parent.run
-    key, earlier = yield from call.locate(parent, "read", Weight.NONE)
+    key, earlier = yield from call.locate(parent, "read")
     if earlier and run.journal.replays(earlier):
         return (yield from recorded.skip(parent, earlier, call.code, call.again))
     record = run.begin(key, "read", call.name, **call.identity.body())
@@ -85,7 +81,7 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
         business_key = call.arguments.pass_to(business_key)
         if not isinstance(business_key, str):
             raise TypeError(f"operation_id of {call.name!r} must give a string, not {type(business_key).__name__}")
-    key, earlier = yield from call.locate(parent, "effect", Weight.EFFECT)
+    key, earlier = yield from call.locate(parent, "effect")
     if earlier and _journal_answers(parent, earlier):
         return (yield from _replay(parent, call, earlier))
     skipping.require_nothing_missing(
@@ -93,16 +89,16 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
     )
     parent.end_dry_run()
     gated = bool(call.call_policy.approval) and (yield from gate.is_gated(parent, call, earlier))
-    # The next attempt can only match this effect if it knows the calls around it.
+    # Sync the calls around this effect first, or the next attempt could not find its record.
     if run.recorder.holds_records:
         run.save(parent)
     with run.lock:
-        operation_id = (earlier and earlier.ref) or business_key or _derived_id(parent, call, key)
+        operation_id = (earlier and earlier.ref) or business_key or operation_ids.derive(parent, call, key)
         record = run.begin(key, "effect", call.name, ref=operation_id, **call.identity.body() | {"gated": gated})
         if call.call_policy is UNDECLARED and not (earlier and earlier.format == 1 and earlier.body.get("happened")):
             record.body["undeclared"] = True
-        _count_in_rounds(parent, call, key, operation_id)
-        # An agent's tool gets its arguments from a recorded answer.
+        operation_ids.note_in_rounds(parent, call, key, operation_id)
+        # An agent's tool always matches again, since its arguments come from a recorded answer.
         if parent.kind not in ("answer", "model"):
             call.identity.note_if_unmatchable(parent.key, record)
         if gated and not earlier and _was_asked_with_other_arguments(parent, call):
@@ -114,7 +110,7 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
     run.control.enter(scope)
     run.control.exposed.add(scope)
     try:
-        return (yield from _Performance(scope, call, record, operation_id).through_ledger(earlier))
+        return (yield from _LedgerCall(scope, call, record, operation_id).through_ledger(earlier))
     finally:
         with run.control.changed:
             run.work.performing.discard(scope)
@@ -122,8 +118,8 @@ def _effect(parent: Scope, call: Call) -> Procedure[Any]:
         run.control.leave(scope)
 
 
-class _Performance:
-    """One effect on its way through the ledger."""
+class _LedgerCall:
+    """Runs one effect under the ledger, and records how it ended."""
 
     def __init__(self, scope: Scope, call: Call, record: Record, operation_id: str) -> None:
         self.scope, self.call, self.record, self.operation_id = scope, call, record, operation_id
@@ -162,8 +158,8 @@ class _Performance:
         except BaseException as error:
             self.writes()
             if error is self.error:
-                # Cancelled, as by asyncio.wait_for, whose caller may well try again.
-                _hold_in_doubt(scope, call, self.operation_id, error)
+                # The effect was cancelled, as by `asyncio.wait_for`, and its caller may try again.
+                operation_ids.keep_for_retry(scope, call, self.operation_id, error)
             if isinstance(error, asyncio.CancelledError) and not run.control.halt:
                 self.finish(
                     outcomes.raised(run, error), cancelled=True, happened=error is self.error, writes=self.writes()
@@ -185,7 +181,7 @@ class _Performance:
             scope.abort(needs_review("UnstorableValue", f"effect {call.name!r} cannot be replayed: {refusal}"))
         outcome = outcomes.returned(run, self.record, self.result)
         if not may_have_changed_world(run.journal, self.record):
-            _count_in_rounds(scope, call, self.record.key, None)
+            operation_ids.note_in_rounds(scope, call, self.record.key, None)
         self.finish(outcome, happened=True, writes=writes, receipt_id=receipt.receipt_id, recovered=receipt.recovered)
         return self.result
 
@@ -206,7 +202,7 @@ class _Performance:
     def body(self) -> Procedure[Any]:
         self.run.boundary("after-intent", self.record, call_policy=self.call.call_policy)
         try:
-            # Parking lets calls in flight finish, and this one's approval is spent.
+            # An approved effect goes ahead even if the job is being set aside, since its approval is now spent.
             if not (self.record.body["gated"] and (halt := self.run.control.halt) and halt.kind == "parked"):
                 self.scope.check()
         except Exception as stop:
@@ -224,7 +220,7 @@ class _Performance:
             self.error = error
             self.run.boundary("after-effect", self.record, call_policy=self.call.call_policy, outcome=error)
             raise
-        # Now, as other code may run before the receipt is written.
+        # Collect its writes now, since other code may run before the receipt is stored.
         self.writes()
         self.run.boundary("after-effect", self.record, call_policy=self.call.call_policy, outcome=self.result)
         return self.result
@@ -241,7 +237,7 @@ class _Performance:
         return self.harmless
 
     def ask(self, reconcile: Callable[..., Any]) -> Procedure[Any]:
-        # It may write to the state what the effect did not live to write.
+        # `reconcile` may write to the state in place of the effect that was cut short, so watch it too.
         self.watch = Watch(self.scope, self.call.code)
         with self.scope.off_the_record().current():
             result = yield partial(self.call.arguments.pass_to, reconcile)
@@ -254,7 +250,7 @@ class _Performance:
         return self._writes[0] if self._writes else None
 
     def recover(self, receipt: Receipt, writes: Any) -> Procedure[None]:
-        """The effect happened in an earlier try, or in another job."""
+        """Take the result and the writes of an effect that happened in an earlier try, or in another job."""
         run, record, parent = self.run, self.record, self.scope.parent
         assert parent
         if not receipt.unstorable:
@@ -287,9 +283,9 @@ class _Performance:
             scope.abort(Halt("failed", "needs_review", why, (error.receipt,)))
         happened = not (isinstance(error, NotApplied) or self.harmless) if own else isinstance(error, OutcomeUncertain)
         if happened:
-            _hold_in_doubt(scope, call, self.operation_id, error)
+            operation_ids.keep_for_retry(scope, call, self.operation_id, error)
         else:
-            _count_in_rounds(scope, call, self.record.key, None)
+            operation_ids.note_in_rounds(scope, call, self.record.key, None)
         self.finish(outcomes.raised(run, error), happened=happened, writes=self.writes())
 
     def finish(self, outcome: RecordBody, **details: Unpack[RecordBody]) -> None:
@@ -325,7 +321,7 @@ def _journal_answers(parent: Scope, record: Record) -> bool:
         return record.finished
     if not (record.ref and record.body.get("happened")) or record.body.get("cancelled"):
         return False
-    # An error that nothing was built on gives way to whatever has been, or can be, found out since.
+    # If no later call used this error, prefer the resolved receipt, or reconcile.
     receipt = run.ledger.get(record.ref)
     return receipt.status == "uncertain" and not receipt.recoverable
 
@@ -335,50 +331,14 @@ def _replay(parent: Scope, call: Call, record: Record) -> Procedure[Any]:
         record.status == "raised" or may_have_changed_world(parent.run.journal, record)
     )
     operation_id = record.ref if changed else None
-    _count_in_rounds(parent, call, record.key, operation_id)
+    operation_ids.note_in_rounds(parent, call, record.key, operation_id)
     parent.run.raised_effects.pop((call.name, call.identity), None)
     try:
         return (yield from recorded.skip(parent, record, call.code, call.again))
     except (Exception, asyncio.CancelledError) as error:
         if operation_id and not parent.aborted:
-            _hold_in_doubt(parent, call, operation_id, error)
+            operation_ids.keep_for_retry(parent, call, operation_id, error)
         raise
-
-
-def _hold_in_doubt(scope: Scope, call: Call, operation_id: str, error: BaseException) -> None:
-    """Raising is no proof that nothing happened, so an equal call goes to the same receipt."""
-    run = scope.run
-    receipt = run.ledger.get(operation_id)
-    with run.lock:
-        run.raised_effects[call.name, call.identity] = operation_id
-        run.effect_errors[id(error)] = (error, operation_id)
-        if receipt.status == "uncertain" and all(e.receipt_id != receipt.receipt_id for e in run.job.uncertain_effects):
-            run.job.uncertain_effects = [*run.job.uncertain_effects, *uncertainty.listed([receipt])]
-
-
-def _derived_id(parent: Scope, call: Call, key: str) -> str:
-    run = parent.run
-    if operation_id := run.raised_effects.get((call.name, call.identity)) or receipt_to_reuse(run, parent, key):
-        return operation_id
-    rounds = [scope.round for scope in parent.lineage() if scope.round]
-    for round_ in rounds:
-        if operation_id := round_.receipt_for(call.name, call.identity):
-            return operation_id
-    if key not in run.job.waived and any(round_.took_effect(call.name) for round_ in rounds):
-        message = (
-            f"after a guardrail's rejection, {parent.place()} called {call.name!r} again with other arguments, "
-            "though it has already taken effect; resume the job to let the second call through"
-        )
-        parent.abort(needs_review("RepeatedEffect", message, waiver=key))
-    return f"{run.job.id}:{hashlib.sha256(key.encode()).hexdigest()[:24]}"
-
-
-def _count_in_rounds(scope: Scope, call: Call, key: str, operation_id: str | None) -> None:
-    for round_ in (outer.round for outer in scope.lineage() if outer.round):
-        if operation_id:
-            round_.performed[key] = Performed(call.name, call.identity, operation_id)
-        else:
-            round_.performed.pop(key, None)
 
 
 def _announce(scope: Scope, record: Record, *, new: bool) -> None:

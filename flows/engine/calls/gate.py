@@ -1,4 +1,4 @@
-"""What a call does when it needs a person's approval. Whether it may go ahead is for the ledger alone to say."""
+"""What a call does when it needs a person's approval. Only the ledger decides whether it may go ahead."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ log = logging.getLogger("crewledger")
 
 
 def is_gated(parent: Scope, call: Call, earlier: Record | None) -> Procedure[bool]:
-    """Once gated, always gated. A test that raises counts as a yes."""
+    """Whether a call needs approval. It does if it did in an earlier attempt, or if its test raises."""
     test = call.call_policy.approval
     gated = bool(test)
     if callable(test) and not (earlier and earlier.body.get("gated")):
@@ -59,7 +59,7 @@ def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
         partial(
             run.ledger.approvals.request,
             intent,
-            # Whoever holds the state directory could make any token, so the rule cannot bind them.
+            # A job's starter may not approve it. A local user is exempt, as they could make any token.
             started_by=[name for name in run.job.started_by if not is_local(name)],
             ttl=call.call_policy.approval_ttl,
         )
@@ -85,7 +85,7 @@ def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
 
 
 def left_halfway(receipt: Receipt) -> JobError:
-    """Nothing says what an effect did before the gated call inside it, so it is not simply entered again."""
+    """The error for an effect that waited for an approval inside it. What it did before that is unknown."""
     message = (
         f"{receipt.name!r} was left halfway to wait for an approval inside it; if it is safe to enter again, resolve "
         f"receipt {receipt.receipt_id} as not_applied and resume. To spare this, gate that tool itself or mark it "
@@ -96,7 +96,7 @@ def left_halfway(receipt: Receipt) -> JobError:
 
 def _stop_if_refused(scope: Scope, approval: Approval) -> Procedure[None]:
     if approval.status == "expired":
-        # Once the job has ended, it would be written down as withdrawn.
+        # Store the expiry now; once the job has ended, the approval would be stored as withdrawn.
         yield from blocking(partial(scope.run.ledger.approvals.lapse, approval, "expired", SYSTEM))
     if approval.status in ("expired", "rejected"):
         scope.abort(Halt("failed", "rejected", approval_error(approval)))

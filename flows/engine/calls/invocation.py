@@ -10,7 +10,6 @@ from crewledger.flows.engine.arguments import Arguments
 from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.calls.reported_failures import raise_if_failed
-from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.identity import Identity
 from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.scopes.control import needs_review
@@ -31,7 +30,7 @@ class Call:
     tool: Any
     code: Code
 
-    def locate(self, parent: Scope, kind: Kind, guard: Weight) -> Procedure[tuple[str, Record | None]]:
+    def locate(self, parent: Scope, kind: Kind) -> Procedure[tuple[str, Record | None]]:
         def stem(payload_hash: str) -> str:
             return f"{recorded.slug(self.name)}.{hashlib.sha256((self.name + payload_hash).encode()).hexdigest()[:20]}"
 
@@ -40,7 +39,6 @@ class Call:
             kind,
             stem(identity.payload_hash),
             self.name,
-            guard=guard,
             match=identity.match,
             stem_in_format_1=lambda: stem(identity.hash_in_format_1()),
             compare=self._compare,

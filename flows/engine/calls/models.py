@@ -1,4 +1,4 @@
-"""Model calls: asked once, streamed once and counted once."""
+"""Model calls: recording the answer, streaming its text and counting its tokens."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from crewledger.flows.engine.calls import recorded
-from crewledger.flows.engine.journal.index import Match, Weight
+from crewledger.flows.engine.journal.index import Match
 from crewledger.flows.engine.matching.prompts import Fingerprint
 from crewledger.flows.engine.memory.watch import Code
 from crewledger.flows.engine.scopes.drift import Change
@@ -119,7 +119,6 @@ def model_call(
         "model",
         asked.loose,
         model,
-        guard=Weight.EFFECT,
         match=prompt.match,
         stem_in_format_1=lambda: prompt.in_format_1().loose,
         compare=partial(_same_turn, parent),
@@ -164,7 +163,7 @@ def _same_turn(parent: Scope, unreached: list[Record]) -> Change | None:
 
 
 def _freeze_if_abandoned(call: Scope) -> None:
-    """Its canceller was told that the work has stopped, so an error must not wake user code that might catch it."""
+    """Block for good once a cancel has been confirmed, so that no `except` block of the user's runs after it."""
     control = call.run.control
     if control.abandoned and control.disposable and any(scope.kind in PLAIN_CODE for scope in call.lineage()):
         threading.Event().wait()

@@ -1,4 +1,4 @@
-"""Asking a person. A question is a record that someone outside the attempt finishes."""
+"""Asking a person for feedback, and replaying the answer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from crewledger.flows.engine.calls import outcomes
-from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.prompts import fingerprint
 from crewledger.flows.engine.scopes.control import TAKEN
 from crewledger.flows.engine.scopes.scope import Scope
@@ -35,7 +34,7 @@ def ask(
     run = scope.run
     # An answer belongs to the question that the person saw; another question in its place is asked anew.
     asked = fingerprint([message, output or ""])
-    key, record = yield from scope.locate("feedback", asked.loose, "feedback", guard=Weight.EFFECT, match=asked.match)
+    key, record = yield from scope.locate("feedback", asked.loose, "feedback", match=asked.match)
     if record and record.finished:
         answer: str | None = outcomes.replay(scope, record)
         return answer

@@ -13,7 +13,6 @@ from crewledger.flows.engine.calls import outcomes
 from crewledger.flows.engine.contact import left_running, reads
 from crewledger.flows.engine.contact.facts import contact_of
 from crewledger.flows.engine.contact.reach import flush, look_ahead
-from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.matching.prompts import Fingerprint
 from crewledger.flows.engine.memory import recording, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
@@ -41,7 +40,7 @@ def inside(scope: Scope, body: Body) -> Procedure[Any]:
             flush(files)
             reads.note_unseen_changes(scope)
     except BaseException as error:
-        # A task group wraps a stop in a group of its own.
+        # A task group may have wrapped the stop in an exception group.
         if isinstance(error, Stopped) or (scope.aborted and not isinstance(error, asyncio.CancelledError)):
             scope.check()
         if isinstance(error, Exception):
@@ -139,12 +138,11 @@ def call(
     resumable: bool = False,
     code: Code | None = None,
 ) -> Procedure[Any]:
-    """A callback, or a memo: something of CrewAI's own that would come out differently a second time."""
+    """Run or replay a callback or a memo. A memo is work of CrewAI's own whose result would differ next time."""
     run = parent.run
-    guard = Weight.NONE if kind == "memo" else Weight.EFFECT
     stem = slug(name) + (f".{asked.loose}" if asked else stem)
     code = code or (None if kind == "memo" else Code(body, {"function": body}))
-    key, record = yield from parent.locate(kind, stem, name, guard=guard, match=asked.match if asked else None)
+    key, record = yield from parent.locate(kind, stem, name, match=asked.match if asked else None)
     if record and run.journal.replays(record):
         return (yield from skip(parent, record, code, partial(watched, body=body)))
     record = run.begin(key, kind, name, resumable=resumable, exact=asked.exact if asked else None)

@@ -17,7 +17,6 @@ from functools import partial
 from typing import Any
 
 from crewledger.flows.engine.calls import outcomes, recorded
-from crewledger.flows.engine.journal.index import Weight
 from crewledger.flows.engine.memory import format1, opening, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.scopes import drift
@@ -49,7 +48,7 @@ class Steps:
         earlier.sort(key=lambda step: step.ended or 0, reverse=True)
         #: Steps that ended in an earlier attempt and have not been handed back yet; the next is last.
         self._turns = [step for step in earlier if step.ended and not step.body.get("cancelled")]
-        #: Finished steps whose writes are put back though their results are not asked for: the losers of races.
+        #: Steps that lost a race. Nothing asks for their results, but their writes are put back.
         self._losers = [step for step in earlier if step.finished and step.body.get("cancelled") and step.format > 1]
         self._format_1 = [step for step in earlier if step.finished and step.body.keys() & set(format1.STEP_PARTS)]
         self._run.expected.update(f"{scope.key}/step:{recorded.slug(name)}" for name in self._flow._definition.methods)
@@ -78,7 +77,7 @@ class Steps:
 
         async def step(*args: Any, **kwargs: Any) -> Any:
             self._open()
-            key, record = await drive_async(self._scope.locate("step", recorded.slug(name), name, guard=Weight.EFFECT))
+            key, record = await drive_async(self._scope.locate("step", recorded.slug(name), name))
             taken.extend(filter(None, [record]))
             code = Code(function, {"flow": self._flow}, {**dict(enumerate(args)), **kwargs})
             body = partial(method, *args, **kwargs)
@@ -217,7 +216,7 @@ class Steps:
         run.control.exposed.discard(step.scope)
 
     async def _restore_up_to(self, tick: int | None) -> None:
-        """Put back the writes that come with no result, of steps that ended by then."""
+        """Put back the writes of race losers, and of steps of format 1, that had ended by this tick."""
         while self._format_1 and (tick is None or self._format_1[-1].body["group"] <= tick):
             with self._restoring(record := self._format_1.pop()):
                 parts: list[Any] = [record.body.get(name, ()) for name in format1.STEP_PARTS]
@@ -251,7 +250,7 @@ class Steps:
 
 
 def _execute(step: _Step, body: partial[Any]) -> Procedure[Any]:
-    """A plain function gets a thread, as it does in CrewAI."""
+    """Run a step's body. A sync function gets a thread, as it does in CrewAI."""
     watch = step.watch
 
     def on_thread() -> Any:

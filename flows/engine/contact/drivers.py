@@ -52,7 +52,7 @@ def _watch_psycopg(psycopg: Any) -> None:
 
 
 def _watch_sqlalchemy(base: Any) -> None:
-    """It imports its driver by name, so nothing in the user's code leads there."""
+    """SQLAlchemy imports its driver by name, so a search of the user's code would not find that."""
 
     def connect(engine: Any) -> None:
         if driver := native.behind(native.package_of(engine.dialect.dbapi)):
@@ -83,7 +83,7 @@ def _remember_maker(made: Any) -> None:
 
 
 def _hand_over(shared: Any) -> Contact | None:
-    """A reader that this call did not start may act at any time, even after the job has left memory."""
+    """Putting work on a queue is contact if another thread may read it, even after the job has left memory."""
     scope = current_scope.get()
     # A LifoQueue is how connection pools keep what is idle.
     if scope is None or isinstance(shared, queue.LifoQueue):

@@ -65,7 +65,7 @@ def _watching_descriptor(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _open(path: Any, _: Any, flags: int) -> Contact | None:
     if isinstance(path, int):
-        # Whoever opened the descriptor in this call has been judged for that.
+        # If this call opened the descriptor, that has already been noted as contact.
         return None if is_console(path) or _own_files() else Contact("file", "write to an open descriptor")
     if os.fsdecode(path) in _CONSOLE or _is_probe():
         return None
@@ -106,7 +106,7 @@ def _signal(process: int, number: int) -> Contact | None:
 
 
 def _load(module: str, *_: Any) -> Contact | None:
-    """pandas, say, loads pyarrow for its own use."""
+    """The contact, if any, of loading an extension module. One that a harmless package loads does not count."""
     package = module.partition(".")[0]
     for_library = callers.is_beneath(tuple(f"{name}." for name in native.HARMLESS - {"sqlalchemy", "google"}))
     return native.verdict(package) if native.is_unknown(package) and not for_library else None

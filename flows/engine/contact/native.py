@@ -21,7 +21,7 @@ HARMLESS = frozenset(
 )
 #: Packages whose native code does, and whose ways into it `drivers` watches.
 WATCHED = frozenset({"psycopg", "psycopg_binary", "psycopg_c", "grpc"})
-#: What these load, they load for themselves.
+#: Extension modules that these packages load for their own use do not count against the user.
 FRAMEWORK = frozenset({"crewai", "crewai_core", "crewledger"})
 #: Code that uses one of these itself can do I/O through a C library, whatever has been loaded so far.
 UNSEEN = frozenset({"ctypes", "_ctypes", "cffi", "OpenSSL", "shelve", "dbm", "_dbm", "_gdbm", "lxml", "pyarrow"})

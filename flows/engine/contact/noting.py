@@ -174,7 +174,7 @@ def _record(run: Run, owner: Frame, contact: Contact, *, repeatable: bool) -> No
 
 
 def _observe_background_thread(describe: Callable[[], Contact | None]) -> None:
-    """A thread of no job may be doing what any running code has asked of it, so its contact is theirs."""
+    """Any running call may have handed work to a thread outside every job, so its contact counts for them all."""
     thread = threading.current_thread()
     if thread is threading.main_thread() or getattr(thread, "crewledger_housekeeping", False):
         return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections import defaultdict
-from enum import IntEnum, IntFlag
+from enum import IntEnum
 
 from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Record, enclosing
 from crewledger.receipts import Receipt
@@ -13,18 +13,11 @@ from crewledger.receipts import Receipt
 _PROGRESS = (*PLAIN_CODE, "model", "read", "feedback")
 
 
-class Weight(IntFlag):
-    """What would be repeated if replay missed a record."""
-
-    NONE = 0
-    EFFECT = 1
-
-
 class Match(IntEnum):
     """How well a call fits a record that has its stem."""
 
     NO = 0
-    #: It may have the record, unless a call that fits it better comes.
+    #: The call may take the record, unless another call comes that fits it better.
     LIKE = 1
     SAME = 2
 
@@ -33,7 +26,8 @@ class Journal:
     def __init__(self, records: list[Record], receipts: list[Receipt]) -> None:
         self.records: dict[str, Record] = {}
         self.children: defaultdict[str, dict[str, Record]] = defaultdict(dict)
-        self.weights: dict[str, Weight] = {}
+        #: The keys of the calls that must not be done twice, and of the calls around those.
+        self.consequential: set[str] = set()
         #: Keys of recorded failures that are to be tried again.
         self.retries: set[str] = set()
         self.holds_effects = False
@@ -59,11 +53,11 @@ class Journal:
         self.records[record.key] = self.children[record.scope][record.key] = record
         self.retries.discard(record.key)
         self.holds_effects |= record.kind == "effect"
-        self.weigh(record)
+        self.note_outcome(record)
 
-    def weigh(self, record: Record) -> None:
+    def note_outcome(self, record: Record) -> None:
         if record.body.get("happened") or (record.status == "returned" and record.kind in PLAIN_CODE):
-            self.weights.update(dict.fromkeys((record.key, *enclosing(record.key)), Weight.EFFECT))
+            self.consequential.update((record.key, *enclosing(record.key)))
 
     def replays(self, record: Record) -> bool:
         return record.finished and record.key not in self.retries
@@ -73,7 +67,7 @@ class Journal:
         return own + sum(map(self.tokens_within, list(self.children.get(record.key, {}).values())))
 
     def retry_last_failures(self, scope: str) -> bool:
-        """Mark the failures that nothing was built on, so that a job which died in an outage can go on."""
+        """Mark for a retry the failures that no later call depended on, so that a job can outlast an outage."""
         inside = [record for key, record in self.records.items() if not scope or key.startswith(f"{scope}/")]
         failures = [r for r in inside if r.finished and not _succeeded(r) and not self._stays_cancelled(r)]
         if not failures:
@@ -90,7 +84,7 @@ class Journal:
             failure.key
             for failure in failures
             if all(latest.get(key, 0) < (failure.ended or 0) for key in self._could_build_on(failure))
-            # A tool's error has gone into a prompt, however that call then went.
+            # A tool's error stands once a model has been shown it, even if that model call failed.
             and (failure.kind not in ("effect", "read") or last_asked.get(failure.scope, 0) < (failure.ended or 0))
         }
         self.retries |= last
@@ -111,7 +105,7 @@ class Journal:
         return not any(outer.body.keys() & {"error", "cancelled"} for outer in callers)
 
     def _could_build_on(self, failure: Record) -> list[str]:
-        """The failure's own scope, user code that may have caught it, and all around a call that ended well on it."""
+        """The scopes whose later calls may depend on a failure: its own, and those that may have caught it."""
         scopes, absorbed = [failure.scope], False
         for outer in filter(None, map(self.records.get, enclosing(failure.key))):
             if absorbed or (outer.kind in (*PLAIN_CODE, "effect") and "error" not in outer.body):
@@ -126,7 +120,7 @@ class Journal:
         record = self.records.get(receipt.call_key)
         if receipt.status == "not_applied":
             if record and record.body.pop("happened", None):
-                self.weights.pop(record.key, None)
+                self.consequential.discard(record.key)
             return
         record = record or Record(self.tick(), receipt.call_key, "effect", receipt.name, 0, receipt.created_at)
         record.learn_from(receipt)

@@ -1,4 +1,4 @@
-"""An attempt's one way to the job store. What need not be on disk yet is held, and rides with the next sync."""
+"""All of an attempt's writes to the job store. Those that can wait are batched into the next sync."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import Transaction
 from crewledger.receipts.support.errors import Fenced
 
-# A held write waits this long for a sync to ride with. In a stream the wait grows, which merges more tokens.
+# A buffered write waits this long for another sync. In a stream the wait grows, which merges more tokens.
 _FIRST_LINGER = 0.01
 _LONGEST_LINGER = 0.05
 # Someone is waiting for a call's first token.
@@ -83,7 +83,7 @@ class Recorder:
             self._save_within(self._linger)
 
     def stream(self, call_id: str, text: str, fields: dict[str, Any]) -> None:
-        """Add a model's text to the log, merged with the text of the same call that has no number yet."""
+        """Add a model's text to the log, merged with the same call's text that is not yet saved."""
         text = gateway_json.text(text)
         with self.lock:
             for start in range(0, len(text), _CHUNK_CHARACTERS):

@@ -64,7 +64,7 @@ class SharedJob:
         stored = self._adopt(self._change("wait", relist))
         self.listed, self._last_listing = wanted | (self.listed & set(answered)), (wanted, answered)
         if held:
-            self._job.barren_attempts = 0
+            self._job.no_progress_attempts = 0
         self._recorder.on_saved()
         return stored
 

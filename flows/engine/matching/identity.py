@@ -65,7 +65,7 @@ class _Object:
         return digests
 
     def agrees(self, other: dict[str, str], changing: set[str]) -> bool:
-        """Only an argument's counters may differ. The rest is data, even if a call adds a header to a message."""
+        """Whether the fields are equal, apart from `changing` ones. Of an argument, only numbers may change."""
         names = self.before.keys() & other.keys() if self.is_receiver else self.before.keys() | other.keys()
         return all(
             self.before.get(name) == other.get(name)
@@ -74,7 +74,7 @@ class _Object:
         )
 
     def repeats(self, other: _Object) -> bool:
-        """Within one attempt, where both objects are at hand."""
+        """Whether this is the object of an earlier call in the same attempt, or an equal one."""
         if self.value is other.value and (not self.readable or self.agrees(other.before, self.changing)):
             return True
         alike = self.before in (other.before, other.after) or self.after == other.before
@@ -124,7 +124,7 @@ class _Encoder(codec.Encoder):
 
 
 class Identity:
-    """Two are equal if one call repeats the other within an attempt."""
+    """A call's arguments and receiver. Two identities are equal if one call repeats the other in an attempt."""
 
     def __init__(self, journal: Journal, arguments: Any, receiver: Any = None, context: Any = None) -> None:
         self._journal, self._arguments = journal, arguments
@@ -165,7 +165,7 @@ class Identity:
         )
 
     def note_if_unmatchable(self, scope: str, record: Record) -> None:
-        """Its job then waits in place, since another attempt might not know that it is making this call again."""
+        """If another attempt might not recognise this call, note that, so that the job waits in place."""
         if not all(each.readable for each in self._objects.values()):
             why = "an argument that replay could not recognise"
         elif record.kind == "effect" and mentions_current_time(codec.dumps(self.payload), self._journal.opened_at):
@@ -175,7 +175,7 @@ class Identity:
         self._journal.unmatchable.setdefault(scope, f"{record.kind} {record.name!r} took {why}")
 
     def text(self) -> str:
-        """All of it, for the inputs of a kickoff, which are compared as a prompt is."""
+        """The whole identity as text, so that a kickoff's inputs can be compared as a prompt is."""
         rest = [*map(self._stored.get, (_CLASSES, _UNDECLARED)), *(each.before for each in self._objects.values())]
         return codec.canonical(self.payload) + (codec.digest(rest) if self._stored else "")
 
@@ -209,7 +209,7 @@ class Identity:
         return ", ".join(differing) or "its object, or an argument that cannot be stored, differs"
 
     def owns(self, receipt: Receipt, job_id: str, *, repeats: bool) -> bool:
-        """Between jobs a business key speaks for the receiver, which each job builds for itself."""
+        """Whether a receipt is this call's. For another job's receipt the receiver is not compared."""
         stored = json.loads(receipt.payload_json or "null")
         if receipt.payload_hash != self.payload_hash:
             return _objects_in(stored) is None and receipt.payload_hash == self.hash_in_format_1()
@@ -271,7 +271,7 @@ def _is_known_by_its_scope(receiver: Any) -> bool:
 
 
 def _own_fields(receiver: Any) -> dict[str, Any]:
-    """Without CrewAI's own, and without an id or the like that a model's default factory makes anew each time."""
+    """A receiver's fields, less CrewAI's own and less ids that a default factory makes anew each time."""
     if isinstance(receiver, type):
         return {}
     if not isinstance(receiver, BaseModel):

@@ -144,7 +144,7 @@ def _with_context(found: re.Match[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def _known(exact: bytes) -> list[_Text]:
-    """Each turn of a conversation sends the earlier messages again. Going by their hashes keeps no text alive."""
+    """The cache entry for a scanned text. Its key is the text's hash, so that the cache holds no prompts."""
     return []
 
 

@@ -19,7 +19,7 @@ def reason_to_stay(run: Run) -> str | None:
 
 
 def _contact_that_would_repeat(run: Run) -> str | None:
-    """Unfinished work is entered again after a wait. Even where that is declared safe, plain CrewAI would not do it."""
+    """Replay would repeat the contact of unfinished work. Plain CrewAI would not, so `@resumable` is no excuse."""
     with run.control.changed:
         scopes = [*run.work.in_contact, *run.work.performing, *run.work.handed_over]
     for scope in sorted(scopes, key=lambda scope: scope.key):

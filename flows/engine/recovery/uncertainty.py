@@ -13,7 +13,7 @@ from crewledger.receipts import Receipt
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Assessment:
     #: Every effect of the job whose outcome is not known.
     effects: list[Receipt]
     #: Those among them that replay would reach and could not settle by itself.
@@ -36,7 +36,7 @@ class Doubt:
         return None
 
 
-def assess(records: list[Record], receipts: list[Receipt]) -> Doubt:
+def assess(records: list[Record], receipts: list[Receipt]) -> Assessment:
     live = {record.key: record for record in records if record.status != "superseded"}
 
     def replays(key: str) -> bool:
@@ -60,7 +60,7 @@ def assess(records: list[Record], receipts: list[Receipt]) -> Doubt:
 
     retries = Journal(records, receipts).retries
     effects = uncertain(receipts)
-    return Doubt(
+    return Assessment(
         effects,
         [receipt for receipt in effects if not receipt.recoverable and not told(receipt)],
         [

@@ -75,7 +75,7 @@ class Control:
         self.on_stop: Callable[[], None] = lambda: None
 
     def stop(self, halt: Halt) -> None:
-        """The first reason stands, except that losing the job overrides any other, and that waits add up."""
+        """Stop the run. The first halt is kept, except that `TAKEN` replaces it and that waits are merged."""
         with self.changed:
             if self.halt is None or halt is TAKEN:
                 self.halt = halt

@@ -1,4 +1,4 @@
-"""A policy at work in one attempt. A call is counted by its place in the journal, so once however often it is tried."""
+"""Enforces a job's policy: budgets, allowed tools and approvals. A call counts once, however often it is tried."""
 
 from __future__ import annotations
 

@@ -108,11 +108,11 @@ class Run:
             record.ended = record.ended or self.journal.tick()
             record.finished_at = record.finished_at or time.time()
             record.body |= outcome
-            self.journal.weigh(record)
+            self.journal.note_outcome(record)
             self.recorder.put(record)
             self.seen.add(record.key)
             if record.kind in SKIPPED and not ("error" in outcome and record.key in self._earlier_failures):
-                self.job.barren_attempts = 0
+                self.job.no_progress_attempts = 0
 
     def note(self, name: str, **body: Unpack[RecordBody]) -> None:
         """Keep something for the timeline that replay does not read."""
@@ -129,7 +129,7 @@ class Run:
             self.control.abort(scope, TAKEN)
 
     def save_ended_contact(self, scope: Frame) -> None:
-        """Work that made contact is not run again unasked, so a crash must not find it unfinished once it has ended."""
+        """Sync the ends of calls that made contact. If a crash found one unfinished, the job would need review."""
         with self.control.changed:
             ended = {each for each in self.work.in_contact if each.record and each.record.finished}
             self.work.in_contact -= ended
@@ -148,5 +148,5 @@ def label(name: str) -> str:
 
 
 def gated_in_some_run(*names: str) -> bool:
-    """A call on a thread that no run knows may be any run's."""
+    """Whether any job in this process needs approval for a tool, which is asked for calls outside every job."""
     return any(run.limits.policy.gates(*names) for run in [*live_runs, *parents_runs])

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from crewledger.flows.engine.call_policy import CallPolicy
-from crewledger.flows.engine.journal.index import Match, Weight
+from crewledger.flows.engine.journal.index import Match
 from crewledger.flows.engine.scopes import drift
 from crewledger.flows.engine.scopes.control import END_OF_JOURNAL, Halt, needs_review
 from crewledger.flows.engine.scopes.frame import Frame
@@ -112,15 +112,14 @@ class Scope(Frame):
         stem: str,
         name: str,
         *,
-        guard: Weight = Weight.NONE,
         match: Callable[[Record], Match] | None = None,
         stem_in_format_1: Callable[[], str] | None = None,
         compare: drift.Compare | None = None,
     ) -> Procedure[tuple[str, Record | None]]:
         """Find a call's key, and its record if it has one: the first unreached one with its stem that it matches.
 
-        A call without a record is new work. With a `guard`, that is drift while a recorded effect is unreached and no
-        other thread or task can come to it. `compare` says what has changed. Returns when it is the call's turn.
+        A call without a record is new work. Unless it only reads, it is drift if a recorded effect is unreached and no
+        other thread or task can come to that. `compare` says what has changed. Returns when it is the call's turn.
         """
         prefix = f"{self.key}/{kind}:".removeprefix("/")
         stem = prefix + stem
@@ -142,7 +141,7 @@ class Scope(Frame):
             from crewai.hooks.dispatch import HookAborted
 
             raise HookAborted("the agent has run out of time")
-        if not record and guard and self._missed():
+        if not record and kind not in ("read", "memo") and self._missed():
             record = yield from self._settle_drift(kind, name, stem, compare)
         if record:
             self.run.reached.add(record.key)
@@ -175,7 +174,7 @@ class Scope(Frame):
         return ending is Ending.MET
 
     def close(self) -> None:
-        """Code that ends without asking for an effect that has happened would report a world that is not so."""
+        """Stop the job if this code has ended without reaching an effect that an earlier attempt performed."""
         if (missed := self._first_unaccepted(self._missed_here())) and self.key not in self.run.job.waived:
             message = (
                 f"{self.place()} ended without reaching {missed.kind} {missed.name!r}, which an earlier attempt "
@@ -192,7 +191,7 @@ class Scope(Frame):
         record, alike = self._take(stem, match, Match.SAME)
         if not alike:
             return record
-        # Only the user's code makes calls side by side that one record could answer.
+        # Wait for a call that fits better. Only the user's code can make one concurrently.
         if (self.kind in SKIPPED or kind == "delegation") and not self.turns.pauses.gave_up:
             yield from self.turns.pauses.pause(
                 lambda: self._unreached[stem].keys().isdisjoint(alike), Reason.BETTER_MATCH
@@ -213,7 +212,7 @@ class Scope(Frame):
 
     def _add_unreached(self, record: Record) -> None:
         self._unreached[drift.stem_of(self.run, record)][record.key] = record
-        if record.key in self.run.journal.weights:
+        if record.key in self.run.journal.consequential:
             self._unreached_effects[record.key] = record
 
     def _remove(self, record: Record) -> Record | None:
@@ -269,8 +268,8 @@ class Scope(Frame):
     def _missed(self) -> list[Record]:
         """The recorded effects that a new call here might repeat, or make wrong.
 
-        The scope around counts too where this one is a read that was let through unmatched, or is a
-        container that had finished: what came after it was built on its result.
+        Those of the enclosing scope count too if this one is a read that matched no record, or a container that had
+        finished, since later work depended on its result.
         """
         if missed := self._missed_here():
             return missed

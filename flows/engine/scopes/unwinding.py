@@ -1,6 +1,6 @@
 """A stop is no error of the user's code, so it passes that code's `except Exception` blocks.
 
-CrewAI hangs on a BaseException in places, and takes HookAborted well. So a stop is a `Stopped` only while it travels
+CrewAI can hang on a BaseException, but it lets HookAborted pass. So a stop is a `Stopped` only while it travels
 through the user's code: `skip_handlers` makes it one, and `recorded.inside` turns it back.
 """
 

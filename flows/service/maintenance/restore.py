@@ -46,7 +46,9 @@ class Unfinished:
             "check the outside systems before you resume it"
         )
 
-        def stop(seen: JobState, found: uncertainty.Doubt, job: JobState, _: Transaction) -> Sequence[Event] | None:
+        def stop(
+            seen: JobState, found: uncertainty.Assessment, job: JobState, _: Transaction
+        ) -> Sequence[Event] | None:
             # Another node has stopped it for review already, and someone may have resumed it since.
             if job.status != "running" or job.fence != seen.fence:
                 return None

@@ -34,7 +34,7 @@ class State(IntEnum):
 
 
 class Look(NamedTuple):
-    #: That of the most active thread.
+    #: The state of the most active thread.
     state: State
     #: Where each thread is. Two looks with equal places show that nothing moved between them.
     places: list[tuple[FrameType, int]]

@@ -29,7 +29,7 @@ class Ending(Enum):
 
 
 class Reason(IntEnum):
-    """Why a call is paused. In a stall, the one with the lowest reason goes on, as it gives up the least."""
+    """Why a call is paused. If all are stuck, the call with the lowest reason is let go, as that risks least."""
 
     PREVIOUS_RESULT = 0
     BETTER_MATCH = 1

@@ -68,7 +68,7 @@ class Turns:
         self.pauses.longest_gap = max([self.pauses.longest_gap, *gaps])
 
     def forget(self, records: list[Record]) -> None:
-        """Their scope has ended without them, so nothing waits for them or for the records inside them."""
+        """Stop waiting for these records and those inside them, since their scope has ended without them."""
         with self._run.lock:
             while records and self._due:
                 key = records.pop().key
@@ -125,7 +125,7 @@ class Turns:
             if not (previous and previous.ended and record.ended and record.began < previous.ended):
                 return
             if record.ended < previous.ended and not record.body.get("writes"):
-                # The other overtook it while both waited for the disk.
+                # The other call returned first, though it ended later. Record the order that the caller saw.
                 record.ended = run.journal.tick()
                 run.recorder.put(record)
             if now - returned_at < _HANDOVER_SECONDS:
