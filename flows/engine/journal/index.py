@@ -138,4 +138,4 @@ def _succeeded(record: Record) -> bool:
 
 def _last_tick(record: Record) -> int:
     writes = record.body.get("writes")
-    return max(record.began, record.ended or 0, writes["tick"] if isinstance(writes, dict) else 0)
+    return max(record.began, record.ended or 0, writes.get("tick", 0) if isinstance(writes, dict) else 0)

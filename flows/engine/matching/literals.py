@@ -33,14 +33,20 @@ def digest(text: str) -> str:
     return hashlib.sha256(" ".join(text.split()).encode(errors="replace")).hexdigest()[:12]
 
 
-def places_of(texts: dict[str, str]) -> dict[str, Places]:
-    sources = list(_sources())
+def places_of(texts: dict[str, str], *, afresh: bool = False) -> dict[str, Places]:
+    """This runs for each new task. Unless `afresh`, Python files are read again only once more has been imported."""
+    if afresh:
+        _project.cache_clear()
+    modules = list(sys.modules.values())
+    project = _project(len(modules), id(modules[-1]))
+    # CrewAI reads its YAML files anew for each crew.
+    configs = [source for path in project.configs if (source := _read(path))]
     found: dict[str, Places] = {}
     for label, text in texts.items():
-        likely = [source for source in sources if source.may_hold(" ".join(text.split()[:2]))]
-        own = digest(text)
-        places = (each for source in likely for each in source.places.items()) if len(likely) <= _MOST_FILES else ()
-        found[label] = {place: there for place, there in places if own in there and len(there) <= _MOST_TEXTS}
+        start, own = " ".join(text.split(maxsplit=2)[:2]), digest(text)
+        likely = [*_modules_with(project, start), *(source for source in configs if source.may_hold(start))]
+        places = (source.places.get(own, {}) for source in likely) if len(likely) <= _MOST_FILES else ()
+        found[label] = {place: there for each in places for place, there in each.items()}
     return found
 
 
@@ -65,14 +71,19 @@ class _Source:
         return start in self._flat and any(opening + start in self._flat for opening in openings)
 
     @cached_property
-    def places(self) -> Places:
+    def places(self) -> dict[str, Places]:
+        """By the digest of each text."""
         found, name = defaultdict(list), "/".join(self._path.parts[-1 if self._path.suffix == ".py" else -2 :])
         with suppress(SyntaxError, ValueError, RecursionError, yaml.YAMLError):
             is_python = self._path.suffix == ".py"
             texts = _in_python(ast.parse(self._content), name) if is_python else _in_yaml(self._content, name)
             for place, text in list(texts):
                 found[digest(place)].append(digest(text))
-        return found
+        by_text: dict[str, Places] = defaultdict(dict)
+        for place, there in found.items():
+            for each in there if len(there) <= _MOST_TEXTS else ():
+                by_text[each][place] = there
+        return by_text
 
 
 def _in_python(node: ast.AST, place: str) -> Iterator[tuple[str, str]]:
@@ -107,19 +118,30 @@ def _in_yaml(content: str, name: str) -> Iterator[tuple[str, str]]:
                 yield f"{name}/{entry}/{field}", text
 
 
-def _sources() -> Iterator[_Source]:
-    modules = sys.modules.copy()
-    for path in _files(len(modules), id(next(reversed(modules.values())))):
-        with suppress(OSError, ValueError):
-            yield _source(path, (status := os.stat(path)).st_mtime_ns, status.st_size)
+class _Project:
+    """The user's modules that are loaded, and the YAML files in `config` beside them."""
+
+    def __init__(self) -> None:
+        files = {name: str(getattr(each, "__dict__", {}).get("__file__")) for name, each in sys.modules.copy().items()}
+        own = {Path(file) for name, file in files.items() if file.endswith(".py") and is_users_module(name, file)}
+        self.modules = list(filter(None, map(_read, own)))
+        self.configs = [each for folder in {path.parent for path in own} for each in folder.glob("config/*.y*ml")]
 
 
 @lru_cache(maxsize=1)
-def _files(*_state_of_modules: int) -> list[Path]:
-    """The user's modules that are loaded, and the YAML files in `config` beside them."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
-    own = {Path(file) for name, file in files.items() if str(file).endswith(".py") and is_users_module(name, file)}  # type: ignore[arg-type]
-    return [*own, *(each for folder in {path.parent for path in own} for each in folder.glob("config/*.y*ml"))]
+def _project(*_state_of_modules: int) -> _Project:
+    return _Project()
+
+
+@lru_cache(maxsize=1024)
+def _modules_with(project: _Project, start: str) -> list[_Source]:
+    return [source for source in project.modules if source.may_hold(start)]
+
+
+def _read(path: Path) -> _Source | None:
+    with suppress(OSError, ValueError):
+        return _source(path, (status := os.stat(path)).st_mtime_ns, status.st_size)
+    return None
 
 
 @lru_cache(maxsize=4096)

@@ -50,7 +50,7 @@ class CrewTask:
             return Change(self._rearranged() or "the output of the tasks before it differs", record)
         if old["texts"].keys() != self.texts.keys():
             return Change("its agents differ", record)
-        for label, places in literals.places_of(differing).items() if differing else ():
+        for label, places in literals.places_of(differing, afresh=True).items() if differing else ():
             if not literals.is_edit(
                 old["texts"][label], old["places"][label], literals.digest(differing[label]), places
             ):

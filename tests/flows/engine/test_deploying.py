@@ -19,6 +19,7 @@ from crewledger.flows.runner.check import check
 from crewledger.flows.service.access.audit_trail import trail
 from crewledger.flows.service.jobs import Jobs
 from support.lab import JOB, answer, stop
+from support.sidecar import TOKEN, Sidecar
 
 APP = '''
 from pathlib import Path
@@ -130,6 +131,7 @@ FILES = {
     "config/tasks.yaml": "write:\n  description: >\n    Tell Ann.\n  expected_output: A line\n  agent: writer\n",
 }
 STATE = Path("state")
+CREWLEDGER = Path(sys.executable).with_name("crewledger")
 CREW_DONE = ["email ann", "email bob", "pay bob"]
 FLOW_DONE = ["notify ann hello", "notify bob soon", "close"]
 EXTRA = 'Task(description="Greet.", expected_output="Hi", agent=host()),'
@@ -423,7 +425,7 @@ def test_the_check_command_names_a_step_that_waits_in_place(project):
     project.open_job("Order")
     project.edit("TARGET = Order", "TARGET = Order\nregistry = {'target': TARGET}")
     command = [
-        Path(sys.executable).with_name("crewledger"),
+        CREWLEDGER,
         "check",
         "--registry",
         "app:registry",
@@ -438,6 +440,28 @@ def test_the_check_command_names_a_step_that_waits_in_place(project):
     (advice,) = report["advice"]
     assert (advice["work"], advice["problem"]) == ("step 'second' (POST example.test)", "waited in place")
     assert "@effect" in advice["remedy"]
+
+
+@slow
+@pytest.mark.parametrize("through", ["the route", "the command"])
+def test_a_server_accepts_changes_and_lists_jobs_by_version(project, world, through):
+    project.open_job('Entry(Order, version="1")')
+    project.edit('"soon"', '"today"')
+    project.edit('version="1")', 'version="1")\nregistry = {"target": TARGET}')
+    stop(project.go_on())
+    server = Sidecar(project.lab.folder, world.url, REGISTRY="app:registry").start()
+    try:
+        listed = [server.http.get("/jobs", params={"version": each}).json()["jobs"] for each in "12"]
+        assert [[job["version"] for job in jobs] for jobs in listed] == [["1"], []]
+        assert server.http.post(f"/jobs/{JOB}/resume", json={"accept_changes": "no"}).status_code in (400, 422)
+        if through == "the route":
+            server.http.post(f"/jobs/{JOB}/resume", json={"accept_changes": True}).raise_for_status()
+        else:
+            command = [CREWLEDGER, "resume", JOB, "--accept-changes", "--url", server.url, "--token", TOKEN]
+            subprocess.run(command, cwd=project.lab.folder, check=True, capture_output=True)
+        assert server.settled(JOB, 80)["output"]["raw"] == "closed"
+    finally:
+        server.kill()
 
 
 def test_every_row_of_the_page_names_a_test_here():
