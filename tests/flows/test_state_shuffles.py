@@ -87,3 +87,12 @@ def test_a_resumed_flow_ends_in_the_state_of_an_uninterrupted_one(runtime, seed)
 
     assert (whole.status, broken.status) == ("completed", "failed")
     assert runtime.resume(broken.action_id).output["raw"] == whole.output["raw"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_state_that_an_operator_is_shown_is_the_flows_own(tmp_path, seed):
+    flow = Shuffling()
+    with Runtime({"shuffling": lambda: flow}, tmp_path) as runtime:
+        job = runtime.start("shuffling", {"seed": seed})
+
+        assert runtime.inspect(job.action_id).state == flow.state.model_dump(mode="json")

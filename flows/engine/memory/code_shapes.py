@@ -16,7 +16,7 @@ from importlib.util import resolve_name
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from crewledger.flows.engine.memory import source
+from crewledger.flows.engine.memory import syntax
 from crewledger.flows.engine.memory.shapes import Members, Shape, Variable, own_dict
 from crewledger.flows.engine.memory.transient import transient_fields, transient_variables
 from crewledger.flows.engine.users_code import Names, is_users_function, is_users_module, names_in
@@ -68,7 +68,7 @@ class Function(Shape):
             held = {name: each for name, cell in cells.items() for each in _contents(cell) if _may_be_the_users(each)}
             return held | {"__wrapped__": vars(value).get("__wrapped__")}
         if value.__code__.co_filename == "<dynamic-code>":
-            source.locate(value.__code__, str(value.__globals__.get("__file__")))
+            syntax.locate(value.__code__, str(value.__globals__.get("__file__")))
         names = names_in(value.__code__)
         links = {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__, "__dict__": vars(value)}
         found: dict[str, Any] = dict(_variables(value.__globals__, names, "", set()))

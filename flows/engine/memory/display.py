@@ -41,7 +41,7 @@ def _apply(changes: list[dict[str, Any]], root: dict[str, Any]) -> None:
 
 
 class _Reader:
-    """Numbers the objects that it makes as `values.Decoder` does."""
+    """Numbers the objects that it makes as `Decoder` does."""
 
     def __init__(self, root: dict[str, Any]) -> None:
         self._root = root

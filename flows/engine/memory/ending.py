@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from crewledger.flows.engine.memory import process, values
+from crewledger.flows.engine.memory import process
 from crewledger.flows.engine.memory.authors import Authors
 from crewledger.flows.engine.memory.code_shapes import PROCESS
+from crewledger.flows.engine.memory.digests import digest
 from crewledger.flows.engine.memory.edits import ABSENT
 from crewledger.flows.engine.memory.heap import Node
 from crewledger.flows.engine.memory.paths import Path, Paths, as_step, describe, is_open
@@ -48,7 +49,7 @@ class Ending:
         shown = [holder.value.name] if holder.shape.kind == "variable" else place.values()
         entry = {"at": path, **place, "name": self.describe(chain, [*path, *shown]), "why": why}
         entry |= {"address": process.address_of(holder.identity), "names": self.names(chain, key)}
-        entry |= {} if content is ABSENT else {"digest": values.digest(content)}
+        entry |= {} if content is ABSENT else {"digest": digest(content)}
         if not any(other.get("at") == path and other.get("key") == entry.get("key") for other in self.lost):
             self.lost.append(entry)
         return entry

@@ -76,7 +76,10 @@ class Heap:
     def open(self, node: Node) -> None:
         """Look at an object for the first time."""
         node.shot = self._shot(node, node.born)
-        self._link(node)
+        try:
+            self._link(node)
+        except Exception:
+            self.blind.add(node)
 
     def relink(self, node: Node) -> None:
         """A function leads to more once the modules that it imports are there."""
@@ -115,11 +118,10 @@ class Heap:
 
     def _shot(self, node: Node, born: int) -> Shot:
         try:
-            members = node.shape.members(node.value)
+            return self.shot_of(node, node.shape.members(node.value), born)
         except Exception:
             self.blind.add(node)
-            members = []
-        return self.shot_of(node, members, born)
+            return Shot([], [])
 
 
 class Reach:

@@ -182,7 +182,7 @@ def _session_settings(session: Any) -> Any:
 def _array(array: Any) -> Any:
     if array.dtype.hasobject:
         return array.shape, repr(array.tolist())
-    return array.shape, str(array.dtype), array.flags.writeable and zlib.crc32(array.tobytes())
+    return array.shape, str(array.dtype), array.flags.writeable and zlib.crc32(array.ravel("K").view("u1"))
 
 
 class _Table:

@@ -127,7 +127,7 @@ def resolve(heap: Heap, roots: Mapping[str, Any], path: Path) -> Iterator[Any]:
 
 
 def describe(path: Path) -> str:
-    """As the user's code would spell it. The keys of dicts are data, which a job's error may not show."""
+    """As the user's code would spell it. A key that is no plain name is data, which a job's error may not show."""
     words = [path[0]["global"][0] if type(path[0]) is dict else path[0]]
     for step in path[1:]:
         if type(step) is str and step.isidentifier():

@@ -17,17 +17,18 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
-from crewledger.flows.engine.memory import credentials, edits, first_values, process, source, unseen, values
+from crewledger.flows.engine.memory import credentials, edits, first_values, process, source, unseen
 from crewledger.flows.engine.memory.authors import Contested
 from crewledger.flows.engine.memory.code_shapes import PROCESS
+from crewledger.flows.engine.memory.digests import digest
 from crewledger.flows.engine.memory.edits import ABSENT, Edit
+from crewledger.flows.engine.memory.encoding import Encoder, Refused
 from crewledger.flows.engine.memory.ending import Ending
 from crewledger.flows.engine.memory.heap import Node, Shot
 from crewledger.flows.engine.memory.kinds import CACHE, SCALARS, shape_of
 from crewledger.flows.engine.memory.paths import STATE, Path, as_step
 from crewledger.flows.engine.memory.shapes import FIELDS_SET
 from crewledger.flows.engine.memory.transient import is_transient
-from crewledger.flows.engine.memory.values import Refused
 from crewledger.flows.engine.memory.watch import Code, Memory, Watch
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.users_code import code_of
@@ -105,13 +106,13 @@ class _Recording(Ending):
         self._tested: set[str] = set()
 
     @cached_property
-    def _encoder(self) -> values.Encoder:
+    def _encoder(self) -> Encoder:
         watch, secrets = self.watch, credentials.in_environment()
         # A variable that this work has set will be missing on replay, so no text can be made from it then.
         old = next((shot.members for node, shot in watch.before.items() if node.value is PROCESS), secrets)
         fresh = [secrets.pop(name) for name, value in list(secrets.items()) if old.get(name) != value]
         withheld = [*watch.scope.run.secrets, *fresh]
-        return values.Encoder(self.memory.heap, self.paths, watch.began, watch.before, withheld, secrets)
+        return Encoder(self.memory.heap, self.paths, watch.began, watch.before, withheld, secrets)
 
     def of(self, result: Any) -> Writes:
         changes = [change for node, old in list(self.watch.before.items()) if (change := self._change(node, old))]
@@ -140,8 +141,7 @@ class _Recording(Ending):
                 own += incidental
         except Contested as rival:
             self.authors.announce(node)
-            # What a model that several jobs share has counted is no one job's.
-            if "_token_usage" not in node.names:
+            if not _is_shared_counter(node):
                 self.lose(chain, f"was changed while {rival} could have changed it too")
             return None
         if not own:
@@ -207,6 +207,8 @@ class _Recording(Ending):
 
     def note_if_lasting(self, chain: list[Node], path: Path) -> None:
         node = chain[-1]
+        if _is_shared_counter(node):
+            return
         if path[:2] != STATE and (type(path[0]) is dict or node.value is PROCESS or self.memory.outlives_job(node)):
             process.note_changed(node.identity, node.value, self.watch.scope.run.job.id)
             name = self.describe(chain, [*path, node.value.name] if node.shape.kind == "variable" else path)
@@ -223,8 +225,13 @@ class _Recording(Ending):
                 return [tree]
             encoder.forget_from(known)
         if refusal:
-            self.lost.append(lost_result(refusal) | {"digest": values.digest(result)})
+            self.lost.append(lost_result(refusal) | {"digest": digest(result)})
         return None
+
+
+def _is_shared_counter(node: Node) -> bool:
+    """What a model that serves several jobs has counted is no one job's."""
+    return "_token_usage" in node.names
 
 
 def _refusal(value: Any) -> str | None:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from crewledger.flows.engine.memory import credentials, edits, process, source
 from crewledger.flows.engine.memory.code_shapes import PROCESS
+from crewledger.flows.engine.memory.decoding import Decoder
 from crewledger.flows.engine.memory.edits import ABSENT, Edit
 from crewledger.flows.engine.memory.heap import Node
 from crewledger.flows.engine.memory.missing import Missing
 from crewledger.flows.engine.memory.paths import STATE, Path, as_key, describe, resolve
 from crewledger.flows.engine.memory.recording import Writes
-from crewledger.flows.engine.memory.values import Decoder
 from crewledger.flows.engine.memory.watch import Code, Gap, Memory
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.receipts import UnstorableValue, codec

@@ -15,37 +15,28 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import hashlib
 import logging
-import os
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
-from datetime import datetime
-from types import FunctionType, SimpleNamespace
 from typing import Any
-
-from pydantic import BaseModel
 
 from crewledger.flows.engine.memory import credentials, edits, libraries
 from crewledger.flows.engine.memory.heap import Heap
-from crewledger.flows.engine.memory.kinds import ATTRIBUTES, CACHE, CLASS, FUNCTION, MODEL, SCALARS, shape_of
-from crewledger.flows.engine.memory.paths import STATE, Path, Paths, is_open
-from crewledger.flows.engine.memory.shapes import CONTAINERS, FIELDS_SET, Container, Shape
+from crewledger.flows.engine.memory.kinds import ATTRIBUTES, MODEL, SCALARS, shape_of
+from crewledger.flows.engine.memory.paths import STATE, Paths, is_open
+from crewledger.flows.engine.memory.shapes import FIELDS_SET, Container, Shape
 from crewledger.flows.engine.memory.transient import is_transient
 from crewledger.receipts import UnstorableValue, codec
 from crewledger.receipts.codec import FORM, Tree
 
 _CONTAINERS = (dict, set, deque, defaultdict, OrderedDict, Counter)
-_MADE_ANEW: dict[type, Callable[[], Any]] = {
+MADE_ANEW: dict[type, Callable[[], Any]] = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
     asyncio.Lock: asyncio.Lock,
     **{kind: kind for kind in libraries.REBUILT},
 }
-_BY_NAME = {codec.class_name(kind): kind for kind in _MADE_ANEW}
-#: A float above this is taken for a time, which differs when work is run again.
-_TIMESTAMP = 1e9
 _SHORT = 8
 
 
@@ -113,7 +104,7 @@ class Encoder:
         if kind is logging.Logger:
             return {FORM: "rebuilt", "class": "logger", "v": value.name}
         shape = shape_of(value)
-        if (shape is None and kind not in _MADE_ANEW) or kind is object:
+        if (shape is None and kind not in MADE_ANEW) or kind is object:
             return self._leaf(value)
         self._numbers[id(value)] = len(self._numbers), value
         if kind in (list, dict) and (edited := self._edited(value, replaces)):
@@ -126,7 +117,7 @@ class Encoder:
             return self._filled(value, shape)
         if shape is ATTRIBUTES or shape is MODEL:
             return self._object(value, shape)
-        if kind in _MADE_ANEW:
+        if kind in MADE_ANEW:
             content = libraries.REBUILT[kind].content(value) if kind in libraries.REBUILT else None
             return {FORM: "rebuilt", "class": codec.class_name(kind), "v": self._leaf(content)}
         if type(value).__name__ == "ndarray" and id(value.base) in self._heap.nodes:
@@ -209,161 +200,3 @@ class Encoder:
         if any(key in text for key in self._provider_keys):
             raise Refused("a provider's key", remakeable=True)
         return text
-
-
-class Decoder:
-    """Raises UnstorableValue. The trees of a record must be decoded in the order in which they were encoded."""
-
-    def __init__(self, find: Callable[[Path], Any]) -> None:
-        self._find = find
-        self._objects: list[Any] = []
-
-    def decode(self, tree: Tree) -> Any:
-        if type(tree) is list:
-            items: list[Any] = self._numbered([])
-            items += map(self.decode, tree)
-            return items
-        if type(tree) is not dict:
-            return tree
-        if FORM not in tree:
-            members: dict[str, Any] = self._numbered({})
-            members.update({key: self.decode(member) for key, member in tree.items()})
-            return members
-        decoders: dict[str, Callable[[Tree], Any]] = {
-            "ref": self._reference,
-            "edited": self._edited,
-            "text": self._text,
-            "filled": self._filled,
-            "object": self._object,
-            "rebuilt": self._rebuilt,
-        }
-        if tree[FORM] == "same":
-            return self._objects[tree["v"]]
-        if tree[FORM] == "items":
-            return tuple(map(self.decode, tree["v"]))
-        return decoders.get(tree[FORM], codec.decode)(tree)
-
-    def _numbered(self, value: Any) -> Any:
-        self._objects.append(value)
-        return value
-
-    def _reference(self, tree: Tree) -> Any:
-        copied = Decoder(self._find).decode(tree["v"]) if "v" in tree else None
-        try:
-            live = self._find(tree["at"])
-        except LookupError:
-            if copied is None:
-                raise UnstorableValue("a value that it used is no longer there") from None
-            return copied
-        return live if copied is None or digest(live, exact=True) == digest(copied, exact=True) else copied
-
-    def _edited(self, tree: Tree) -> Any:
-        value = self._numbered(self._reference({"at": tree["at"]}).copy())
-        for verb, where, content in tree["v"]:
-            edits.apply(CONTAINERS[type(value)], value, edits.Edit(verb, where, self.decode(content)))
-        return value
-
-    def _filled(self, tree: Tree) -> Any:
-        value = self._numbered(codec.decode(tree["empty"]))
-        if isinstance(value, dict):
-            for key, member in tree["v"]:
-                value[codec.decode(key)] = self.decode(member)
-        elif isinstance(value, set):
-            value.update(map(codec.decode, tree["v"]))
-        else:
-            value.extend(map(self.decode, tree["v"]))
-        return value
-
-    def _object(self, tree: Tree) -> Any:
-        is_model = "set" in tree
-        kind = codec.find_class(tree["class"], BaseModel if is_model else object)
-        value = self._numbered(SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind))
-        if is_model:
-            _prepare_model(value, tree)
-        for key, member in tree["v"].items():
-            (MODEL if is_model else ATTRIBUTES).put(value, key, self.decode(member))
-        return value
-
-    def _rebuilt(self, tree: Tree) -> Any:
-        if tree.get("class") == "logger":
-            return logging.getLogger(tree["v"])
-        if "class" not in tree:
-            return self._numbered(codec.decode(tree["v"]))
-        value = self._numbered(_MADE_ANEW[kind := _BY_NAME[tree["class"]]]())
-        if kind in libraries.REBUILT:
-            libraries.REBUILT[kind].put(value, None, codec.decode(tree["v"]))
-        return value
-
-    def _text(self, tree: Tree) -> str:
-        secret = os.environ.get(tree["variable"], "")
-        if credentials.short_digest(secret) != tree["digest"]:
-            raise UnstorableValue(f"it used the environment variable {tree['variable']}, which now has another value")
-        return secret.join(map(self.decode, tree["v"]))
-
-
-def _prepare_model(value: BaseModel, tree: Tree) -> None:
-    """As `model_construct`, but without `model_post_init`, which has already run on the original."""
-    kind = type(value)
-    for slot, content in (
-        (FIELDS_SET, set(tree["set"])),
-        ("__pydantic_extra__", {} if kind.model_config.get("extra") == "allow" else None),
-        ("__pydantic_private__", {} if kind.__pydantic_post_init__ else None),
-    ):
-        object.__setattr__(value, slot, content)
-    for name, field in kind.model_fields.items():
-        if name not in tree["v"] and field.is_required():
-            raise UnstorableValue(f"{kind.__name__} now requires the field {name!r}")
-        vars(value)[name] = None if name in tree["v"] else field.get_default(call_default_factory=True)
-
-
-def digest(value: Any, *, exact: bool = False) -> str:
-    """Of all that can be seen of a value. Unless `exact`, times are left out."""
-    seen: dict[int, int] = {}
-    kept: list[Any] = []
-    hashed, waiting = hashlib.sha256(), [value]
-    while waiting:
-        part = waiting.pop()
-        shape = shape_of(part)
-        if shape is None:
-            is_time = type(part) is datetime or (type(part) is float and part > _TIMESTAMP)
-            words = "" if is_time and not exact else codec.canonical(codec.encode(part, stand_in=_type_name))
-        elif id(part) in seen:
-            words = str(seen[id(part)])
-        else:
-            seen[id(part)], words = len(seen), type(part).__name__
-            kept.append(part)
-            words += _visit(part, shape, waiting)
-        hashed.update(words.encode(errors="replace"))
-    return hashed.hexdigest()[: 20 if exact else 7]
-
-
-def _visit(part: Any, shape: Shape, waiting: list[Any]) -> str:
-    try:
-        members = shape.members(part)
-    except Exception:
-        return ""
-    if shape in (CLASS, FUNCTION, CACHE):
-        cells = part.__closure__ if type(part) is FunctionType else None
-        waiting += [each for cell in cells or () for each in _scalars_in(cell)]
-        return str(getattr(part, "__qualname__", ""))
-    if shape.kind == "whole":
-        waiting += members[1:]
-        return repr(libraries.summary_of(members))
-    if isinstance(part, set | frozenset):
-        return str(sorted(digest(member) for member in members))
-    if type(members) is dict:
-        watched = [(key, member) for key, member in members.items() if key != FIELDS_SET and shape.watches(part, key)]
-        members = [each for pair in watched for each in pair]
-    waiting += members
-    return str(len(members))
-
-
-def _scalars_in(cell: Any) -> list[Any]:
-    try:
-        return [cell.cell_contents] if type(cell.cell_contents) in SCALARS else []
-    except ValueError:
-        return []
-
-
-def _type_name(value: Any) -> str:
-    return type(value).__name__
