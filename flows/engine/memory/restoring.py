@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from crewledger.flows.engine.memory import credentials, edits, process, source
+from crewledger.flows.engine.memory import callers, credentials, edits, process, source
 from crewledger.flows.engine.memory.code_shapes import PROCESS
 from crewledger.flows.engine.memory.decoding import Decoder
 from crewledger.flows.engine.memory.edits import ABSENT, Edit
@@ -17,6 +17,7 @@ from crewledger.flows.engine.memory.paths import STATE, Path, as_key, describe, 
 from crewledger.flows.engine.memory.recording import Writes
 from crewledger.flows.engine.memory.watch import Code, Gap, Memory
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.users_code import code_of
 from crewledger.receipts import UnstorableValue, codec
 
 Lost = dict[str, Any]
@@ -69,6 +70,8 @@ class Restoration:
             with suppress(LookupError):
                 for value in resolve(memory.heap, self._values, lost["at"]):
                     found.append(value)
+            if str(lost.get("at", "?")[0]).startswith("argument ") and found and self._is_left_behind(found[0]):
+                return
             # Where the path breaks off, the gap is in the last object along it.
             node = next(filter(None, map(self._node, reversed(found))), None)
             if node and lost["names"]:
@@ -82,6 +85,16 @@ class Restoration:
             stop()
         for watch in memory.watches.copy():
             watch.stop_at_gaps()
+
+    def _is_left_behind(self, argument: Any) -> bool:
+        """Whether an argument was made for this one call, like a message that is built and sent."""
+        around = [watch for watch in self._memory.watches if watch.encloses(self._scope)]
+        if not around:
+            return False
+        for watch in around:
+            watch.look()
+        is_kept = id(argument) in self._memory.heap.nodes and self._memory.heap.nodes[id(argument)].reaches
+        return not is_kept and callers.is_done_with(argument, code_of(around[-1].code.function))
 
     def _prepare(self) -> None:
         decoder = Decoder(self._find)

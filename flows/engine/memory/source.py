@@ -117,6 +117,16 @@ def reads(codes: Iterable[CodeType], names: Collection[str]) -> bool:
     return any(not _read_in(code).isdisjoint((*names, "*")) for code in codes)
 
 
+def is_read_after(code: CodeType, name: str, line: int) -> bool:
+    """Whether a local variable's value may be used again, once the call at `line` has had it."""
+    if not (nodes := own_nodes(code)) or name in code.co_cellvars or name in code.co_freevars:
+        return True
+    uses = [node for node in _between(nodes, (line, inf)) if isinstance(node, ast.Name) and node.id == name]
+    # In a loop, the uses above the call are of the next value, if the loop gives the variable one.
+    is_renewed = any(not is_loaded(node) and node.lineno < line for node in uses)
+    return sum(is_loaded(node) and not (is_renewed and node.lineno < line) for node in uses) > 1
+
+
 def levels_only_read(codes: Iterable[CodeType], names: Collection[str]) -> float:
     """How many levels of a nested table under one of these names the code can be seen to leave alone."""
     return min((_levels_in(code, name) for code in codes for name in names), default=inf)

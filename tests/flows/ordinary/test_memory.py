@@ -17,6 +17,7 @@ import tempfile
 import threading
 import types
 import uuid
+from email.message import EmailMessage
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -544,7 +545,41 @@ def test_a_waiting_step_would_write_to_a_global_on_its_way_out():
     return flow_of(work)
 
 
+def sends(afterwards):
+    @effect
+    def send(message):
+        did("sent")
+        message["Message-ID"] = "<1@example.org>"
+
+    def drops_it(flow):
+        for address in "ab":
+            message = EmailMessage()
+            message["To"] = address
+            send(message)
+        pause()
+
+    def reads_it(flow):
+        message = EmailMessage()
+        send(message)
+        pause()
+        return message["Message-ID"]
+
+    return flow_of(reads_it if afterwards else drops_it)
+
+
+@slow
+@ways("kill", stops="argument message")
+def test_an_argument_that_an_effect_changed_and_the_step_reads():
+    return sends(afterwards=True)
+
+
 # Nothing to do
+
+
+@slow
+@ways("kill")
+def test_an_argument_that_an_effect_changed_and_the_step_is_done_with():
+    return sends(afterwards=False)
 
 
 @ways("kill", "wait")

@@ -200,7 +200,8 @@ class Turns:
 
     def _check_latecomer(self, scope: Frame, record: Record) -> None:
         """A call may come out of turn where the program allows no other order, unless that would undo a later write."""
-        undoes_a_write = record.body.get("writes") and (record.ended or 0) < self._last_write
+        # Since format 2, each write says when it was made, and an older one gives way to a newer.
+        undoes_a_write = record.format == 1 and record.body.get("writes") and (record.ended or 0) < self._last_write
         if undoes_a_write or self._passed_over[record.key] is Ending.GAVE_UP:
             message = (
                 f"{record.kind} {record.name!r} in {scope.place()} came after calls that it had preceded in an earlier "
