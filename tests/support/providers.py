@@ -95,6 +95,7 @@ class Providers(ThreadingHTTPServer):
 
         `cut` the connection half way, `stop` there as if that were all, send an `overload` error there, or `pause`
         there until `go_on` is set; `refuse` or `ignore` the wish for one; or leave the usage out (`unmetered`).
+        To `fail` is to send the error and then `[DONE]`, as vLLM and many proxies do.
         """
         return f"http://127.0.0.1:{self.server_port}/{behaviour}-{uuid.uuid4().hex[:8]}"
 
@@ -135,7 +136,8 @@ class _Handler(BaseHTTPRequestHandler):
             events = json.loads(json.dumps(events), object_hook=lambda part: {k: part[k] for k in part if k != "usage"})
         half = next((index for index, event in enumerate(events) if WORDS[1] in str(event)), 0) + 1
         first, rest = (b"".join(map(encode, part)) for part in (events[:half], events[half:]))
-        rest = {"cut": b"", "stop": b"", "overload": encode(overload)}.get(behaviour, rest)
+        error = encode(overload)
+        rest = {"cut": b"", "stop": b"", "overload": error, "fail": error + _server_sent("[DONE]")}.get(behaviour, rest)
         kind = "text/event-stream" if encode is _server_sent else "application/vnd.amazon.eventstream"
         self._head(200, kind, len(first + rest) + 500 * (behaviour == "cut"))
         with suppress(ConnectionError):

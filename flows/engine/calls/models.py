@@ -26,10 +26,6 @@ _NO_TASK = {"task_index": 0, "task_name": "", "task_id": "", "agent_role": "", "
 _LIVE_EVENTS = 50_000
 
 
-class IncompleteStream(ConnectionError):
-    """A model's stream stopped before its last event, so the text that came is not the answer."""
-
-
 class Prompt(NamedTuple):
     fingerprint: Fingerprint
     #: The fingerprint by which a record of format 1 knows the call.
@@ -50,8 +46,6 @@ class ModelCall(Scope):
         self.usage_by_counters: dict[int, Counter[str]] = {}
         #: Whether to stream a request that CrewAI sends without a stream.
         self.live = live
-        #: Whether a stream that CrewAI asked for has reached its last event, where that can be seen.
-        self.stream_ended: bool | None = None
         self._record, self._was_live = record, live
         self._fields = _CHUNK | _NO_TASK | self.task | agent
         self._shown: list[str] = []

@@ -155,6 +155,22 @@ class MessagesReply(Reply):
         return self.body | {"content": list(self._blocks.values())}
 
 
+def ends_well(data: bytes) -> bool | None:
+    """For an event of any of these protocols: True if it ends the answer, False if it is a failure, or else None."""
+    if data == b"[DONE]":
+        return True
+    try:
+        event = json.loads(data)
+        kind = event.get("type")
+        reasons = [choice.get("finish_reason") for choice in event.get("choices") or ()]
+        reasons += [event["delta"].get("stop_reason")] if kind == "message_delta" else []
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return None
+    if event.get("error") or kind in ("error", "response.failed") or "error" in reasons:
+        return False
+    return any(reasons) or kind in ("response.completed", "response.incomplete") or None
+
+
 def reply_for(path: str) -> type[Reply] | None:
     kinds = {"/chat/completions": ChatReply, "/responses": ResponsesReply, "/v1/messages": MessagesReply}
     return next((kind for ending, kind in kinds.items() if path.endswith(ending)), None)

@@ -22,17 +22,14 @@ from openai._streaming import SSEDecoder
 from crewledger.flows.engine.calls.models import ModelCall
 from crewledger.flows.engine.failures import is_transient_status
 from crewledger.flows.engine.scopes.scope import Scope
-from crewledger.flows.seams.features.streamed_replies import Json, Reply, reply_for
+from crewledger.flows.seams.features.streamed_replies import Json, Reply, ends_well, reply_for
 from crewledger.flows.seams.patching import around
+from crewledger.flows.seams.required.stream_ends import IncompleteStream, StreamEnd, stream_end
 from crewledger.receipts.support.procedure import Procedure
 
 #: The replies to these options hold parts that are not put together here.
 _WHOLE_ONLY = ("stream", "logprobs", "audio", "background", "functions", "web_search_options")
 _BODY_HEADERS = ("content-length", "content-type", "content-encoding", "transfer-encoding")
-_LAST_EVENT = re.compile(
-    rb'data: ?\[DONE\]|"(?:finish|stop)_reason": ?"\w|"type": ?"response\.(?:completed|incomplete)"'
-)
-_LONGEST_MARK = 40
 #: No SDK retries this status, which stands for a request that its sender gave up.
 _HUNG_UP = 499
 
@@ -51,9 +48,10 @@ def _send(
     send = partial(original, client, request, **options)
     if not isinstance(scope, ModelCall) or (kind := reply_for(request.url.path)) is None:
         return (yield send)  # type: ignore[no-any-return]
-    scope.stream_ended = None
+    end = stream_end.get(StreamEnd())
+    end.reached = None
     if options.get("stream"):
-        return _watched(scope, (yield send))
+        return _watched(end, (yield send))
     if (body := _streamable(scope, request)) is None:
         return (yield send)  # type: ignore[no-any-return]
 
@@ -178,25 +176,35 @@ def _is_stream(response: httpx.Response) -> bool:
     return response.is_success and "text/event-stream" in response.headers.get("content-type", "")
 
 
-def _watched(call: ModelCall, response: httpx.Response) -> httpx.Response:
-    """For a stream that CrewAI reads itself, note whether it reaches its last event. CrewAI does not look."""
+def _watched(end: StreamEnd, response: httpx.Response) -> httpx.Response:
+    """A stream that the model's class reads for itself raises if it runs out before its answer, or has failed."""
     if not _is_stream(response):
         return response
-    call.stream_ended, tail = False, b""
+    end.reached, failed, unfinished_line = False, False, b""
     read, read_async = response.iter_bytes, response.aiter_bytes
 
     def look(data: bytes) -> bytes:
-        nonlocal tail
-        call.stream_ended = call.stream_ended or bool(_LAST_EVENT.search(tail + data))
-        tail = (tail + data)[-_LONGEST_MARK:]
+        nonlocal failed, unfinished_line
+        *lines, unfinished_line = re.split(rb"[\r\n]", unfinished_line + data)
+        endings = [ends_well(line.removeprefix(b"data:").strip()) for line in lines if line.startswith(b"data:")]
+        # Many servers close a failed stream with the usual last event.
+        failed = failed or False in endings
+        end.reached = not failed and (end.reached or True in endings)
         return data
+
+    def require_end() -> None:
+        look(b"\n")
+        if not end.reached:
+            raise IncompleteStream
 
     def iter_bytes(chunk_size: int | None = None) -> Iterator[bytes]:
         yield from map(look, read(chunk_size))
+        require_end()
 
     async def aiter_bytes(chunk_size: int | None = None) -> AsyncIterator[bytes]:
         async for data in read_async(chunk_size):
             yield look(data)
+        require_end()
 
     vars(response).update(iter_bytes=iter_bytes, aiter_bytes=aiter_bytes)
     return response

@@ -17,12 +17,13 @@ from pydantic import BaseModel
 
 from crewledger.flows.engine.call_policy import CallPolicy, call_policy_of
 from crewledger.flows.engine.calls.effects import tool_call
-from crewledger.flows.engine.calls.models import IncompleteStream, ModelCall, model_call
+from crewledger.flows.engine.calls.models import ModelCall, model_call
 from crewledger.flows.engine.scopes.run import label
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.seams.patching import around_overrides, require_private, when_imported, wrapped
 from crewledger.flows.seams.required import model_usage
 from crewledger.flows.seams.required.model_identity import prompt_of
+from crewledger.flows.seams.required.stream_ends import asks_for_stream, whole_stream
 from crewledger.flows.seams.required.tool_calls import as_wrapped, belongs_to_tool
 from crewledger.flows.store.records import Record
 from crewledger.receipts import codec
@@ -45,15 +46,18 @@ def _store_azure_tool_calls(models: Any) -> None:
 
 
 def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
-    if scope is None or scope.unrecorded or isinstance(scope, ModelCall):
-        if scope:
-            scope.check()
-            if scope.unrecorded:
-                scope.run.limits.check_spending(scope, will_spend=True)
-                scope.run.limits.require_price(scope, str(llm.model), model_usage.provider_of(llm))
+    if scope is None:
         return (yield partial(original, llm, *args, **kwargs))
-
     given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    checked = partial(whole_stream, llm, structured=bool(given.get("response_model")))
+    if scope.unrecorded or isinstance(scope, ModelCall):
+        scope.check()
+        if scope.unrecorded:
+            scope.run.limits.check_spending(scope, will_spend=True)
+            scope.run.limits.require_price(scope, str(llm.model), model_usage.provider_of(llm))
+        with checked():
+            return (yield partial(original, llm, *args, **kwargs))
+
     if functions := given.get("available_functions"):
         functions = {name: _as_tool(name, function) for name, function in functions.items()}
         args = tuple(functions if name == "available_functions" else given[name] for name in _PARAMETERS[: len(args)])
@@ -61,15 +65,17 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
     if isinstance(key := getattr(llm, "api_key", None), str) and len(key) >= _SHORTEST_KEY:
         scope.run.secrets.add(key)
     shape, agent = given.get("response_model"), given.get("from_agent")
-    streams = "stream" in vars(llm) and bool(llm._effective_stream())
+    streams = asks_for_stream(llm)
     gives_text = model_usage.is_provider_class(llm) and not shape and not functions
-    listener = _Listener(scope, llm, needs_finish_reason=streams and gives_text)
+    listener = _Listener(scope, llm)
 
     def ask() -> Any:
-        return listener.checked(original(llm, *args, **kwargs))
+        with checked():
+            return original(llm, *args, **kwargs)
 
     async def ask_async() -> Any:
-        return listener.checked(await original(llm, *args, **kwargs))
+        with checked():
+            return await original(llm, *args, **kwargs)
 
     sink = add_stream_sink(listener.hear)
     try:
@@ -107,11 +113,9 @@ def _may_stream(llm: Any) -> bool:
 class _Listener:
     """Listens to CrewAI's events during one model call."""
 
-    def __init__(self, parent: Scope, llm: Any, *, needs_finish_reason: bool) -> None:
+    def __init__(self, parent: Scope, llm: Any) -> None:
         self.meter = model_usage.Meter(llm)
         self._parent = parent
-        self._needs_finish_reason = needs_finish_reason and not vars(llm).get("response_format")
-        self._lacks_finish_reason = False
 
     def hear(self, _: Any, event: Any) -> None:
         call = current_scope.get()
@@ -123,14 +127,6 @@ class _Listener:
             call.stream("" if event.tool_call else event.chunk)
         elif isinstance(event, LLMCallCompletedEvent):
             self.meter.hear(event.usage)
-            self._lacks_finish_reason = self._needs_finish_reason and not event.finish_reason
-
-    def checked(self, answer: Any) -> Any:
-        """CrewAI takes whatever text has come for the answer when a stream is cut or fails."""
-        ended = getattr(current_scope.get(), "stream_ended", None)
-        if ended is False or (ended is None and self._lacks_finish_reason):
-            raise IncompleteStream("the model's stream ended before its answer did")
-        return answer
 
 
 def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,9 +5,11 @@ import json
 import os
 import threading
 from contextlib import closing
+from itertools import islice
 
+import openai
 import pytest
-from crewai import Agent, Flow
+from crewai import Agent, BaseLLM, Flow
 from crewai.events import crewai_event_bus
 from crewai.flow import listen, start
 from crewai.tools import tool
@@ -17,7 +19,7 @@ from crewledger.flows import resumable
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.testing import happened
 from support.lab import answer
-from support.providers import ANSWER, NAMES, WORDS, environment, model
+from support.providers import ANSWER, KEY, NAMES, WORDS, environment, model
 from support.shapes.parts import clerk, crew_of, one_step, send
 from support.waiting import wait_until
 
@@ -197,6 +199,58 @@ def test_a_broken_stream_that_the_user_asks_for_is_no_answer(endpoint, run, name
     url = endpoint(behaviour)
     job = run(one_step(work)).job
     assert (job.status, job.error and job.error.failure_class) == ("failed", "transient"), job.error or job.output
+
+
+@pytest.mark.parametrize("stream", [True, None], ids=["the user's stream", "ours"])
+@on(["openai", "responses", "litellm"], quick=["responses"])
+def test_a_failed_stream_that_closes_as_usual_is_no_answer(endpoint, run, name, stream):
+    job = run(asks(name, endpoint("fail"), **({"stream": True} if stream else {})), stream=True).job
+    assert (job.status, job.error and job.error.failure_class) == ("failed", "transient"), job.output
+
+
+def custom(ask):
+    class Custom(BaseLLM):
+        def call(self, messages, *args, **kwargs):
+            return ask(messages)
+
+    return one_step(lambda _: Custom(model="custom").call("<<answer>>"))
+
+
+@on(NAMES)
+def test_a_custom_model_can_fall_back_from_a_broken_stream(endpoint, run, name):
+    def ask(messages):
+        try:
+            return model(name, url, stream=True).call(messages)
+        except Exception:
+            return "the spare model's answer"
+
+    url = endpoint("stop")
+    assert answer(run(custom(ask)).job) == "the spare model's answer"
+
+
+@pytest.mark.parametrize(("behaviour", "words", "expected"), [("pause", 1, WORDS[0]), ("stop", 4, "transient")])
+def test_a_custom_model_may_leave_a_stream_early_and_is_told_of_a_cut(server, endpoint, run, behaviour, words, expected):
+    def ask(text):
+        client = openai.OpenAI(api_key=KEY, base_url=endpoint(behaviour))
+        with client.chat.completions.create(model="m", messages=[{"content": text}], stream=True) as chunks:
+            return "".join(chunk.choices[0].delta.content for chunk in islice(chunks, words))
+
+    server.go_on.clear()
+    job = run(custom(ask)).job
+    server.go_on.set()
+    assert (job.error.failure_class if job.error else job.output["raw"]) == expected
+
+
+@on(NAMES)
+def test_a_stream_with_functions_is_judged_like_any_other(endpoint, run, name):
+    def with_functions(prompt, url):
+        functions = {"refund": lambda order: f"refunded {order}"}
+        return one_step(lambda _: str(model(name, url, stream=True).call(prompt, available_functions=functions)))
+
+    assert run(with_functions("<<answer>>", endpoint("stop"))).job.error.failure_class == "transient"
+    for prompt in ("<<answer>>", "<<tool>>"):
+        flow = with_functions(prompt, endpoint())
+        assert answer(run(flow).job) == flow().kickoff()
 
 
 @pytest.mark.parametrize(
