@@ -105,6 +105,7 @@ SEAMS = (
     "required.tasks",
     "required.answers",
     "required.crew_hooks",
+    "required.listeners",
     "required.callbacks",
     "required.flow_steps",
     "required.flow_definitions",

@@ -48,6 +48,12 @@ class _Recorded:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        """User code may read a callable object back from its task, as in `task.callback.results`."""
+        if name.startswith("__") or "crewledger_callback" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.crewledger_callback, name)
+
     def __eq__(self, other: object) -> bool:
         return bool(self.crewledger_callback == (other.crewledger_callback if isinstance(other, _Recorded) else other))
 

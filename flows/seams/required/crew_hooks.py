@@ -56,7 +56,7 @@ def adopt_hooks(scope: Scope, crew: Any) -> None:
         if getattr(callback, "__name__", "") != "bound_callback":
             continue
         instance = inspect.getclosurevars(callback).nonlocals.get("instance")
-        if instance is not None and _built_by.get(instance, _owner(scope)) != _owner(scope):
+        if instance is not None and _built_by.get(instance, owner_of(scope)) != owner_of(scope):
             for name, hook in instance._registered_hook_functions:
                 hooks = _global_hooks[_ALIASES[name][1] if name in _ALIASES else InterceptionPoint(name)]
                 with _lock:
@@ -71,11 +71,15 @@ def _register_for_instance(scope: Scope, original: Callable[..., None], instance
     finally:
         _for_crew_class.reset(token)
     if hasattr(instance, "_registered_hook_functions"):
-        _built_by[instance] = _owner(scope)
+        _built_by[instance] = owner_of(scope)
 
 
-def _owner(scope: Scope) -> Owner:
+def owner_of(scope: Scope) -> Owner:
     return scope.run.control, scope.task.get("item_index", 0)
+
+
+def hook_name(hook: Callable[..., Any]) -> str:
+    return getattr(hook, "__name__", type(hook).__name__)
 
 
 class _JobHook:
@@ -83,12 +87,12 @@ class _JobHook:
 
     def __init__(self, hook: Callable[[Any], Any], scope: Scope, *, private: bool) -> None:
         functools.update_wrapper(self, hook, updated=())
-        self.hook, self.owner, self.private = hook, _owner(scope), private
+        self.hook, self.owner, self.private = hook, owner_of(scope), private
         function = inspect.unwrap(getattr(hook, "func", hook))
         self.source = (scope.run.job.crew_id, getattr(function, "__code__", type(function)))
 
     def acts_here(self) -> bool:
-        return not self.private or bool((scope := current_scope.get()) and _owner(scope) == self.owner)
+        return not self.private or bool((scope := current_scope.get()) and owner_of(scope) == self.owner)
 
     def __call__(self, context: Any) -> Any:
         return self.hook(context) if self.acts_here() else None
@@ -105,7 +109,7 @@ class _HookList(list[Any]):
         if scope := current_scope.get():
             self.add(_JobHook(hook, scope, private=_for_crew_class.get()))
             for outer in scope.lineage():
-                outer.hooks.append(getattr(hook, "__name__", type(hook).__name__))
+                outer.hooks.append(hook_name(hook))
         else:
             super().append(hook)
 

@@ -2,6 +2,7 @@
 
 import pytest
 from crewai.artifacts import Artifact, load_artifact, save_artifact
+from crewai.events import TaskCompletedEvent, crewai_event_bus
 from crewai.hooks import after_tool_call
 from crewai.project import CrewBase, crew
 from crewai.tools import tool
@@ -35,6 +36,37 @@ def test_a_crew_class_with_a_hook_is_built_in_each_attempt():
             return crew_of([call("pay"), paused("{results}")], pay)
 
     return lambda: Stamped().crew()
+
+
+def listen_for_tasks():
+    crewai_event_bus.on(TaskCompletedEvent)(lambda source, event: did("heard"))
+
+
+def run_a_task(flow):
+    return crew_of(["Done."]).kickoff().raw, crewai_event_bus.flush()
+
+
+@ways("wait", "kill")
+def test_a_factory_makes_a_listener():
+    return lambda: listen_for_tasks() or flow_of(lambda flow: pause(), run_a_task)()
+
+
+@ways("wait", "kill")
+def test_a_step_makes_a_listener_for_a_later_step():
+    return flow_of(lambda flow: listen_for_tasks(), lambda flow: (pause(), run_a_task(flow)))
+
+
+@ways("live")
+def test_a_callable_object_is_read_back_from_its_task():
+    class Notes:
+        def __call__(self, output):
+            self.latest = output.raw
+
+    def work(flow):
+        (own := crew_of(["Done."], callback=Notes())).kickoff()
+        return own.tasks[0].callback.latest
+
+    return flow_of(work)
 
 
 @ways("live", "wait", "kill", inputs={"id": "order-7"})
