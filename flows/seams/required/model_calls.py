@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from crewai import LLM
@@ -48,7 +48,8 @@ def _store_azure_tool_calls(models: Any) -> None:
 def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
     if scope is None:
         return (yield partial(original, llm, *args, **kwargs))
-    given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    names = _parameters(original)
+    given = dict(zip(names, args, strict=False)) | kwargs
     checked = partial(whole_stream, llm, structured=bool(given.get("response_model")))
     if scope.unrecorded or isinstance(scope, ModelCall):
         scope.check()
@@ -60,7 +61,7 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
 
     if functions := given.get("available_functions"):
         functions = {name: _as_tool(name, function) for name, function in functions.items()}
-        args = tuple(functions if name == "available_functions" else given[name] for name in _PARAMETERS[: len(args)])
+        args = tuple(functions if name == "available_functions" else given[name] for name in names[: len(args)])
         kwargs = {name: functions if name == "available_functions" else value for name, value in kwargs.items()}
     if isinstance(key := getattr(llm, "api_key", None), str) and len(key) >= _SHORTEST_KEY:
         scope.run.secrets.add(key)
@@ -82,7 +83,7 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
         answer = yield from model_call(
             scope,
             str(llm.model),
-            prompt_of(llm, given),
+            prompt_of(llm, given, _own_arguments(given)),
             ask_async if inspect.iscoroutinefunction(original) else ask,
             provider=model_usage.provider_of(llm),
             agent={"agent_role": label(agent.role), "agent_id": str(agent.id)} if agent else {},
@@ -102,6 +103,19 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
         # Replay found another class of the same name, made by another call of the same function.
         return shape.model_validate(answer, from_attributes=True, by_name=True)
     return answer
+
+
+@lru_cache(maxsize=256)
+def _parameters(method: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of a `call`'s arguments by position. Those that it takes as `*args` are in CrewAI's order."""
+    parameters = [*inspect.signature(method).parameters.values()][1:]
+    named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return (*named, *(name for name in _PARAMETERS[len(named) :] if name not in named))
+
+
+def _own_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """What a custom model takes beyond CrewAI's arguments, such as a system prompt."""
+    return {name: value for name, value in given.items() if name not in _PARAMETERS}
 
 
 def _may_stream(llm: Any) -> bool:

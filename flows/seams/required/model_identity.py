@@ -26,8 +26,8 @@ _OTHER_CONTENT = ("name", "arguments", "output")
 _schemas: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
-def prompt_of(llm: Any, given: Mapping[str, Any]) -> Prompt:
-    """`given` holds the arguments of `call` by name."""
+def prompt_of(llm: Any, given: Mapping[str, Any], own: Mapping[str, Any]) -> Prompt:
+    """`given` holds the arguments of `call` by name, and `own` those of them that only a custom model knows."""
     messages, shape, fields = given.get("messages"), given.get("response_model"), vars(llm)
     texts, model = _texts(messages), str(llm.model)
     listed = [each for each in messages if isinstance(each, dict)] if isinstance(messages, list) else []
@@ -37,6 +37,7 @@ def prompt_of(llm: Any, given: Mapping[str, Any]) -> Prompt:
         str(fields.get("instructions") or ""),
         *(attachments_digest(message["files"]) for message in listed if message.get("files")),
         *(str(message[name]) for message in listed for name in _OTHER_CONTENT if name in message),
+        *(f"{name}: {_plain_text(own[name])}" for name in sorted(own)),
     ]
     options = _digest(repr([*(fields.get(name) for name in _SETTINGS), *tools]))
     # User code may put one question to several models. An agent's call is known by its task, so the agent may get
@@ -107,6 +108,14 @@ def _texts(messages: Any) -> list[str]:
         texts += [str(fields.get("role")), content if isinstance(content, str) else json.dumps(content, default=str)]
         texts += [str(call.get("function")) for call in fields.get("tool_calls") or () if isinstance(call, dict)]
     return texts
+
+
+def _plain_text(value: Any) -> str:
+    """An object such as a client counts by its class alone, since its text may hold its address."""
+    try:
+        return json.dumps(value, default=lambda other: type(other).__name__)
+    except (TypeError, ValueError):
+        return type(value).__name__
 
 
 def _tool_name(tool: Any) -> str:

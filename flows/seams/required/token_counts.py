@@ -26,7 +26,7 @@ def _count(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args
     body = partial(original, llm, *args, **kwargs)
     if scope is None or scope.unrecorded or isinstance(scope, ModelCall) or _is_estimated(llm):
         return (yield body)
-    prompt = prompt_of(llm, dict(zip(_PARAMETERS, args, strict=False)) | kwargs | {"from_agent": True})
+    prompt = prompt_of(llm, dict(zip(_PARAMETERS, args, strict=False)) | kwargs | {"from_agent": True}, {})
     return (yield from recorded.call(scope, "memo", "token count", body, asked=prompt.fingerprint))
 
 

@@ -229,7 +229,9 @@ def test_a_custom_model_can_fall_back_from_a_broken_stream(endpoint, run, name):
 
 
 @pytest.mark.parametrize(("behaviour", "words", "expected"), [("pause", 1, WORDS[0]), ("stop", 4, "transient")])
-def test_a_custom_model_may_leave_a_stream_early_and_is_told_of_a_cut(server, endpoint, run, behaviour, words, expected):
+def test_a_custom_model_may_leave_a_stream_early_and_is_told_of_a_cut(
+    server, endpoint, run, behaviour, words, expected
+):
     def ask(text):
         client = openai.OpenAI(api_key=KEY, base_url=endpoint(behaviour))
         with client.chat.completions.create(model="m", messages=[{"content": text}], stream=True) as chunks:

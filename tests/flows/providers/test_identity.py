@@ -34,6 +34,11 @@ class Reader(BaseLLM):
         return f"{contents} {tools} {fields} {self.model}"
 
 
+class OwnArguments(BaseLLM):
+    def call(self, prompt, temperature=0.0, system="", **_):
+        return f"{system} {prompt} {temperature}"
+
+
 def with_path(name):
     Path("invoice.txt").write_text(name)
     return Reader(model="m").call([{"role": "user", "content": "Total?", "files": {"invoice": "invoice.txt"}}])
@@ -42,6 +47,8 @@ def with_path(name):
 WORDS = [{"role": "user", "content": "Total?"}]
 ASKS = {
     "attachment": lambda name: Reader(model="m").call([WORDS[0] | {"files": {"it": Attached(source=name.encode())}}]),
+    "own name for the prompt": lambda name: OwnArguments(model="m").call(prompt=name),
+    "own argument": lambda name: OwnArguments(model="m").call("Total?", 0.5, name),
     "file at one path": with_path,
     "model": lambda name: Reader(model=name).call(WORDS),
     "tools": lambda name: Reader(model="m").call(WORDS, [{"type": "function", "function": {"name": name}}]),
