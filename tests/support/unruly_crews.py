@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import resource
+import socket
 import subprocess
 import sys
 import time
@@ -56,6 +58,9 @@ _DEEDS = {
     "stdout": lambda: sys.stdout.close(),
     "descriptor": lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), 1),
     "memory": lambda: _kept.append(b"x" * 200_000_000),
+    "timeout": lambda: socket.setdefaulttimeout(300),
+    "umask": lambda: os.umask(0o027),
+    "limit": lambda: resource.setrlimit(resource.RLIMIT_CPU, (3600, 3600)),
     "terminate": _terminate_a_child,
     "print": lambda: [print("noise " * 200) for _ in range(5000)],
     "program": lambda: subprocess.run("yes noise | head -c 6000000 >&2", shell=True, check=True),

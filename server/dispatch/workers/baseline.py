@@ -6,19 +6,29 @@ the module would not set it again.
 
 from __future__ import annotations
 
+import locale
 import logging
 import os
+import resource
+import socket
 import sys
 from collections.abc import Callable
 
 import psutil
 
 _MEGABYTE = 1024 * 1024
+_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
 
 
 def _file(descriptor: int) -> object:
     found = os.fstat(descriptor)
     return found.st_dev, found.st_ino
+
+
+def _umask() -> object:
+    """Only Linux shows it. `os.umask` tells it by changing it, which would affect the jobs that are running."""
+    with open("/proc/self/status", "rb") as status:
+        return next((line for line in status if line.startswith(b"Umask:")), None)
 
 
 _SHARED: dict[str, Callable[[], object]] = {
@@ -27,6 +37,10 @@ _SHARED: dict[str, Callable[[], object]] = {
     "standard output": lambda: (sys.stdout, sys.stdout.closed, _file(1)),
     "standard error": lambda: (sys.stderr, sys.stderr.closed, _file(2)),
     "logging": lambda: (list(logging.root.handlers), logging.root.manager.disable),
+    "default timeout for sockets": socket.getdefaulttimeout,
+    "locale": lambda: locale.setlocale(locale.LC_ALL),
+    "resource limits": lambda: [resource.getrlimit(limit) for limit in _LIMITS],
+    "umask": _umask,
 }
 
 

@@ -43,7 +43,9 @@ def test_ordinary_jobs_keep_their_worker(server, tag):
     assert do(server, f"{tag}-after", "terminate") == before
 
 
-@pytest.mark.parametrize("deed", ["environment", "directory", "stdout", "descriptor", "memory"])
+@pytest.mark.parametrize(
+    "deed", ["environment", "directory", "stdout", "descriptor", "memory", "timeout", "umask", "limit"]
+)
 def test_what_a_job_does_to_its_process_reaches_no_later_job(server, tag, deed):
     before, after = do(server, tag, deed), do(server, f"{tag}-next", "nothing")
     assert before.pop("pid") != after.pop("pid") and before == after
