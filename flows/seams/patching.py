@@ -98,6 +98,15 @@ def wrapped(original: Callable[..., Any], seam: Seam, *, always: bool = False) -
     return wrapper
 
 
+def is_wrapped(function: Callable[..., Any]) -> bool:
+    """Whether calling it goes through a seam, perhaps below another library's decorator."""
+    return _is_wrapper(inspect.unwrap(getattr(function, "__func__", function), stop=_is_wrapper))
+
+
+def _is_wrapper(function: Any) -> bool:
+    return inspect.isfunction(function) and function in _wrappers
+
+
 def instead(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """In a job, call `replacement(scope, original, *arguments)`, a plain function, in the original's place."""
     original = getattr(owner, name)

@@ -26,7 +26,7 @@ from crewledger.flows.engine.matching.prompts import fingerprint
 from crewledger.flows.engine.scopes.run import gated_in_some_run
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.errors import NoRunInScope
-from crewledger.flows.seams.patching import around, around_overrides, instead, require_private, wrapped
+from crewledger.flows.seams.patching import around, around_overrides, instead, is_wrapped, require_private, wrapped
 from crewledger.flows.seams.required.mcp_tools import McpToolError, as_failure, shown_name
 from crewledger.flows.seams.required.read_only_tools import only_reads
 from crewledger.receipts.support.procedure import Procedure
@@ -43,13 +43,19 @@ def install() -> None:
     # Tool.run calls its function directly. BaseTool.run does the same by way of _run.
     instead(Tool, "run", lambda scope, original, /, *args, **kwargs: BaseTool.run(*args, **kwargs))
     around(Tool, "run", _outside_job, always=True)
+    around(BaseTool, "run", partial(_whole_call, "_run"), always=True)
+    around(BaseTool, "arun", partial(_whole_call, "_arun"), always=True)
     around_overrides(BaseTool, ("_run", "_arun", "run", "arun"), _body, spare=(Tool.arun,))
     around(CrewStructuredTool, ("invoke", "ainvoke"), _structured)
     around(ToolUsage, ("use", "ause"), _serve_request)
 
 
 def belongs_to_tool(function: Callable[..., Any]) -> bool:
-    return isinstance(getattr(function, "__self__", None), BaseTool | CrewStructuredTool)
+    """Whether it is a method of a tool that is recorded as that tool's call."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, BaseTool) and isinstance(function, types.MethodType):
+        return function.__name__ == "arun" or is_wrapped(as_wrapped(function))
+    return isinstance(owner, CrewStructuredTool)
 
 
 def as_wrapped(method: Any) -> Callable[..., Any]:
@@ -64,6 +70,16 @@ def _outside_job(
     if scope is None:
         _off_the_record(None, tool, tool.func)
     return (yield partial(original, tool, *args, **kwargs))
+
+
+def _whole_call(
+    name: str, scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any
+) -> Procedure[Any]:
+    """A body that is a static method, say, or was assigned later, has no wrapper. The call around it is recorded."""
+    body = getattr(tool, name)
+    if is_wrapped(body) or getattr(body, "__func__", None) is vars(BaseTool)[name]:
+        return (yield partial(original, tool, *args, **kwargs))
+    return (yield from _body(scope, original, tool, *args, **kwargs))
 
 
 def _body(scope: Scope | None, original: Callable[..., Any], tool: Any, /, *args: Any, **kwargs: Any) -> Procedure[Any]:
@@ -150,7 +166,8 @@ def _structured(scope: Scope, original: Callable[..., Any], tool: Any, /, *args:
     if belongs_to_tool(tool.func):
         tool.func = as_wrapped(tool.func)
     elif not hasattr(tool.func, "crewledger_tool"):
-        function: Any = wrapped(tool.func, lambda scope, body, /, *a, **k: _call(scope, tool, body, *a, **k))
+        owner = tool._original_tool or tool
+        function: Any = wrapped(tool.func, lambda scope, body, /, *a, **k: _call(scope, owner, body, *a, **k))
         function.crewledger_tool = True
         tool.func = function
     return (yield partial(original, tool, *args, **kwargs))
