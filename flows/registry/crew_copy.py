@@ -6,11 +6,14 @@ keeps a snapshot of itself from before its first job, and later jobs get copies 
 
 from __future__ import annotations
 
+import inspect
 import threading
+from collections.abc import Callable, Iterable
 from copy import copy
 from typing import Any
 
 _OF_ONE_RUN = frozenset({"id", "usage_metrics", "token_usage", "execution_logs"})
+_PLAIN = (str, int, float, bool, type(None), list, set, dict, tuple)
 _lock = threading.Lock()
 
 
@@ -53,7 +56,7 @@ def fresh_copy(crew: Any) -> Any:
         vars(task)["context"] = None
     members = [id(agent) for agent in source.agents]
     twins = {name: _copy_agent(agent) for name, agent in agents.items()}
-    copies = {name: task.copy([], {}) for name, task in tasks.items()}
+    copies = {name: _rebuilt(task, lambda part: part.copy([], {})) for name, task in tasks.items()}
     for name, (agent, context) in links.items():
         copies[name].agent = twins.get(id(agent))
         copies[name].context = [copies.get(id(task), task) for task in context] if type(context) is list else context
@@ -67,7 +70,7 @@ def fresh_copy(crew: Any) -> Any:
     if source.knowledge is not None:
         # Its sources have been embedded already.
         fields["knowledge_sources"] = None
-    twin = type(crew)(**fields)
+    twin = _rebuilt(source, lambda part: type(part)(**{name: fields[name] for name in fields.keys() & vars(part)}))
     twin.knowledge_sources = source.knowledge_sources
     # @CrewBase appends to these lists after the crew is made, which pydantic does not count as setting them.
     twin.before_kickoff_callbacks = source.before_kickoff_callbacks
@@ -92,11 +95,44 @@ def _detached(part: Any) -> Any:
     return twin
 
 
+def _rebuilt(part: Any, build: Callable[[Any], Any]) -> Any:
+    """`build` passes the part's fields to its class, which loses or repeats what a subclass sets up for itself."""
+    kind = type(part)
+    stock: Any = next((each for each in kind.__mro__ if each.__module__.startswith("crewai.")), kind)
+    if kind is stock:
+        return build(part)
+    fields, private = dict(vars(part)), dict(part.__pydantic_private__)
+    try:
+        twin = build(part)
+    except TypeError:
+        if inspect.isabstract(stock):
+            raise
+        # Its constructor takes other arguments.
+        for name in fields.keys() - stock.model_fields.keys():
+            del vars(part)[name]
+        object.__setattr__(part, "__class__", stock)
+        twin = build(part)
+        object.__setattr__(twin, "__class__", kind)
+    own_fields = {name for name in fields if name not in stock.model_fields and not inspect.ismethod(fields[name])}
+    own_private = private.keys() - stock.__private_attributes__.keys() - {_Unused.KEY}
+    _carry_over(fields, own_fields, vars(twin))
+    _carry_over(private, own_private, twin.__pydantic_private__)
+    vars(twin).update({name: value for name, value in fields.items() if type(value) is str})
+    return twin
+
+
+def _carry_over(source: dict[str, Any], names: Iterable[str], twin: dict[str, Any]) -> None:
+    """An object that the copy has made for itself is kept, so that jobs do not share it."""
+    for name in names:
+        if twin.get(name) is None or type(source[name]) in _PLAIN:
+            twin[name] = source[name]
+
+
 def _copy_agent(agent: Any) -> Any:
     # CrewAI's copy would drop the first two, and build a memory anew from a dump of it.
     kept = {name: getattr(agent, name) for name in ("apps", "mcps", "memory")}
     vars(agent).update(crew=None, memory=None)
-    twin = agent.copy()
+    twin = _rebuilt(agent, lambda part: part.copy())
     vars(twin).update(kept)
     return twin
 
