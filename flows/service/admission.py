@@ -84,6 +84,7 @@ def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> J
         if accept_changes:
             record_acceptance(transaction)
             job.accepted_through = job.attempt
+            job.waived += [f"accepted {job.under_review}"] if job.under_review else []
         job.move("queued")
         job.finished_at = job.error = None
         job.uncertain_outcome, job.uncertain_effects, job.stopped_by = False, effects, []

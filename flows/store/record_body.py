@@ -42,6 +42,8 @@ class RecordBody(TypedDict, total=False):
     #: `Fingerprint.exact` of a prompt, of a task's text or of a kickoff's inputs.
     exact: str | None
     definition: TaskDefinition
+    #: Where in a step's source an effect was called, as `engine.calls.call_sites` gives it.
+    site: str
     #: The stems of a crew's tasks, in order.
     tasks: list[str]
     #: The stem of a changed call that this record answers, since a person accepted the change.

@@ -36,8 +36,9 @@ class CrewTask:
         records = (each for each in gone if each.kind == "task" and each.body.get("index") == self.index)
         if not (record := next(records, None)):
             return None
-        change = self.compare(record) or Change("its text differs", record)
-        return change if record.name == self.name else Change("its name differs", record)
+        if record.name != self.name or self._shares_nothing_with(record):
+            return Change("another task has taken its place")
+        return self.compare(record) or Change("its text differs", record)
 
     def compare(self, record: Record) -> Change | None:
         """None if nothing is known to differ."""
@@ -57,6 +58,11 @@ class CrewTask:
                 return Change(f"{label} differs, and may hold data", record)
         # A task that has failed is edited to get other answers from it, so it does not keep those that it gave.
         return Change(f"{min(differing)} was edited", record, record.status != "raised") if differing else None
+
+    def _shares_nothing_with(self, record: Record) -> bool:
+        old = record.body["definition"]["texts"] if "definition" in record.body else None
+        labels = ("its description", "its expected_output", "its agent's role")
+        return old is not None and all(literals.digest(self.texts[label]) != old.get(label) for label in labels)
 
     def _rearranged(self) -> str | None:
         now, before = self.tasks, self.earlier_tasks

@@ -22,6 +22,8 @@ class Change(NamedTuple):
     record: Record | None = None
     #: Whether it is certain that only the wording of a task or an agent has changed.
     is_edit: bool = False
+    #: Whether the call may as well be another one of the same name, so that a person has to say which it is.
+    is_guess: bool = False
 
 
 #: Is given the records of a scope that replay has yet to reach, oldest first.
@@ -45,9 +47,33 @@ def is_accepted(run: Run, record: Record) -> bool:
     return 0 < run.job.accepted_through >= record.attempt
 
 
-def may_pair(run: Run, record: Record) -> bool:
-    """Only the attempt right after an acceptance pairs changed calls with records. Later ones keep its pairs."""
-    return run.job.attempt == run.job.accepted_through + 1 and is_accepted(run, record) and not _is_apart(run, record)
+def may_pair(run: Run, scope: Frame, change: Change, stem: str) -> bool:
+    """Whether an accepted change lets a record answer this call. For an effect, stop and ask if that is not certain."""
+    record = change.record
+    if not record or not is_accepted(run, record) or is_separate(run, record, stem):
+        return False
+    # An acceptance covers the code of the next attempt. Later attempts keep that one's pairs.
+    is_certain = run.job.attempt == run.job.accepted_through + 1 and not change.is_guess
+    if is_certain or record.kind != "effect":
+        return is_certain
+    if (question := _question(record, stem)) not in run.job.waived:
+        message = (
+            f"effect {record.name!r} has taken effect, and {scope.place()} now calls it differently ({change.what}); "
+            "resume the job to make this call too, or, if it is the same work, resume with accept_changes once more "
+            "to give it the recorded result without making it"
+        )
+        run.control.abort(scope, needs_review("RepeatedEffect", message, waiver=question))
+    return True
+
+
+def is_separate(run: Run, record: Record, stem: str) -> bool:
+    """Whether a person has said that a call with this stem is other work than the record's."""
+    question = _question(record, stem)
+    return _is_apart(run, record) or (question in run.job.waived and f"accepted {question}" not in run.job.waived)
+
+
+def _question(record: Record, stem: str) -> str:
+    return f"pair {record.key} {stem.rpartition(':')[2]}"
 
 
 def stem_of(run: Run, record: Record) -> str:
@@ -71,7 +97,7 @@ def refuse_repeat(run: Run, scope: Frame, kind: Kind, name: str, stem: str) -> N
     if not run.job.accepted_through or (kind == "effect" and receipt_to_reuse(run, scope, f"{stem}#")):
         return
     for record in _done_earlier(run, scope):
-        if record.kind != kind or (record.name != name and kind != "step") or _is_apart(run, record):
+        if record.kind != kind or (record.name != name and kind != "step") or is_separate(run, record, stem):
             continue
         if "accepted_as" in record.body and record.key.rpartition("#")[0] == stem:
             _stop(run, scope, record, f"its record has answered an earlier call of {name!r}, which was not made")

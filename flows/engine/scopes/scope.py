@@ -249,8 +249,8 @@ class Scope(Frame):
         if first := self._first_unaccepted(missed):
             first = next((record for record in unreached if record.kind == kind == "model"), first)
             self.abort(needs_review("ReplayDrift", drift.describe(kind, name, first, self.place(), change)))
-        record = change.record if change else None
-        if not (record and drift.may_pair(self.run, record) and self._remove(record)):
+        record = change.record if change and drift.may_pair(self.run, self, change, stem) else None
+        if not (record and self._remove(record)):
             return None
         with self.run.lock:
             record.body["accepted_as"] = stem

@@ -304,13 +304,65 @@ def test_an_effect_with_another_argument_is_not_made_again(project, way):
     assert (answer(project.resume(accept_changes=True)), project.lab.happened) == ("closed", FLOW_DONE)
 
 
+BOB = 'notify("bob", "soon")'
+ONE_BY_ONE = f'{BOB}\n        close()\n        notify("eve")'
+IN_A_LOOP = 'for who in ["bob", "eve"]:\n            notify(who, "soon" if who == "bob" else "hello"), close()'
+
+
+@pytest.mark.parametrize(
+    ("body", "old", "new"),
+    [
+        (ONE_BY_ONE, ONE_BY_ONE, 'notify("eve")'),
+        pytest.param(ONE_BY_ONE, ONE_BY_ONE, 'notify("eve")\n        if False:\n            notify("joe")', marks=slow),
+        pytest.param(IN_A_LOOP, '["bob", "eve"]', '["eve"]', marks=slow),
+    ],
+    ids=["removed", "moved up", "loop"],
+)
+def test_a_call_does_not_take_the_record_of_another_of_its_name(project, body, old, new):
+    project.edit(BOB, body)
+    project.open_job("Order")
+    project.edit(old, new)
+    project.go_on()
+
+    assert "resume the job to make this call too" in stop(project.resume(accept_changes=True))
+    assert answer(project.resume()) == "closed"
+    assert [each for each in project.lab.happened if each != "close"] == [*FLOW_DONE[:2], "notify eve hello"]
+
+
+@slow
+def test_an_edited_call_in_a_loop_gets_its_record_once_that_is_confirmed(project):
+    project.edit(BOB, f"for _ in [1]:\n            {BOB}")
+    project.open_job("Order")
+    project.edit('"soon"', '"today"')
+    project.go_on()
+
+    assert stop(project.resume(accept_changes=True)).startswith("RepeatedEffect")
+    assert (answer(project.resume(accept_changes=True)), project.lab.happened) == ("closed", FLOW_DONE)
+
+
+@slow
+@pytest.mark.parametrize(
+    "task", [EXTRA, 'Task(name="greet", description="Hi.", expected_output="A note", agent=host()),']
+)
+def test_a_task_that_replaces_another_does_not_get_its_output(project, task):
+    project.open_job()
+    project.edit(FIRST_TASK, f"        {task}\n#")
+
+    assert "another task has taken its place" in stop(project.go_on())
+    job = project.resume(accept_changes=True)
+    assert ([task["raw"] for task in job.output["tasks_output"]], project.lab.happened) == (
+        ["hi", "all done"],
+        CREW_DONE,
+    )
+
+
 @slow
 def test_an_effect_inserted_before_one_of_its_name_is_made_once_it_is_told_apart(project):
     project.open_job("Order")
     project.edit('notify("bob", "soon")', 'notify("eve"), notify("bob", "soon")')
     project.go_on()
 
-    assert "has answered an earlier call of 'notify'" in stop(project.resume(accept_changes=True))
+    assert "resume the job to make this call too" in stop(project.resume(accept_changes=True))
     assert answer(project.resume()) == "closed"
     assert sorted(project.lab.happened) == sorted([*FLOW_DONE, "notify eve hello"])
 
