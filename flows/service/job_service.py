@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+from pathlib import Path
+from typing import IO, Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from crewledger.flows.model.errors import Conflict, Forbidden, InvalidRequest, UnknownId
 from crewledger.flows.model.job import JobState
@@ -46,7 +47,10 @@ from crewledger.flows.service.access.rules import Offer, require_own, require_ow
 from crewledger.flows.service.inspection import Inspection, inspect_job
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.maintenance import retention
+from crewledger.flows.service.maintenance.backup import write_archive
+from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
 from crewledger.flows.store import index
+from crewledger.flows.store.events import StoredEvent
 from crewledger.flows.store.pauses import Pause
 from crewledger.receipts import Receipt
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
@@ -216,6 +220,32 @@ class JobService:
     def inspect(self, who: Principal, job: JobState) -> Inspection:
         self._require_own(who, action_id=job.action_id)
         return inspect_job(self._jobs, job)
+
+    @command(OPERATORS)
+    def timeline(self, who: Principal, action_id: str) -> list[TimelineEntry]:
+        return timeline(self._jobs.records(self.get(who, action_id)))
+
+    @command(CALLERS_AND_OPERATORS)
+    def flow_state(self, who: Principal, state_id: str) -> tuple[JobState, Any]:
+        """A job, and the state of the user's Flow in it."""
+        self._require_own(who, state_id=state_id)
+        job = self._jobs.states.by_state_id(state_id)
+        return job, flow_state(self._jobs.records(job))
+
+    @command(ANY_ROLE)
+    def brief(self, who: Principal, action_id: str) -> JobState:
+        """As `get`, without the output, which may be large."""
+        self._require_own(who, action_id=action_id)
+        return self._jobs.states.brief(action_id)
+
+    @command(ANY_ROLE)
+    def events(self, who: Principal, job: JobState, cursor: int, limit: int) -> list[StoredEvent]:
+        self._require_own(who, action_id=job.action_id)
+        return self._jobs.events(job, cursor, limit)
+
+    @command(OPERATORS, all_crews=True)
+    def back_up(self, who: Principal, state_dir: Path) -> IO[bytes]:
+        return write_archive(self._jobs, state_dir)
 
     @command(ANY_ROLE)
     def jobs(

@@ -31,6 +31,7 @@ class Exit(IntEnum):
     FAILED = 1
     REFUSED = 2
     CRASHED = 3
+    UNCHECKED = 4
     INTERRUPTED = 130
 
 

@@ -9,7 +9,7 @@ import click
 
 from crewledger.flows import demo
 from crewledger.flows.model.errors import RegistryError
-from crewledger.flows.registry.project import find_project, search_project
+from crewledger.flows.registry.project import crew_ids_in_sources, find_project, search_project
 from crewledger.receipts.db.database import set_meta_once
 from crewledger.server.cli.options import Callback
 from crewledger.server.settings import BadSetting
@@ -45,8 +45,13 @@ def unused_registry_options(command: Callback) -> Callback:
 
 
 def for_new_job(registry: str | None, crew_id: str | None) -> str:
-    if registry or crew_id in (None, *demo.registry):
-        return registry or DEMO_REGISTRY
+    """The demo runs only where it cannot be taken for the project's own crew or Flow."""
+    if registry:
+        return registry
+    if crew_id is None:
+        return _searched("is required") if crew_ids_in_sources() else DEMO_REGISTRY
+    if crew_id in demo.registry and crew_id not in crew_ids_in_sources():
+        return DEMO_REGISTRY
     return _searched(f"is required to run {crew_id!r}")
 
 

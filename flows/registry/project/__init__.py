@@ -33,12 +33,18 @@ def search_project() -> str:
     return REFERENCE
 
 
+def crew_ids_in_sources() -> list[str]:
+    """What `search_project` would serve from a folder without `[tool.crewai]`, found without importing anything."""
+    pyproject = _pyproject()
+    return _crew_ids(_defined(read_sources(Path.cwd()), pyproject), _name(pyproject))
+
+
 def registry() -> dict[str, Any]:
     """The project's crew or Flow under the project's name. Where it has several, each goes by its own name."""
     from dotenv import load_dotenv
 
     root, pyproject = Path.cwd(), _pyproject()
-    name, sources = _metadata(pyproject).get("name") or root.name, read_sources(root)
+    name, sources = _name(pyproject), read_sources(root)
     load_dotenv(root / ".env", encoding="utf-8-sig")
     sys.path[:0] = [str(folder) for folder in (root / "src", root) if str(folder) not in sys.path]
     with without_running(sources):
@@ -48,13 +54,10 @@ def registry() -> dict[str, Any]:
 
 
 def _targets(sources: list[Source], pyproject: dict[str, Any]) -> list[tuple[Source, str]]:
-    """Those that the project's `[project.scripts]` use, or failing that all of them."""
     if own := next(filter(Source.has_registry, sources), None):
         raise RegistryError(f"{own.path} seems to have a registry; name it, as in {own.module}:registry")
-    scripts = [str(script).partition(":")[0] for script in _metadata(pyproject).get("scripts", {}).values()]
-    for group in (reachable(sources, scripts), sources):
-        if found := [(source, name) for source in group for name in source.targets()]:
-            return found
+    if found := _defined(sources, pyproject):
+        return found
     raise RegistryError(
         f"{Path.cwd()} has no [tool.crewai] in a pyproject.toml, and none of its {len(sources)} Python files defines, "
         "at its top level and before any kickoff() or input(), a @CrewBase class, a Flow class, a Crew, or a function "
@@ -62,11 +65,26 @@ def _targets(sources: list[Source], pyproject: dict[str, Any]) -> list[tuple[Sou
     )
 
 
+def _defined(sources: list[Source], pyproject: dict[str, Any]) -> list[tuple[Source, str]]:
+    """The crews and Flows that the project's `[project.scripts]` use, or failing that all of them."""
+    scripts = [str(script).partition(":")[0] for script in _metadata(pyproject).get("scripts", {}).values()]
+    for group in (reachable(sources, scripts), sources):
+        if found := [(source, name) for source in group for name in source.targets()]:
+            return found
+    return []
+
+
+def _crew_ids(targets: list[tuple[Source, str]], project: str) -> list[str]:
+    if len(targets) == 1:
+        return [project]
+    uses = Counter(name for _, name in targets)
+    return [name if uses[name] == 1 else f"{source.module}.{name}" for source, name in targets]
+
+
 def _import_targets(targets: list[tuple[Source, str]], project: str, root: Path) -> dict[str, Any]:
     """One file that cannot be imported, such as an old experiment, does not keep the others from being served."""
-    found, faults, uses = {}, {}, Counter(name for _, name in targets)
-    for source, name in targets:
-        crew_id = project if len(targets) == 1 else name if uses[name] == 1 else f"{source.module}.{name}"
+    found, faults = {}, {}
+    for crew_id, (source, name) in zip(_crew_ids(targets, project), targets, strict=True):
         try:
             if source.path not in faults:
                 found[crew_id] = getattr(_import(source, root), name)
@@ -92,6 +110,10 @@ def _import(source: Source, root: Path) -> Any:
 def _kind(pyproject: dict[str, Any]) -> str | None:
     kind = pyproject.get("tool", {}).get("crewai", {}).get("type")
     return str(kind) if kind in KINDS else None
+
+
+def _name(pyproject: dict[str, Any]) -> str:
+    return _metadata(pyproject).get("name") or Path.cwd().name
 
 
 def _metadata(pyproject: dict[str, Any]) -> dict[str, Any]:

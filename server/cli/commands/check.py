@@ -19,7 +19,8 @@ from crewledger.server.cli.store import Store
 def check(store: Store, registry: str | None, as_json: bool) -> Exit:
     """Replay every open job against this code, and list those that a deploy would stop.
 
-    No model is called, no effect or contact is made, and no job is changed. Exits 1 if any job would stop.
+    No model is called, no effect or contact is made, and no job is changed. Exits 1 if any job would stop, and
+    otherwise 4 if any could not be checked.
     """
     from crewledger.flows.runner import check as checking
 
@@ -28,6 +29,7 @@ def check(store: Store, registry: str | None, as_json: bool) -> Exit:
     seams.keep_crewai_offline()
     report = checking.check(store.open(), Registry.load(registries.registry_to_serve(registry, demo=False)))
     stopping = sum(job.verdict == "would stop" for job in report.jobs)
+    unchecked = sum(job.verdict == "not checked" for job in report.jobs)
     if as_json:
         print_json(report.model_dump())
     else:
@@ -40,5 +42,6 @@ def check(store: Store, registry: str | None, as_json: bool) -> Exit:
             ("CREW", "WORK", "JOBS", "THEY HAVE", "TO MEND IT"),
             ((each.crew_id, each.work, each.jobs, each.problem, each.remedy) for each in report.advice),
         )
-        say(f"{stopping} of {len(report.jobs)} open jobs would stop.")
-    return Exit.FAILED if stopping else Exit.DONE
+        rest = f", and {unchecked} could not be checked" if unchecked else ""
+        say(f"{stopping} of {len(report.jobs)} open jobs would stop{rest}.")
+    return Exit.FAILED if stopping else Exit.UNCHECKED if unchecked else Exit.DONE

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -18,11 +17,12 @@ from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import Status
-from crewledger.flows.model.principal import ANY_ROLE
+from crewledger.flows.model.principal import ANY_ROLE, Principal
+from crewledger.flows.service.job_service import JobService
 from crewledger.flows.store.events import StoredEvent
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Closing
-from crewledger.server.http.access import authenticate
+from crewledger.server.http.access import ask, authenticate, principal
 from crewledger.server.http.context import CONTEXT, Context
 from crewledger.server.http.messages import Query, Refused, validated
 from crewledger.server.http.routing import Routes
@@ -67,14 +67,13 @@ class EventsPage(BaseModel):
 )
 async def job_events(request: web.Request, query: EventsQuery) -> web.StreamResponse:
     """A job's events from the cursor on: a page, or with `Accept: text/event-stream` a stream to the job's end."""
-    context = request.app[CONTEXT]
     streaming = "text/event-stream" in request.headers.get("Accept", "").lower()
     cursor = first_unseen(request, query.cursor) if streaming else query.cursor
-    job = await asyncio.to_thread(context.jobs.states.brief, request.match_info["action_id"])
+    job = await ask(request, JobService.brief, request.match_info["action_id"])
     if streaming:
         return await stream_events(request, job, cursor)
     _check_cursor(job, cursor)
-    events = await asyncio.to_thread(context.jobs.events, job, cursor, job.event_count - cursor)
+    events = await ask(request, JobService.events, job, cursor, job.event_count - cursor)
     head = gateway_json.dumps(
         {"action_id": job.action_id, "cursor": cursor, "next_cursor": job.event_count, "status": job.status}
     )
@@ -105,7 +104,7 @@ async def stream_events(request: web.Request, job: JobState, cursor: int) -> web
     # Once the headers are sent, an error can only end the stream before its last event.
     with suppress(Closing, ConnectionError, Refused, UnknownId):
         try:
-            async for frames in _follow(request.app[CONTEXT], job, cursor):
+            async for frames in _follow(request.app[CONTEXT], principal(request), job, cursor):
                 # A stream can outlast its token.
                 await authenticate(request)
                 await response.write(frames)
@@ -114,11 +113,11 @@ async def stream_events(request: web.Request, job: JobState, cursor: int) -> web
     return response
 
 
-async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator[bytes]:
+async def _follow(context: Context, who: Principal, job: JobState, cursor: int) -> AsyncIterator[bytes]:
     last_write, limit = time.monotonic(), _EVENTS_AT_FIRST
     with context.changes.watch(job.action_id, every_event=True) as watcher:
         while job.status == "running" or cursor < job.event_count:
-            events, more = await watcher.read(_next_events, context, job, cursor, limit)
+            events, more = await watcher.read(_next_events, context, who, job, cursor, limit)
             # Events that did not fit are read again, so ask for few while they are large.
             limit = min(2 * len(events), _EVENTS_AT_A_TIME) if more else _EVENTS_AT_A_TIME
             if events:
@@ -129,7 +128,7 @@ async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator
             at_end = job.status != "running" and (not more or cursor >= job.event_count)
             if at_end or time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 # The job may have been resumed, or archived.
-                job = await watcher.read(context.jobs.states.brief, job.action_id)
+                job = await watcher.read(context.service.brief, who, job.action_id)
             if time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 last_write = time.monotonic()
                 yield b": keep-alive\n\n"
@@ -137,9 +136,11 @@ async def _follow(context: Context, job: JobState, cursor: int) -> AsyncIterator
                 await watcher.wait()
 
 
-def _next_events(context: Context, job: JobState, cursor: int, limit: int) -> tuple[list[StoredEvent], bool]:
+def _next_events(
+    context: Context, who: Principal, job: JobState, cursor: int, limit: int
+) -> tuple[list[StoredEvent], bool]:
     """The events that fit one write, and whether others may be stored already."""
-    found = context.jobs.events(job, cursor, limit)
+    found = context.service.events(who, job, cursor, limit)
     sizes = accumulate(len(event.data_json) for event in found)
     fitting = found[: max(1, sum(size <= _CHARACTERS_AT_A_TIME for size in sizes))]
     return fitting, len(fitting) < len(found) or len(found) == limit

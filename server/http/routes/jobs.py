@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from crewledger.flows.model.principal import ANY_ROLE, CALLERS_AND_OPERATORS, OP
 from crewledger.flows.model.request import MAX_NOTE_LENGTH
 from crewledger.flows.model.views import Job, JobsPage
 from crewledger.flows.service.job_service import JobService, NotYetStopped
-from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
+from crewledger.flows.service.timeline import TimelineEntry
 from crewledger.receipts.support.procedure import drive_async
 from crewledger.server.http.access import ask, principal
 from crewledger.server.http.context import CONTEXT
@@ -92,17 +91,15 @@ async def get_job(request: web.Request) -> Job:
 @routes.get("/jobs/{action_id}/timeline", "/runs/{action_id}/timeline", roles=OPERATORS, response=Timeline)
 async def get_timeline(request: web.Request) -> Timeline:
     """A job's steps and calls, with their arguments and exception text."""
-    job = await _job(request)
-    entries = await asyncio.to_thread(lambda: timeline(request.app[CONTEXT].jobs.records(job)))
-    return Timeline(action_id=job.action_id, timeline=entries)
+    action_id = request.match_info["action_id"]
+    return Timeline(action_id=action_id, timeline=await ask(request, JobService.timeline, action_id))
 
 
 @routes.get("/flows/{state_id}", roles=CALLERS_AND_OPERATORS, response=StoredState)
 async def get_flow_state(request: web.Request) -> StoredState:
     """The stored state of a job's Flow."""
-    jobs = request.app[CONTEXT].jobs
-    job = await asyncio.to_thread(jobs.states.by_state_id, request.match_info["state_id"])
-    return StoredState(**dict(job), flow_state=await asyncio.to_thread(lambda: flow_state(jobs.records(job))))
+    job, state = await ask(request, JobService.flow_state, request.match_info["state_id"])
+    return StoredState(**dict(job), flow_state=state)
 
 
 @routes.post(

@@ -11,7 +11,6 @@ from pydantic import Field
 from crewledger.flows.model.principal import ANY_ROLE, OPERATORS
 from crewledger.flows.service.inspection import Inspection
 from crewledger.flows.service.job_service import JobService
-from crewledger.flows.service.maintenance.backup import write_archive
 from crewledger.flows.service.maintenance.retention import Erased, Pruned
 from crewledger.server.http.access import ask
 from crewledger.server.http.context import CONTEXT
@@ -67,6 +66,5 @@ async def prune_jobs(request: web.Request, body: PruneBody) -> Pruned:
 @routes.post("/backup", roles=OPERATORS, all_crews=True, body=Body, response=None, media_types=("application/x-tar",))
 async def download_backup(request: web.Request, body: Body) -> web.Response:
     """A backup of both databases, as a tar archive."""
-    context = request.app[CONTEXT]
-    archive = await asyncio.to_thread(write_archive, context.jobs, context.settings.state_dir)
+    archive = await ask(request, JobService.back_up, request.app[CONTEXT].settings.state_dir)
     return web.Response(body=archive, content_type="application/x-tar")

@@ -13,12 +13,12 @@ from pydantic import BaseModel, Field, RootModel
 from crewledger.flows.engine.scopes.control import GRACE_SECONDS
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.operation_inputs import CONTROL_OPERATIONS, INPUTS
-from crewledger.flows.model.principal import CALLERS
+from crewledger.flows.model.principal import CALLERS, Principal
 from crewledger.flows.model.request import MAX_ID_LENGTH, Request
 from crewledger.flows.model.views import Job
 from crewledger.flows.service.job_service import JobService
 from crewledger.server.changes import Watcher
-from crewledger.server.http.access import ask
+from crewledger.server.http.access import ask, principal
 from crewledger.server.http.context import CONTEXT, Context
 from crewledger.server.http.messages import Body, Refused, reply, validated
 from crewledger.server.http.routes.events import first_unseen, stream_events
@@ -74,7 +74,7 @@ async def start_job(request: web.Request, body: StartBody) -> web.Response:
     with context.changes.watch(wanted.action_id) as watcher:
         job = await _admit(request, wanted)
         if not respond_async:
-            return await _result(context, job, watcher)
+            return await _result(context, principal(request), job, watcher)
     location = f"{request.path}/{quote(job.action_id, safe='')}"
     return reply(job.view(), 202, {"Location": location, "Preference-Applied": "respond-async"})
 
@@ -131,11 +131,11 @@ async def _admit(request: web.Request, wanted: Request) -> JobState:
     return request.app[CONTEXT].dispatch_if_queued(await ask(request, JobService.admit, wanted))
 
 
-async def _result(context: Context, job: JobState, watcher: Watcher) -> web.Response:
+async def _result(context: Context, who: Principal, job: JobState, watcher: Watcher) -> web.Response:
     patience = time.monotonic() + (job.timeout_ms or DEFAULT_TIMEOUT_MS) / 1000 + STOP_SECONDS
     while job.status == "running" and time.monotonic() < patience:
         await watcher.wait()
-        job = await watcher.read(context.jobs.states.get, job.action_id)
+        job = await watcher.read(context.service.get, who, job.action_id)
     if job.status == "completed":
         return reply(job.output)
     if job.status == "cancelled":

@@ -495,6 +495,17 @@ def test_the_check_command_names_a_step_that_waits_in_place(project):
 
 
 @slow
+def test_the_check_command_does_not_pass_a_job_that_it_could_not_check(project):
+    project.open_job("Order")
+    project.edit('notify("bob"', 'open("new", "w"), notify("bob"')
+    project.edit("TARGET = Order", "registry = {'target': Order}")
+    command = [CREWLEDGER, "check", "--registry", "app:registry", "--state-dir", "state"]
+    done = subprocess.run(command, cwd=project.lab.folder, capture_output=True, text=True)
+
+    assert (done.returncode, "1 could not be checked" in done.stdout) == (4, True), done.stderr
+
+
+@slow
 @pytest.mark.parametrize("through", ["the route", "the command"])
 def test_a_server_accepts_changes_and_lists_jobs_by_version(project, world, through):
     project.open_job('Entry(Order, version="1")')

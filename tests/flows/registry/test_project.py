@@ -6,6 +6,7 @@ import pytest
 
 from crewledger.flows.model.errors import RegistryError
 from crewledger.flows.registry import project
+from crewledger.server.cli import registries
 from support.commands import crewledger
 
 PARTS = """
@@ -112,3 +113,18 @@ def test_a_script_that_was_found_runs_as_a_job(folder):
     root = folder(SHAPES["unguarded"])
     ran = crewledger(root, "start", "field-notes", "--topic", "otters", "--json")
     assert ran.json["output"]["raw"] == "done" and not (root / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "crew_id", "is_demo"),
+    [
+        ({}, None, True),
+        ({"flow.py": FLOW}, None, False),
+        ({"flow.py": FLOW}, "support", True),
+        ({"flow.py": FLOW, "pyproject.toml": "[project]\nname = 'support'"}, "support", False),
+    ],
+)
+def test_start_runs_the_demo_only_where_the_project_cannot_be_meant(folder, files, crew_id, is_demo):
+    folder(files)
+
+    assert registries.for_new_job(None, crew_id) == (registries.DEMO_REGISTRY if is_demo else project.REFERENCE)
