@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast, overload
 from pydantic import BaseModel
 
 from crewledger.flows import seams
-from crewledger.flows.engine.call_policy import MARK, CallPolicy
+from crewledger.flows.engine.call_policy import MARK, CallPolicy, declared_names
 from crewledger.flows.engine.calls.effects import tool_call
 from crewledger.flows.engine.contact.callers import resumable_code
 from crewledger.flows.engine.scopes.scope import current_scope
@@ -163,6 +163,7 @@ def _declare(call_policy: CallPolicy, target: Target) -> Target:
         raise TypeError("a generator does its work after it has returned, so no receipt could cover it")
     function: Callable[..., Any] = target
     name = getattr(function, "__name__", type(function).__name__)
+    declared_names.add(name)
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Procedure[Any]:
         scope = current_scope.get()

@@ -9,6 +9,8 @@ from typing import Any, Literal
 from crewledger.flows.model.policy import DEFAULT_APPROVAL_TTL
 
 MARK = "__crewledger__"
+#: The functions declared in this process. A recorded effect that is not among them may have been renamed.
+declared_names: set[str] = set()
 
 
 @dataclass(frozen=True, eq=False)

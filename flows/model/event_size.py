@@ -23,7 +23,7 @@ def within_frame(output: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fits(value: Any, limit: int) -> bool:
-    """An answer that is too long by itself need not be encoded to tell."""
+    """Check the answer's length first, which spares encoding a large output."""
     answer = value.get("raw") if isinstance(value, dict) else value
     return not (isinstance(answer, str) and len(answer) > limit) and gateway_json.size(value) <= limit
 

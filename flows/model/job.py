@@ -47,7 +47,7 @@ class JobState(BaseModel):
     operation: str = "run"
     request_hash: str = ""
     forked_from: str | None = None
-    #: The version of the registry entry that it runs on.
+    #: The `version` of the registry entry that the job runs on.
     version: str | None = None
     #: Who started it, or any job that it is forked from. None of them may approve its effects.
     started_by: list[str] = Field(default_factory=list)

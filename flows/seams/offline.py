@@ -17,7 +17,7 @@ def keep_crewai_offline() -> None:
 
 
 def egress_turned_on() -> list[str]:
-    """The variables by which the operator has done so."""
+    """The variables by which the operator has turned on something that CrewAI sends."""
     spellings = {"true": ("true", "1"), "false": ("false", "0", "")}
     return [
         f"{name}={os.environ[name]}"

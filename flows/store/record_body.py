@@ -44,6 +44,8 @@ class RecordBody(TypedDict, total=False):
     definition: TaskDefinition
     #: Where in a step's source an effect was called, as `engine.calls.call_sites` gives it.
     site: str
+    #: A digest of the names that a step's code mentions.
+    names: str
     #: The stems of a crew's tasks, in order.
     tasks: list[str]
     #: The stem of a changed call that this record answers, since a person accepted the change.

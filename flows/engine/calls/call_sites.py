@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 
 from crewledger.flows.engine.matching.literals import digest
 from crewledger.flows.engine.memory.syntax import name_in, own_nodes, parent_of
-from crewledger.flows.engine.users_code import is_users_module
+from crewledger.flows.engine.users_code import code_of, is_users_module, names_in
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -32,6 +32,12 @@ def leading_to(callee: str, caller: str) -> str | None:
                 return digest(" ".join(sites))
         frame = frame.f_back
     return None
+
+
+def names_digest(function: object) -> str:
+    """Changes when a call is moved out of the function, or into it."""
+    code = code_of(function)
+    return digest(" ".join(sorted(names_in(code).mentioned))) if code else ""
 
 
 @lru_cache(maxsize=4096)

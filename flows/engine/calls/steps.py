@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from crewledger.flows.engine.calls import outcomes, recorded
+from crewledger.flows.engine.calls import call_sites, outcomes, recorded
 from crewledger.flows.engine.memory import format1, opening, skipping
 from crewledger.flows.engine.memory.watch import Code, Watch
 from crewledger.flows.engine.scopes import drift
@@ -134,6 +134,8 @@ class Steps:
             self._scope.abort(
                 needs_review("ReplayDrift", f"{what}; undo the change and resume, or fork from before it")
             )
+        if record.body.get("names") not in (None, call_sites.names_digest(code.function)):
+            self._run.edited_steps.add(record.key)
         await self._await_turn(record)
         await self._restore_up_to(record.body.get("group") or record.ended)
         if path := record.body.get("held_at"):
@@ -148,7 +150,7 @@ class Steps:
     def _begin(self, key: str, name: str, earlier: Record | None, code: Code, resumable: bool, may_fail: bool) -> _Step:
         run = self._run
         with run.lock:
-            record = run.begin(key, "step", name, resumable=resumable)
+            record = run.begin(key, "step", name, resumable=resumable, names=call_sites.names_digest(code.function))
             if earlier and earlier in self._turns:
                 record.ended = earlier.ended
                 run.recorder.put(record)

@@ -165,7 +165,7 @@ class Reach:
             self.add(children, node)
 
     def drop_garbage(self) -> None:
-        """Let go of what the code has let go of, so that it is freed and closed when it would have been."""
+        """Drop our references to objects that the job no longer holds, so they are freed as in plain CrewAI."""
         if self._may_hold_garbage:
             self._may_hold_garbage = False
             live, waiting = set(), [*self.roots.values(), *self.borrowed]

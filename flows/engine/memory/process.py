@@ -41,7 +41,7 @@ def was_here(record_stamp: list[Any]) -> bool:
 
 
 def has_received(record_stamp: list[Any], recorded_address: int, address: int) -> bool:
-    """Whether the object at `address` has had a record's change, which first went to `recorded_address`."""
+    """Whether the object at `address` already has a recorded change, as its original or through a restore."""
     first = was_here(record_stamp) and address == recorded_address
     return first or address in _restored.get(tuple(record_stamp), ())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from crewledger.flows.engine.call_policy import declared_names
 from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.run import Run
@@ -54,16 +55,20 @@ def may_pair(run: Run, scope: Frame, change: Change, stem: str) -> bool:
         return False
     # An acceptance covers the code of the next attempt. Later attempts keep that one's pairs.
     is_certain = run.job.attempt == run.job.accepted_through + 1 and not change.is_guess
-    if is_certain or record.kind != "effect":
-        return is_certain
+    if not is_certain and record.kind == "effect":
+        _confirm(run, scope, record, stem, f"{scope.place()} now calls it differently ({change.what})")
+        return True
+    return is_certain
+
+
+def _confirm(run: Run, scope: Frame, record: Record, stem: str, why: str) -> None:
+    """Stop until a person has said whether a call is the recorded effect."""
     if (question := _question(record, stem)) not in run.job.waived:
         message = (
-            f"effect {record.name!r} has taken effect, and {scope.place()} now calls it differently ({change.what}); "
-            "resume the job to make this call too, or, if it is the same work, resume with accept_changes once more "
-            "to give it the recorded result without making it"
+            f"effect {record.name!r} has taken effect, and {why}; resume the job to make this call too, or, if it is "
+            "the same work, resume with accept_changes to give it the recorded result without making it"
         )
         run.control.abort(scope, needs_review("RepeatedEffect", message, waiver=question))
-    return True
 
 
 def is_separate(run: Run, record: Record, stem: str) -> bool:
@@ -83,13 +88,22 @@ def stem_of(run: Run, record: Record) -> str:
 
 
 def receipt_to_reuse(run: Run, scope: Frame, key: str) -> str | None:
-    """After an acceptance: the operation id of an equal effect that happened at a place that replay has not reached."""
-    if not run.job.accepted_through:
+    """The operation id of an equal effect that happened at a place where the changed code no longer makes it."""
+    if not (run.job.accepted_through or run.edited_steps):
         return None
+    stem = key.rpartition("#")[0]
     with run.lock:
-        equal = [each for each in _done_earlier(run, scope) if _call(each.key) == _call(key)]
         reached = {record.ref for record in map(run.journal.records.get, run.reached.copy()) if record}
-    return next((each.ref for each in equal if first_unreached(run, each) and each.ref not in reached), None)
+        equal = [
+            each for each in _done_earlier(run, scope) if _call(each.key) == _call(key) and each.ref not in reached
+        ]
+    if run.job.accepted_through and (unreached := next((each for each in equal if first_unreached(run, each)), None)):
+        return unreached.ref
+    for record in equal:
+        if record.scope in run.edited_steps and not is_separate(run, record, stem):
+            _confirm(run, scope, record, stem, f"its step has been edited, so it may have moved to {scope.place()}")
+            return record.ref
+    return None
 
 
 def refuse_repeat(run: Run, scope: Frame, kind: Kind, name: str, stem: str) -> None:
@@ -97,7 +111,10 @@ def refuse_repeat(run: Run, scope: Frame, kind: Kind, name: str, stem: str) -> N
     if not run.job.accepted_through or (kind == "effect" and receipt_to_reuse(run, scope, f"{stem}#")):
         return
     for record in _done_earlier(run, scope):
-        if record.kind != kind or (record.name != name and kind != "step") or is_separate(run, record, stem):
+        may_be_renamed = kind == "step" or (
+            record.name not in declared_names and (scope.kind == "step" or record.scope == scope.key)
+        )
+        if record.kind != kind or not (record.name == name or may_be_renamed) or is_separate(run, record, stem):
             continue
         if "accepted_as" in record.body and record.key.rpartition("#")[0] == stem:
             _stop(run, scope, record, f"its record has answered an earlier call of {name!r}, which was not made")

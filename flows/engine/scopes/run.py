@@ -56,6 +56,8 @@ class Run:
         #: The keys of the calls that the code has come to, and the stems of the steps and tasks that it has.
         self.reached: set[str] = set()
         self.expected: set[str] = set()
+        #: The keys of finished steps whose code now mentions other names than when they ran.
+        self.edited_steps: set[str] = set()
         #: Whether this run only checks that the journal replays. It stops before any new call or contact.
         self.is_dry = False
         #: The attempt's `Memory`, whose package is built on this one.

@@ -357,6 +357,48 @@ def test_a_task_that_replaces_another_does_not_get_its_output(project, task):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("target", "edits"),
+    [
+        ("Order", {"notify(": "inform("}),
+        ("Order", {"notify(": "inform(", "first": "opening"}),
+        ("office", {"def email": "def mail", "[email": "[mail", '"wrote to ann"': 'call("mail", to="ann"), "ok"'}),
+    ],
+)
+def test_a_renamed_effect_is_not_made_again(project, target, edits):
+    project.open_job(target)
+    for old, new in edits.items():
+        project.edit(old, new)
+    project.go_on()
+
+    assert stop(project.resume(accept_changes=True)).startswith("RepeatedEffect")
+    assert len(project.lab.happened) == 2
+
+
+@slow
+@pytest.mark.parametrize("is_same", [True, False])
+def test_an_effect_that_moves_out_of_a_finished_step_is_not_made_again_unasked(project, is_same):
+    project.open_job("Order")
+    project.edit('return notify("ann")', "return None")
+    project.edit("return close()", 'return close(), notify("ann")')
+
+    assert "may have moved to step 'second'" in stop(project.go_on())
+    assert "told ann" in answer(project.resume(accept_changes=is_same))
+    assert project.lab.happened == FLOW_DONE + ([] if is_same else FLOW_DONE[:1])
+
+
+@slow
+def test_a_new_effect_is_made_once_it_is_accepted(project):
+    project.open_job("Order")
+    project.edit("class Order", '@effect\ndef log():\n    happened("log")\n\n\nclass Order')
+    project.edit(BOB, f"log(), {BOB}")
+    project.go_on()
+
+    assert answer(project.resume(accept_changes=True)) == "closed"
+    assert sorted(project.lab.happened) == sorted([*FLOW_DONE, "log"])
+
+
+@slow
 def test_an_effect_inserted_before_one_of_its_name_is_made_once_it_is_told_apart(project):
     project.open_job("Order")
     project.edit('notify("bob", "soon")', 'notify("eve"), notify("bob", "soon")')
