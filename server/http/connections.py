@@ -82,7 +82,9 @@ class _Listener:
                 continue
             while len(self.open) >= self._most:
                 self._warn(f"{len(self.open)} connections are open; idle ones are dropped and new ones wait")
-                if oldest := next(iter(self.idle), None):
+                # One that is kept alive between requests may be about to send another, so it goes last.
+                unfinished = (each for each in self.idle if each.owes_a_head)
+                if oldest := next(unfinished, None) or next(iter(self.idle), None):
                     oldest.drop()
                 await asyncio.sleep(0 if oldest else _RETRY_SECONDS)
             _Connection(self, accepted)
@@ -104,6 +106,10 @@ class _Connection(asyncio.Protocol):
         listener.idle[self] = None
         self._opening = asyncio.create_task(self._open(accepted))
         self._expect_head()
+
+    @property
+    def owes_a_head(self) -> bool:
+        return self._deadline is not None
 
     def begin_request(self) -> None:
         self._listener.idle.pop(self, None)
@@ -132,7 +138,9 @@ class _Connection(asyncio.Protocol):
             self._handler.connection_lost(error)
 
     def data_received(self, data: bytes) -> None:
-        if self in self._listener.idle:
+        if self in self._listener.idle and not self.owes_a_head:
+            # A new request has begun, so this is now the youngest of those that may be dropped.
+            self._listener.idle[self] = self._listener.idle.pop(self)
             self._expect_head()
         self._handler.data_received(data)
 

@@ -78,7 +78,8 @@ def test_it_runs_as_a_script(example, port, monkeypatch, capsys, answer, stage, 
     monkeypatch.setattr("builtins.input", lambda _: answer)
     example.main()
     printed = capsys.readouterr().out
-    assert (printed.split()[-1], printed.count("To: customer@example.com")) == (stage, sent)
+    # CrewAI prints its own panels from another thread, at any time.
+    assert (stage in printed.splitlines(), printed.count("To: customer@example.com")) == (True, sent)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ MADE_ANEW: dict[type, Callable[[], Any]] = {
 _SHORT = 8
 
 
-class Refused(Exception):
+class NoStoredForm(Exception):
     """A value has no stored form. `remakeable` if it is a client or a credential, which code can get for itself."""
 
     def __init__(self, what: str, *, remakeable: bool = False) -> None:
@@ -71,9 +71,9 @@ class Encoder:
         self._of_a_flow, known = of_a_flow, len(self._numbers)
         try:
             return self._member(key, value, replaces)
-        except (Refused, RecursionError) as refusal:
+        except (NoStoredForm, RecursionError) as refusal:
             self.forget_from(known)
-            raise refusal if isinstance(refusal, Refused) else Refused("nested too deep") from None
+            raise refusal if isinstance(refusal, NoStoredForm) else NoStoredForm("nested too deep") from None
 
     @property
     def count(self) -> int:
@@ -86,7 +86,7 @@ class Encoder:
     def _member(self, key: object, value: Any, replaces: Any = None) -> Tree:
         named = credentials.is_credential(key, value, of_a_flow=self._of_a_flow)
         if named and value not in self._secrets.values():
-            raise Refused("a credential", remakeable=True)
+            raise NoStoredForm("a credential", remakeable=True)
         return self._tree(value, replaces)
 
     def _tree(self, value: Any, replaces: Any = None) -> Tree:
@@ -121,7 +121,7 @@ class Encoder:
             content = libraries.REBUILT[kind].content(value) if kind in libraries.REBUILT else None
             return {FORM: "rebuilt", "class": codec.class_name(kind), "v": self._leaf(content)}
         if type(value).__name__ == "ndarray" and id(value.base) in self._heap.nodes:
-            raise Refused("a view of another array")
+            raise NoStoredForm("a view of another array")
         return {FORM: "rebuilt", "v": self._leaf(value)}
 
     def _reference(self, value: Any) -> Tree:
@@ -139,7 +139,7 @@ class Encoder:
         if path[:2] != STATE and self._is_unchanged_data(node):
             try:
                 tree["v"] = Encoder(Heap(), self._paths, 0, (), self._provider_keys, self._secrets).encode(value)
-            except Refused:
+            except NoStoredForm:
                 return tree
         return tree
 
@@ -186,10 +186,10 @@ class Encoder:
         except UnstorableValue:
             remakeable = is_transient(value) or libraries.is_helper(type(value)) or libraries.is_idle_connection(value)
             remakeable |= getattr(shape_of(value), "remakeable", False)
-            raise Refused(f"a {type(value).__name__}", remakeable=remakeable) from None
+            raise NoStoredForm(f"a {type(value).__name__}", remakeable=remakeable) from None
         secrets = [*self._provider_keys, *self._secrets.values()]
         if secrets and any(map(codec.dumps(tree).__contains__, secrets)):
-            raise Refused("text with a credential in it", remakeable=True)
+            raise NoStoredForm("text with a credential in it", remakeable=True)
         return tree
 
     def _text(self, text: str) -> Tree:
@@ -198,5 +198,5 @@ class Encoder:
                 parts = list(map(self._text, text.split(secret)))
                 return {FORM: "text", "v": parts, "variable": name, "digest": credentials.short_digest(secret)}
         if any(key in text for key in self._provider_keys):
-            raise Refused("a provider's key", remakeable=True)
+            raise NoStoredForm("a provider's key", remakeable=True)
         return text

@@ -22,7 +22,7 @@ from crewledger.flows.engine.memory.authors import Contested
 from crewledger.flows.engine.memory.code_shapes import PROCESS
 from crewledger.flows.engine.memory.digests import digest
 from crewledger.flows.engine.memory.edits import ABSENT, Edit
-from crewledger.flows.engine.memory.encoding import Encoder, Refused
+from crewledger.flows.engine.memory.encoding import Encoder, NoStoredForm
 from crewledger.flows.engine.memory.ending import Ending
 from crewledger.flows.engine.memory.heap import Node, Shot
 from crewledger.flows.engine.memory.kinds import CACHE, SCALARS, shape_of
@@ -163,7 +163,7 @@ class _Recording(Ending):
             try:
                 if not (edit.verb == "set" and is_transient(edit.value)):
                     stored.append(self._edit(chain[-1], edit, of_a_flow=path[0] == "flow"))
-            except Refused as refusal:
+            except NoStoredForm as refusal:
                 content = chain[-1].value if edit.verb == "whole" else edit.value
                 entry = self.lose(chain, f"holds {refusal.what} that cannot be stored", edit.key, content=content)
                 if (tested := self._tested_before_making(chain[-1], edit)) is not None:
@@ -179,11 +179,11 @@ class _Recording(Ending):
             if verb in edits.OF_LEAVES:
                 return [verb, None, codec.encode(shape.content(node.value) if verb == "whole" else value), None]
         except UnstorableValue:
-            raise Refused("a value") from None
+            raise NoStoredForm("a value") from None
         if edit.key is ABSENT:
             return [verb, where, self._encoder.encode(value, of_a_flow=of_a_flow), found]
         if node.value is PROCESS and verb == "set" and credentials.is_secret_variable(where, value):
-            raise Refused("a credential", remakeable=True)
+            raise NoStoredForm("a credential", remakeable=True)
         if where == FIELDS_SET:
             value = tuple(sorted(node.value.__pydantic_fields_set__))
         elif (added := edits.appended_text(edit)) is not None:
@@ -219,7 +219,7 @@ class _Recording(Ending):
             return None
         encoder, refusal = self._encoder, _refusal(result)
         known, encoder.shares = encoder.count, False
-        with suppress(Refused):
+        with suppress(NoStoredForm):
             tree = encoder.encode(result, of_a_flow=True)
             if encoder.shares or refusal:
                 return [tree]

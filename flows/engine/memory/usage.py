@@ -64,9 +64,13 @@ class Usage:
 
     def writes_by_name(self, node: Node) -> list[Write]:
         """The statements that name this very object."""
-        name = node.value.name if node.shape.kind == "variable" else None
-        named = (write for write in self._writes if write.receiver in node.names or (name and write.key == name))
-        return list(named) if node in self.nodes else []
+        named = [write for write in self._writes if write.receiver in node.names]
+        if node.shape.kind == "variable":
+            home = node.value.home
+            module = str(home.get("__name__")).rpartition(".")[2] if node.is_global else None
+            assigning = (write for write in self._writes if write.key == node.value.name)
+            named = [write for write in assigning if write.kind == "variable" or (module and write.receiver == module)]
+        return named if node in self.nodes else []
 
     def writes_to_results_of(self, node: Node) -> bool:
         """Whether the code changes what a cached function returns, or something inside that."""

@@ -79,6 +79,9 @@ class _Part(Model):
     def watches(self, value: Any, key: Any) -> bool:
         if key not in _of_crewai(class_of(value)):
             return super().watches(value, key)
+        if key == "current_usage_count":
+            # Without a limit it decides nothing, and every job that shares the tool adds to it.
+            return value.max_usage_count is not None
         if key.startswith("_"):
             return key in _PRIVATE_DATA or key.startswith("_original_")
         return key not in _WORKING_PARTS and not key.startswith("checkpoint_")

@@ -254,6 +254,7 @@ def test_an_effect_that_was_cancelled_is_cancelled_again_and_stays_uncertain(tmp
     assert [each.name for each in job.uncertain_effects] == ["charge"]
 
 
+@pytest.mark.slow
 def test_a_job_that_failed_over_a_timeout_makes_the_call_again_when_it_is_resumed(tmp_path):
     outage = tmp_path / "outage"
     outage.touch()

@@ -284,14 +284,11 @@ def test_a_review_gives_up_on_a_stop_that_no_resume_can_clear():
     class Unstorable(Flow):
         @start()
         def work(self):
-            happened("locked")
-            self.state["lock"] = threading.Lock()
+            pages = effect(lambda: (page for page in "ab"))()
+            effect(happened)("ready")
+            return next(pages)
 
-        @listen(work)
-        def finish(self):
-            return self.state["lock"].locked()
-
-    [outcome] = sweep(Unstorable, points="before-step:finish", on_stop=review, check=False)
+    [outcome] = sweep(Unstorable, points="after-receipt:happened*", on_stop=review, check=False)
 
     assert (outcome.job.error.type, len(outcome.reviews)) == ("UnstorableValue", 1)
 
