@@ -63,12 +63,13 @@ class Recorder:
     def holds_records(self) -> bool:
         return bool(self._records) or self._saving.locked()
 
-    def put(self, record: Record) -> None:
+    def put(self, record: Record, *, is_progress: bool = True) -> None:
+        """Progress makes a held job count as executing again."""
         with self.lock:
             self._records[record.began] = record
             if self.on_record:
                 self.on_record(record)
-            self.progress += 1
+            self.progress += is_progress
             self._save_within(self._linger)
 
     def count_replay(self, record: Record, tokens_saved: int) -> None:

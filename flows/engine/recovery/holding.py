@@ -30,7 +30,7 @@ def _contact_that_would_repeat(run: Run) -> str | None:
         if contact:
             with run.lock:
                 record.body["held"] = True
-                run.recorder.put(record)
+                run.recorder.put(record, is_progress=False)
             return f"{record.kind} {record.name!r} has reached the outside world ({contact})"
         if run.work.has_thread_at_work(scope):
             return f"{record.kind} {record.name!r} has a thread at work"

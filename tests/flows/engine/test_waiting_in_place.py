@@ -14,6 +14,7 @@ from crewai.flow.human_feedback import human_feedback
 from crewai.tools import tool
 
 from crewledger.flows import Conflict, Runtime, effect
+from crewledger.flows.engine.waiter import Waiter
 from crewledger.flows.model.request import Request
 from crewledger.flows.service.feedback import give_feedback
 from crewledger.flows.service.jobs import Jobs
@@ -205,6 +206,17 @@ def test_an_approval_outlasts_the_review(open_runtime, paying, chat):
     runtime = open_runtime(flow)
     assert (decide(runtime).phase, runtime.approvals(), chat.posts) == ("needs_review", [], ["please approve"])
     assert (runtime.resume("job").output["raw"], chat.posts.count("paid")) == ("paid", 1)
+
+
+def test_a_held_job_is_held_once_and_stays_so(tmp_path, asking, monkeypatch):
+    looks, holds = threading.Semaphore(0), []
+    look, hold = Waiter._look, Waiter._hold_or_leave_memory
+    monkeypatch.setattr(Waiter, "_look", lambda *args: (look(*args), looks.release()))
+    monkeypatch.setattr(Waiter, "_hold_or_leave_memory", lambda *args: (holds.append(None), hold(*args)))
+    with Runtime({"it": asking}, tmp_path / "state") as runtime:
+        runtime.start("it", action_id="job")
+        assert all(looks.acquire(timeout=60) for _ in range(25))
+        assert (len(holds), runtime.inspect("job").phase) == (1, "awaiting_feedback")
 
 
 def test_past_the_limit_the_oldest_job_leaves_memory(tmp_path, asking):
