@@ -94,11 +94,7 @@ class Runner:
         os.environ[f"{PREFIX}STATE_DIR"] = str(self.store.directory)
         seams.install()
         if not self.verbose:
-            from crewledger.flows.seams.required.console import silence
-
-            silence()
-            for name in ("crewai", "crewledger"):
-                logging.getLogger(name).addHandler(logging.NullHandler())
+            silence_crewai()
         return Registry.load(reference)
 
     def _report(self, jobs: Jobs, state_id: str, crashed_at: str | None = None) -> None:
@@ -117,6 +113,15 @@ class Runner:
         job_text.print_failure(job, traceback=False)
         job_text.print_output(job)
         job_text.print_next_steps(job)
+
+
+def silence_crewai() -> None:
+    """Keep CrewAI's panels and log lines out of a command's own report."""
+    from crewledger.flows.seams.required.console import silence
+
+    silence()
+    for name in ("crewai", "crewledger"):
+        logging.getLogger(name).addHandler(logging.NullHandler())
 
 
 def _exit(status: str) -> Exit:

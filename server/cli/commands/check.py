@@ -9,6 +9,7 @@ from crewledger.flows.registry.entries import Registry
 from crewledger.server.cli import registries
 from crewledger.server.cli.display import Exit, print_json, print_table, reserve_stdout, say
 from crewledger.server.cli.options import json_option, store_options
+from crewledger.server.cli.running import silence_crewai
 from crewledger.server.cli.store import Store
 
 
@@ -27,6 +28,8 @@ def check(store: Store, registry: str | None, as_json: bool) -> Exit:
     if as_json:
         reserve_stdout()
     seams.keep_crewai_offline()
+    seams.install()
+    silence_crewai()
     report = checking.check(store.open(), Registry.load(registries.registry_to_serve(registry, demo=False)))
     stopping = sum(job.verdict == "would stop" for job in report.jobs)
     unchecked = sum(job.verdict == "not checked" for job in report.jobs)

@@ -545,6 +545,7 @@ def test_the_check_command_does_not_pass_a_job_that_it_could_not_check(project):
     done = subprocess.run(command, cwd=project.lab.folder, capture_output=True, text=True)
 
     assert (done.returncode, "1 could not be checked" in done.stdout) == (4, True), done.stderr
+    assert "Flow Execution Failed" not in done.stdout + done.stderr
 
 
 @slow
