@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
@@ -103,3 +105,11 @@ def names_in(code: CodeType) -> Names:
         assigned_globals |= inner.assigned_globals
         imports += inner.imports
     return Names(frozenset(mentioned), frozenset(assigned), frozenset(assigned_globals), tuple(imports))
+
+
+def parse(source: str) -> ast.Module:
+    """In Python 3.11 and 3.12 a parse fails if another thread parses meanwhile, so it is tried again."""
+    for _ in range(5):
+        with suppress(SystemError):
+            return ast.parse(source)
+    return ast.parse(source)

@@ -18,9 +18,11 @@ class BadSetting(click.ClickException):
 
     def __init__(self, name: str, problem: str) -> None:
         super().__init__(f"{PREFIX}{name} (--{name.lower().replace('_', '-')}) {' '.join(problem.splitlines())}")
+        self.name = name.lower()
 
 
-def _split_names(listed: str) -> tuple[str, ...]:
+def _split_names(listed: str | tuple[str, ...]) -> tuple[str, ...]:
+    listed = listed if isinstance(listed, str) else ",".join(listed)
     names = tuple(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
     if listed and not names:
         raise ValueError("it lists no name")

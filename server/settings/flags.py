@@ -32,14 +32,18 @@ def setting_option(name: str) -> Callable[[Command], Command]:
 
 
 def server_options(
-    *, default_host: str = "127.0.0.1", **fixed: Any
+    *, default_host: str = "127.0.0.1", tolerant: bool = False, **fixed: Any
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Gives the command `given`, which holds every setting. Those in `fixed` are accepted and ignored."""
+    """Gives the command `given`, which holds every setting. Those in `fixed` are accepted and ignored.
+
+    A `tolerant` command gets the default in place of each bad setting, and the list of those as `faults`.
+    """
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
         def with_settings(**arguments: Any) -> Any:
-            given = _read(GivenSettings, {name: arguments.pop(name) for name in _FIELDS})
+            flags = {name: arguments.pop(name) for name in _FIELDS}
+            given = _read_past(arguments.setdefault("faults", []), flags) if tolerant else _read(GivenSettings, flags)
             defaults = {} if "host" in given.model_fields_set else {"host": default_host}
             return command(given=given.model_copy(update=defaults | fixed), **arguments)
 
@@ -69,9 +73,21 @@ def _option(name: str, default: Any = None, **options: Any) -> Callable[[Command
     )
 
 
-def _read(model: type[Model], flags: dict[str, Any]) -> Model:
+def _read_past(faults: list[BadSetting], flags: dict[str, Any]) -> GivenSettings:
+    while True:
+        defaults = {fault.name: _FIELDS[fault.name].default for fault in faults}
+        try:
+            return _read(GivenSettings, flags, defaults)
+        except BadSetting as fault:
+            if fault.name in defaults:
+                raise
+            faults.append(fault)
+
+
+def _read(model: type[Model], flags: dict[str, Any], overrides: dict[str, Any] | None = None) -> Model:
+    given = {name: value for name, value in flags.items() if value is not None} | (overrides or {})
     try:
-        return model(**{PREFIX + name.upper(): value for name, value in flags.items() if value is not None})
+        return model(**{PREFIX + name.upper(): value for name, value in given.items()})
     except ValidationError as refusal:
         error = refusal.errors()[0]
         name, problem = str(error["loc"][0]).removeprefix(PREFIX), error["msg"].removeprefix("Value error, ")

@@ -118,4 +118,4 @@ def test_killed_at_any_point_it_sends_once(example, received, points):
     assert {outcome.job.output["raw"] for outcome in report} == {"sent"}
     assert {sum(outcome.effects.values()) for outcome in report} == {1}
     clean_runs = 2
-    assert len(received) == len(report) + clean_runs
+    assert len(received) == len(report) + len(report.waits) + clean_runs

@@ -19,7 +19,7 @@ from typing import Any
 
 import yaml  # type: ignore[import-untyped]
 
-from crewledger.flows.engine.users_code import is_users_module
+from crewledger.flows.engine.users_code import is_users_module, parse
 
 #: By the digest of each place, such as "description= of Task() in build()": the digests of all texts written there.
 Places = dict[str, list[str]]
@@ -76,7 +76,7 @@ class _Source:
         found, name = defaultdict(list), "/".join(self._path.parts[-1 if self._path.suffix == ".py" else -2 :])
         with suppress(SyntaxError, ValueError, RecursionError, yaml.YAMLError):
             is_python = self._path.suffix == ".py"
-            texts = _in_python(ast.parse(self._content), name) if is_python else _in_yaml(self._content, name)
+            texts = _in_python(parse(self._content), name) if is_python else _in_yaml(self._content, name)
             for place, text in list(texts):
                 found[digest(place)].append(digest(text))
         by_text: dict[str, Places] = defaultdict(dict)

@@ -14,6 +14,7 @@ An edit is stored as [verb, where, tree, what it found there]:
 from __future__ import annotations
 
 import zlib
+from collections import Counter
 from itertools import compress, count, filterfalse, islice, repeat
 from operator import is_not, ne
 from typing import Any, NamedTuple
@@ -84,8 +85,10 @@ def apply(shape: Any, value: Any, edit: Edit) -> None:
         shape.splice(value, *(where or [len(value)] * 2), given)
 
 
-def applied_to(members: Members, kind: str, edits: list[Edit]) -> Members | None:
-    """A copy of the members with another's edits made to it. None if they do not fit."""
+def applied_to(members: Members, kind: str, edits: list[Edit], base: Members) -> Members | None:
+    """A copy of the members with the edits that other work has made to `base`. None if they do not fit."""
+    if kind == "sequence" and edits and edits[0].verb in ("extend", "insert"):
+        edits = [_without_known(edits[0], Counter(map(id, members)) - Counter(map(id, base)))]
     if kind == "whole" or any(edit.verb == "splice" and edit.found != len(members) for edit in edits):
         return None
     edited = set(members) if kind == "set" else members.copy()
@@ -114,6 +117,16 @@ def row_mark(members: Members) -> int:
     """Tells a row from the others of its list, in case another has taken its index."""
     values = islice(members.values() if type(members) is dict else members, _FIELDS_THAT_TELL)
     return int(mark(str(sorted(mark(value) for value in values if type(value) in (str, int)))))
+
+
+def _without_known(edit: Edit, known: Counter[int]) -> Edit:
+    """Some of the items may have been there already, or have come with the record of a call inside that work."""
+    kept = []
+    for index, item in zip(edit.where or count(), edit.value, strict=False):
+        known[id(item)] -= 1
+        if known[id(item)] < 0:
+            kept.append((index, item))
+    return edit._replace(where=edit.where and [index for index, _ in kept], value=[item for _, item in kept])
 
 
 def _equal(old: Any, new: Any) -> bool:

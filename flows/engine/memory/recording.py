@@ -76,8 +76,11 @@ def unfaithful(memory: Memory) -> str | None:
             watch.look()
             ending = _Recording(watch)
             usage = ending.authors.usage
-            # What it has yet to write counts too, since a `finally` block runs on the way out.
-            written = [node for node in usage.nodes if usage.writes_by_name(node) or node.shape is CACHE]
+            # If a `finally` block runs on the way out, what it has yet to write counts too.
+            cleans_up = any(map(source.cleans_up, usage.codes))
+            written = [
+                node for node in usage.nodes if node.shape is CACHE or (cleans_up and usage.writes_by_name(node))
+            ]
             for node in (*watch.before, *written):
                 is_changed = node.shape is not CACHE or usage.writes_to_results_of(node)
                 if is_changed and (chain := ending.paths.chain(node)) and (path := ending.path(chain[:1])):

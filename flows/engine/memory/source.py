@@ -138,6 +138,15 @@ def is_tested(codes: Iterable[CodeType], names: Collection[str | None]) -> bool:
     return any((name := name_in(part)) and name in names for test in tests for part in ast.walk(test))
 
 
+def cleans_up(code: CodeType) -> bool:
+    """Whether some of it runs even when a stop passes through."""
+    if code.co_name in ("__exit__", "__aexit__") or (nodes := own_nodes(code)) is None:
+        return True
+    handlers = [node.type for node in nodes if isinstance(node, ast.ExceptHandler)]
+    catches_all = any(kind is None or name_in(kind) == "BaseException" for kind in handlers)
+    return catches_all or any(getattr(node, "finalbody", None) for node in nodes)
+
+
 def made_on_demand(codes: Collection[CodeType], name: str) -> set[str] | None:
     """If the code assigns `name` when it finds it missing, the names that it tests to find that out."""
     functions = {code.co_name: own_nodes(code) or [] for code in codes}

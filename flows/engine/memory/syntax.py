@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from crewledger.flows.engine.users_code import nested
+from crewledger.flows.engine.users_code import nested, parse
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _files: WeakKeyDictionary[CodeType, str] = WeakKeyDictionary()
@@ -61,7 +61,7 @@ def own_nodes(code: CodeType) -> list[ast.AST] | None:
 @lru_cache(maxsize=128)
 def _functions_in(filename: str) -> dict[tuple[str, int], list[ast.AST]]:
     try:
-        module = ast.parse("".join(linecache.getlines(filename)))
+        module = parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
         return {}
     functions: dict[tuple[str, int], list[ast.AST]] = {}

@@ -127,7 +127,7 @@ class Memory:
             if watch.encloses(scope):
                 watch.nested_edits.update((node, edit.key) for edit in made)
             elif (earlier := watch.before.get(node)) and watch.scope is not scope:
-                members = edits.applied_to(earlier.members, node.shape.kind, made)
+                members = edits.applied_to(earlier.members, node.shape.kind, made, old.members)
                 if members is not None:
                     watch.before[node] = self.heap.shot_of(node, members)
                 elif earlier is old:

@@ -36,6 +36,7 @@ _LOW_DISK_BYTES = 1 << 30
 class _Setup(NamedTuple):
     given: GivenSettings
     store: Store
+    faults: list[BadSetting]
 
 
 @click.command()
@@ -43,10 +44,16 @@ class _Setup(NamedTuple):
 @click.option("--url", help="Ask the server at this address whether it is ready, in place of the checks made here.")
 @click.option("--token", help="For --url, in place of the server's own.")
 @click.option("--token-file", type=click.Path(path_type=Path), help="An owner-only file that holds that token.")
-@server_options()
+@server_options(tolerant=True)
 @json_option
 def doctor(
-    demo: bool, as_json: bool, url: str | None, token: str | None, token_file: Path | None, given: GivenSettings
+    demo: bool,
+    as_json: bool,
+    url: str | None,
+    token: str | None,
+    token_file: Path | None,
+    given: GivenSettings,
+    faults: list[BadSetting],
 ) -> Exit:
     """Check settings, permissions, databases, CrewAI, the registry and egress. Takes the settings of `serve`."""
     if as_json:
@@ -54,7 +61,7 @@ def doctor(
     if demo:
         given = given.model_copy(update={"registry": DEMO_REGISTRY})
     directory = state_directory(given.state_dir, given.state_file) or DEFAULT_STATE_DIR
-    setup = _Setup(given, Store(directory.absolute(), given.database_url))
+    setup = _Setup(given, Store(directory.absolute(), given.database_url), faults)
     checks = {"server": partial(_server, url, token, token_file)} if url else _CHECKS
     findings = [(name, *_run(check, setup)) for name, check in checks.items()]
     healthy = all(status != "failed" for _, status, _ in findings)
@@ -81,6 +88,8 @@ def _server(url: str, token: str | None, token_file: Path | None, setup: _Setup)
 
 
 def _settings(setup: _Setup) -> Verdict:
+    if setup.faults:
+        return "failed", "; ".join(fault.message for fault in setup.faults)
     given = setup.given
     # `prepare` makes the folders and the token that are missing. A check must change nothing, so they go elsewhere.
     with tempfile.TemporaryDirectory(prefix="crewledger-") as name:

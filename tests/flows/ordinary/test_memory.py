@@ -718,7 +718,7 @@ def test_tools_of_two_steps_add_to_one_list():
         @listen(prepare)
         async def first(self):
             await self.note("a1")
-            while "b1" not in deeds():
+            while "b1" not in deeds() or "second" not in self._completed_methods:
                 await asyncio.sleep(0.01)
             await self.note("a2")
 

@@ -93,7 +93,7 @@ from crewledger.flows.runner.preload import preload
 remove("openai.resources.chat.completions.completions.maybe_transform", "openai._streaming.SSEDecoder")
 record = Bus._record_event
 remove("crewai.events.event_bus:CrewAIEventsBus._record_event")
-functions = lambda: (BaseClient._process_response_data, Bus.emit, Bus._register_handler, Bus._call_handlers)
+functions = lambda: (BaseClient._process_response_data, Bus.emit)
 before = functions()
 preload()
 Bus._record_event = record
