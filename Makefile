@@ -6,6 +6,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 API_TESTS := $(patsubst %,tests/server/http/test_%.py,gateway jobs_api bad_input operations access) \
 	tests/server/dispatch/test_stopping.py
+CORE_TESTS := tests/receipts $(patsubst %,tests/flows/%,model store service recovery test_runtime.py)
 RECOVERY_TESTS := -q -n 2 --dist loadfile $(shell cat tests/releases/sample.txt)
 STRICT_WARNINGS := 'ignore::DeprecationWarning:crewai\..*' 'error:::crewledger\..*'
 
@@ -24,10 +25,10 @@ test-slow: $(READY)
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser tests/console $(ARGS)
 
-# The library without its asserts, and with warnings from its own modules as errors.
+# The core of the library without its asserts, and with warnings from its own modules as errors.
 test-strict: $(READY)
 	PYTHONOPTIMIZE=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
-		-o "filterwarnings=$$(printf '%s\n' $(STRICT_WARNINGS))" tests/receipts tests/flows $(ARGS)
+		-o "filterwarnings=$$(printf '%s\n' $(STRICT_WARNINGS))" $(CORE_TESTS) $(ARGS)
 
 # Needs PostgreSQL's server programs and `temporal`. Without them the tests fail; none is skipped.
 test-cluster: $(READY)

@@ -62,6 +62,7 @@ def test_the_ledger_that_was_left_behind_can_be_read_and_allows_no_effect(state,
 def test_a_large_output_is_read_listed_and_erased_after_a_migration(state, url, connect):
     with closing(Jobs.open(state)) as local:
         local.admit(Request("crew", "large"))
+        local.claim("large", "an owner that has left")
         local.states.change("large", "settle", lambda job, _: [job.complete({"raw": "word " * 10_000})])
     to_postgres.copy_to_postgres(state, url)
     jobs = connect(state)

@@ -121,9 +121,9 @@ def test_a_stall_of_the_database_takes_nothing_from_a_live_owner(postgres, conne
 
 
 def refusal_of_activity(jobs, running):
-    settings, supervisor = SimpleNamespace(auto_resume=True), SimpleNamespace(crews=["crew"])
+    settings, supervisor = SimpleNamespace(auto_resume=True, max_concurrency=1), SimpleNamespace(crews=["crew"])
     dispatcher = TemporalDispatcher(settings, jobs, supervisor, None, None)
-    dispatcher._open, dispatcher._running = True, dict.fromkeys(running)
+    dispatcher.queue.is_open, dispatcher.queue.running = True, dict.fromkeys(running)
     with pytest.raises(ApplicationError) as refusal:
         asyncio.run(asyncio.wait_for(ActivityEnvironment().run(dispatcher._supervise, "job"), 30))
     return refusal.value
