@@ -25,6 +25,8 @@ from support.sidecar import TOKEN, Sidecar
 from support.waiting import wait_until
 from support.world import script
 
+pytestmark = pytest.mark.slow
+
 REGISTRY = "support.operated_crews:crews"
 
 
@@ -311,7 +313,6 @@ def test_doctor_asks_a_server_whether_it_is_ready(operated):
     assert "bearer token" in operated.cli("doctor", "--url", operated.url, "--token", "wrong", code=1)
 
 
-@pytest.mark.slow
 def test_doctor_names_each_fault(operated, tmp_path, monkeypatch):
     folder = tmp_path / "copy"
     operated.cli("backup", str(folder))

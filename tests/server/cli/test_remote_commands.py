@@ -10,6 +10,8 @@ from support.sidecar import free_port
 from support.waiting import wait_until
 from support.world import script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def remote(operated, tmp_path):

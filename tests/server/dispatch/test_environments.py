@@ -7,6 +7,8 @@ import pytest
 from support.sidecar import Sidecar
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(world, tmp_path_factory):
