@@ -2,6 +2,8 @@
 
 The user's connections are made from a subclass. SQLite's own trace callback would not do: it takes the interpreter's
 lock while it holds the connection's, which can deadlock two threads that share a connection.
+
+Every import of `crewledger.flows` installs this, so it imports nothing of the engine. `files` listens to it.
 """
 
 from __future__ import annotations
@@ -12,11 +14,10 @@ import re
 import sqlite3
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
-from crewledger.flows.engine.contact import callers, reads
-from crewledger.flows.engine.contact.facts import Contact
-from crewledger.flows.engine.contact.noting import observe
+from crewledger.flows.engine.contact import callers
 
 _NOISE = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'|\"[^\"]*\"", re.DOTALL)
 _READS = re.compile(
@@ -32,15 +33,17 @@ _REACHES_A_FILE = re.compile(r"\b(attach|vacuum)\b", re.IGNORECASE)
 _connect = sqlite3.connect
 _thread = threading.local()
 
+#: Told before a statement reads or changes a file. A connection that cannot be watched is given as None.
+listeners: list[Callable[[Connection | None, bool], None]] = []
+
 
 def install() -> None:
     sqlite3.connect = sqlite3.dbapi2.connect = connect  # type: ignore[assignment]
 
 
-def on_connect(database: Any) -> Contact | None:
-    """For the audit event of a connection, which may have been made without `connect` below."""
-    watched = getattr(_thread, "connecting", False)
-    return None if watched else Contact("unknown", f"a connection to {_name(database) or 'SQLite'}")
+def unwatched(database: Any) -> str | None:
+    """The name of a database that is being connected to, unless that is through `connect` below."""
+    return None if getattr(_thread, "connecting", False) else _name(database) or "SQLite"
 
 
 @functools.wraps(_connect)
@@ -122,7 +125,7 @@ def _watched_cursor(kind: type) -> type:
 
 def _before(connection: Any, sql: Any) -> None:
     if not isinstance(sql, str) or not isinstance(connection, Connection):
-        observe(lambda: Contact("unknown", "a SQLite connection"))
+        _tell(None, changes=True)
         return
     writes, commits, attaches = _read(sql)
     if attaches:
@@ -132,14 +135,14 @@ def _before(connection: Any, sql: Any) -> None:
     connection.changed_data = (writes and not _only_ensures(sql)) or (pending and connection.changed_data)
     connection.writes += writes
     if connection.file and (writes or (commits and pending)):
-        observe(lambda: _change(connection, safe=not connection.changed_data))
+        _tell(connection, changes=True)
     elif connection.file and _QUERY.match(sql):
-        reads.note_read(connection.path)
+        _tell(connection, changes=False)
 
 
-def _change(connection: Connection, *, safe: bool) -> Contact:
-    reads.note_change(connection.path)
-    return Contact("database", f"change {connection.file}", safe)
+def _tell(connection: Connection | None, *, changes: bool) -> None:
+    for listener in listeners:
+        listener(connection, changes)
 
 
 @functools.lru_cache(maxsize=256)

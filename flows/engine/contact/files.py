@@ -25,6 +25,7 @@ _made: WeakKeyDictionary[Scope, set[str]] = WeakKeyDictionary()
 
 def install() -> None:
     sys.addaudithook(_audit)
+    databases.listeners.append(_statement)
     # These raise no audit event.
     for name in ("write", "writev", "pwrite", "pwritev", "sendfile"):
         if hasattr(os, name):
@@ -97,6 +98,25 @@ def _change(verb: str, path: Any, *rest: Any) -> Contact | None:
     return Contact("file", f"{verb} {_name(path)}", safe=_name(path) in _own_files())
 
 
+def _connect(database: Any) -> Contact | None:
+    name = databases.unwatched(database)
+    return Contact("unknown", f"a connection to {name}") if name else None
+
+
+def _statement(connection: databases.Connection | None, changes: bool) -> None:
+    if connection and not changes:
+        reads.note_read(connection.path)
+    else:
+        observe(functools.partial(_change_database, connection))
+
+
+def _change_database(connection: databases.Connection | None) -> Contact:
+    if connection is None:
+        return Contact("unknown", "a SQLite connection")
+    reads.note_change(connection.path)
+    return Contact("database", f"change {connection.file}", safe=not connection.changed_data)
+
+
 def _run(program: Any, *_: Any) -> Contact:
     return Contact("program", f"run {_name(program)}")
 
@@ -144,6 +164,6 @@ _EVENTS: dict[str, Callable[..., Contact | None]] = {
     **dict.fromkeys(("os.fork", "os.forkpty"), lambda: Contact("program", "fork a process")),
     **dict.fromkeys(("os.kill", "os.killpg"), _signal),
     "ctypes.dlsym": lambda *_: native.verdict("ctypes"),
-    "sqlite3.connect": databases.on_connect,
+    "sqlite3.connect": _connect,
     "import": _load,
 }

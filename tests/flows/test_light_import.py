@@ -1,0 +1,11 @@
+"""A program that only calls a server pays for none of the engine."""
+
+import subprocess
+import sys
+
+
+def test_importing_the_package_loads_neither_the_stores_nor_pydantic():
+    program = "import sys, crewledger.flows; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "crewledger.flows.engine.contact.databases" in loaded
+    assert not {"pydantic", "asyncio", "crewledger.receipts", "crewledger.flows.store"} & set(loaded)
