@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from typing import Any, Literal
 
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 from crewledger.flows.engine.scopes.boundary import Observer
 from crewledger.flows.model.errors import InvalidRequest
@@ -19,6 +19,7 @@ from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import Phase, Status
 from crewledger.flows.model.principal import local_principal
 from crewledger.flows.model.request import Request, trimmed_id
+from crewledger.flows.model.start_options import StartKeywords, StartOptions
 from crewledger.flows.model.views import ApprovalView, Job
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.runner.async_methods import async_method
@@ -70,6 +71,7 @@ class Runtime:
         action_id: str | None = None,
         timeout_ms: int | None = None,
         operation: str = "run",
+        **options: Unpack[StartKeywords],
     ) -> Job:
         """Run a job until it ends or waits for a person. `inputs` is the operation's input, as over HTTP.
 
@@ -77,7 +79,10 @@ class Runtime:
         """
         self._registry.entry(crew_id := trimmed_id(crew_id, "crew_id"))
         action_id = f"act_{uuid.uuid4().hex}" if action_id is None else trimmed_id(action_id, "action_id")
-        request = Request(crew_id, action_id, {} if inputs is None else inputs, operation, timeout_ms=timeout_ms)
+        inputs = {} if inputs is None else inputs
+        request = Request(
+            crew_id, action_id, inputs, operation, timeout_ms=timeout_ms, options=StartOptions.of(options)
+        )
         return self._runner.run(self._service.admit(local_principal(), request))
 
     def resume(self, job_id: str, *, accept_changes: bool = False) -> Job:

@@ -1,5 +1,13 @@
 """The errors with which a request is refused. Their text is safe to show to the caller."""
 
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+Model = TypeVar("Model", bound=BaseModel)
+
 
 class Refusal(Exception):
     pass
@@ -39,3 +47,12 @@ class UnsupportedCrewAI(Refusal):
 
 class NoRunInScope(Refusal, RuntimeError):
     """An effect was called where it could not be recorded."""
+
+
+def validated(model: type[Model], value: Any, error: type[Exception] = InvalidRequest) -> Model:
+    """`value` as `model`, or an error that names each bad field and quotes no value."""
+    try:
+        return model.model_validate(value)
+    except ValidationError as found:
+        problems = (f"{'.'.join(map(str, each['loc']))[:100]}: {each['msg']}" for each in found.errors()[:20])
+        raise error("; ".join(problems).encode(errors="replace").decode()) from None

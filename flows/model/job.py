@@ -20,6 +20,7 @@ from crewledger.flows.model.phases import (
     stage_of,
     status_and_phase,
 )
+from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.model.views import Job, JobError, Removal, UncertainEffect, Usage, moment
 from crewledger.flows.model.waits import ListedWait, Wait, phase_of
 
@@ -55,6 +56,9 @@ class JobState(BaseModel):
     stream: bool = False
     #: The caller's W3C `traceparent` and `tracestate`.
     trace_context: dict[str, str] = Field(default_factory=dict)
+    options: StartOptions = Field(default_factory=StartOptions)
+    #: Whether a caller blocked on it when it was started.
+    attended: bool = True
 
     #: Only `move` changes these two.
     status: Status = Field(default="running", frozen=True)
@@ -109,7 +113,8 @@ class JobState(BaseModel):
     output: dict[str, Any] | None = None
 
     def view(self) -> Job:
-        own = {name: getattr(self, name) for name in Job.model_fields if name != "state_id"}
+        facts = vars(self) | vars(self.options)
+        own = {name: facts[name] for name in Job.model_fields if name != "state_id"}
         times = {name: moment(own[name]) for name in ("created_at", "started_at", "finished_at")}
         cost = None if self.has_unknown_cost else self.cost
         waits = [wait.view() for wait in self.waiting_for]

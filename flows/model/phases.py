@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Literal, get_args
 
 Status = Literal["running", "completed", "failed", "cancelled"]
-Waiting = Literal["awaiting_approval", "awaiting_feedback"]
+Waiting = Literal["awaiting_approval", "awaiting_feedback", "waiting"]
 Phase = Literal["queued", "executing", Waiting, "cancelling", "done", "rejected", "needs_review"]
 #: A job's status and phase in one word: its phase, or its status if the phase is "done".
 Stage = Literal[

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import InvalidRequest, TooLarge
+from crewledger.flows.model.start_options import StartOptions
 
 MAX_INPUT_BYTES = 1024 * 1024
 MAX_ID_LENGTH = 256
@@ -32,6 +33,9 @@ class Request:
     clock: Literal["wall", "executing"] = "wall"
     stream: bool = False
     trace_context: dict[str, str] = field(default_factory=dict)
+    options: StartOptions = field(default_factory=StartOptions)
+    #: Whether a caller blocks on the job, and so sees a failure at once.
+    attended: bool = True
 
     def __post_init__(self) -> None:
         checked_input(self.input)
@@ -39,9 +43,10 @@ class Request:
             raise InvalidRequest(f"timeout_ms must be a whole number from 1 to {MAX_TIMEOUT_MS}, not {timeout!r}")
 
     def digest(self) -> str:
-        """The gateway contract's `input_hash`."""
+        """The gateway contract's `input_hash`, which also covers any start options."""
         names = ("action_id", "crew_id", "idempotency_key", "input", "operation", "timeout_ms")
-        text = json.dumps({name: getattr(self, name) for name in names}, sort_keys=True, separators=(",", ":"))
+        bound = {name: getattr(self, name) for name in names} | self.options.given()
+        text = json.dumps(bound, sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -87,6 +87,11 @@ class Job(BaseModel):
     #: The `version` of the registry entry that it runs on.
     version: str | None
     content_removed: Removal | None
+    tags: dict[str, str] = {}
+    priority: int = 0
+    concurrency_key: str | None = None
+    session_id: str | None = None
+    start_at: datetime | None = None
 
 
 class ReceiptView(BaseModel):

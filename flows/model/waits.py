@@ -12,7 +12,7 @@ from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.phases import Waiting
 
-WaitKind = Literal["approval", "feedback"]
+WaitKind = Literal["approval", "feedback", "signal", "timer", "jobs", "retry"]
 
 
 class Kind(NamedTuple):
@@ -31,6 +31,10 @@ KINDS: Mapping[WaitKind, Kind] = {
     # The ledger keeps an approval's outcome and notices its expiry. An approval can expire unspent, hence urgent.
     "approval": Kind("awaiting_approval", journaled=False, urgent=True),
     "feedback": Kind("awaiting_feedback", due_detail="expires_at"),
+    "signal": Kind("waiting", due_detail="due_at"),
+    "timer": Kind("waiting", due_detail="due_at"),
+    "jobs": Kind("waiting", due_detail="due_at"),
+    "retry": Kind("waiting", due_detail="due_at", journaled=False),
 }
 
 

@@ -35,6 +35,8 @@ def admit(stores: Stores, request: Request) -> JobState:
         trace_context=request.trace_context,
         timeout_ms=request.timeout_ms or request.default_timeout_ms,
         clock=request.clock,
+        options=request.options,
+        attended=request.attended,
     )
     return _insert(
         stores, job, request.input, _copy_replay_source(stores, job, request) if job.operation == "replay" else None
@@ -53,6 +55,8 @@ def fork(stores: Stores, source_id: str, action_id: str | None = None, from_step
         action_id=action_id,
         request_hash=Request(source.crew_id, action_id, {source.id: from_step}, "fork").digest(),
         forked_from=source.action_id,
+        options=source.options.model_copy(update={"start_at": None, "session_id": None}),
+        attended=source.attended,
     )
     records = forks.inherit(stores.records(source), receipts, from_step, source, job)
     rows = [record.row(job.id) for record in records]

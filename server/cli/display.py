@@ -17,7 +17,7 @@ _STYLES = {
     **dict.fromkeys(("ok", "completed", "applied", "approved", "recovered", "replayed"), "green"),
     **dict.fromkeys(("failed", "raised", "rejected", "wrong"), "red"),
     **dict.fromkeys(("needs_review", "uncertain", "pending", "interrupted", "stopped for review"), "yellow"),
-    **dict.fromkeys(("awaiting_approval", "awaiting_feedback", "cancelled", "warning"), "yellow"),
+    **dict.fromkeys(("awaiting_approval", "awaiting_feedback", "waiting", "cancelled", "warning"), "yellow"),
 }
 # Tables are not wrapped, because a wrapped id cannot be copied.
 _UNLIMITED_WIDTH = 10_000

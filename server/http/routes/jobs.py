@@ -14,7 +14,8 @@ from crewledger.flows.model.phases import Phase, Status
 from crewledger.flows.model.principal import ANY_ROLE, CALLERS_AND_OPERATORS, OPERATORS
 from crewledger.flows.model.request import MAX_NOTE_LENGTH
 from crewledger.flows.model.views import Job, JobsPage
-from crewledger.flows.service.job_service import JobService, NotYetStopped
+from crewledger.flows.service.commands.running import NotYetStopped
+from crewledger.flows.service.job_service import JobService
 from crewledger.flows.service.timeline import TimelineEntry
 from crewledger.receipts.support.procedure import drive_async
 from crewledger.server.http.access import ask, principal

@@ -15,6 +15,7 @@ from crewledger.flows.model.job import JobState
 from crewledger.flows.model.operation_inputs import CONTROL_OPERATIONS, INPUTS
 from crewledger.flows.model.principal import CALLERS, Principal
 from crewledger.flows.model.request import MAX_ID_LENGTH, Request
+from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.model.views import Job
 from crewledger.flows.service.job_service import JobService
 from crewledger.server.changes import Watcher
@@ -34,7 +35,7 @@ STOP_SECONDS = GRACE_SECONDS + 3
 Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
 
 
-class StartBody(Body):
+class StartBody(Body, StartOptions):
     crew_id: Id
     action_id: Id
     operation: str = Field("run", pattern=f"^({'|'.join([*INPUTS, *CONTROL_OPERATIONS])})$")
@@ -100,8 +101,12 @@ async def stream_job(request: web.Request, body: StartBody) -> web.StreamRespons
 def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stream: bool) -> Request:
     """The gateway contract's own checks, in its order. `JobService.admit` makes the rest."""
     key = request.headers.get("Idempotency-Key", "").encode(errors="surrogateescape").strip()
+    fields = dict(body)
+    options = StartOptions.model_construct(**{name: fields.pop(name) for name in StartOptions.model_fields})
     wanted = Request(
-        **dict(body),
+        **fields,
+        options=options,
+        attended=not respond_async,
         idempotency_key=key.decode("latin-1"),
         default_timeout_ms=DEFAULT_TIMEOUT_MS,
         clock="executing" if respond_async else "wall",

@@ -5,7 +5,8 @@ import pytest
 from crewledger.flows.model.errors import Forbidden, UnknownId
 from crewledger.flows.model.principal import ROLES, Principal
 from crewledger.flows.model.request import Request
-from crewledger.flows.service.job_service import JobService, NotYetStopped
+from crewledger.flows.service.commands.running import NotYetStopped
+from crewledger.flows.service.job_service import JobService
 from crewledger.receipts.support.procedure import drive
 
 ADA = Principal(name="ada", roles=ROLES)
@@ -16,7 +17,7 @@ def cancel(service, who, action_id, seconds=0, wait=lambda: None):
     return drive(service.cancel(who, action_id, None, seconds=seconds, wait=wait))
 
 
-@pytest.mark.parametrize("name", [name for name in vars(JobService) if not name.startswith("_")])
+@pytest.mark.parametrize("name", [name for name in dir(JobService) if not name.startswith("_")])
 def test_every_command_needs_a_role(name):
     with pytest.raises(Forbidden, match="role"):
         getattr(JobService(None), name)(Principal(name="nobody", roles=()))

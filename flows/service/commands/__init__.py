@@ -1,0 +1,1 @@
+"""The commands of `JobService`, one group to a file."""

@@ -1,0 +1,87 @@
+"""Commands on receipts and approvals."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from crewledger.flows.model.errors import Forbidden
+from crewledger.flows.model.principal import (
+    APPROVAL_READERS,
+    APPROVERS,
+    OPERATORS,
+    Principal,
+    is_local,
+)
+from crewledger.flows.model.views import (
+    ApprovalsPage,
+    ApprovalView,
+    ReceiptsPage,
+    ReceiptView,
+    approval_view,
+    receipt_view,
+)
+from crewledger.flows.service import listings
+from crewledger.flows.service.commands.base import Commands, command
+from crewledger.receipts import Receipt
+from crewledger.receipts.approvals import ApprovalStatus, Verdict
+from crewledger.receipts.receipt import Status as ReceiptStatus
+
+
+class Effects(Commands):
+    @command(OPERATORS)
+    def receipts(
+        self, who: Principal, *, status: ReceiptStatus | None = None, cursor: str | None = None, limit: int = 50
+    ) -> ReceiptsPage:
+        return listings.receipts_page(self._jobs, status=status, crews=who.crews, cursor=cursor, limit=limit)
+
+    @command(OPERATORS)
+    def receipt(self, who: Principal, receipt_id: str) -> ReceiptView:
+        self._require_own(who, receipt_id=receipt_id)
+        return receipt_view(self._jobs.ledger.get(receipt_id))
+
+    @command(OPERATORS)
+    def resolve(
+        self,
+        who: Principal,
+        receipt_id: str,
+        outcome: Literal["applied", "not_applied"],
+        result: Any = None,
+        note: str | None = None,
+    ) -> Receipt:
+        self._require_own(who, receipt_id=receipt_id)
+        return self._jobs.resolve(receipt_id, outcome, result, note)
+
+    @command(APPROVAL_READERS)
+    def approvals(
+        self,
+        who: Principal,
+        *,
+        status: ApprovalStatus | Literal["all"] = "pending",
+        action_id: str | None = None,
+        cursor: str | None = None,
+        limit: int = 50,
+    ) -> ApprovalsPage:
+        return self._jobs.decisions.page(
+            status=status, action_id=action_id, crews=who.crews, cursor=cursor, limit=limit
+        )
+
+    @command(APPROVAL_READERS)
+    def approval(self, who: Principal, approval_id: str) -> ApprovalView:
+        self._require_own(who, approval_id=approval_id)
+        return approval_view(self._jobs.decisions.get(approval_id))
+
+    @command(APPROVERS)
+    def decide(
+        self,
+        who: Principal,
+        approval_id: str,
+        verdict: Verdict,
+        payload_hash: str,
+        note: str | None = None,
+        approver: str | None = None,
+    ) -> ApprovalView:
+        """Only a principal who works on the store itself may name another `approver`."""
+        self._require_own(who, approval_id=approval_id)
+        if approver is not None and not is_local(who.name):
+            raise Forbidden(f"{who.name!r} can decide only under its own name")
+        return approval_view(self._jobs.decisions.decide(approval_id, verdict, payload_hash, note, approver))
