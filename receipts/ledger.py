@@ -33,6 +33,7 @@ from crewledger.receipts.db.database import (
     where,
 )
 from crewledger.receipts.db.migrator import load_schema
+from crewledger.receipts.db.searching import containing
 from crewledger.receipts.db.sqlite import SQLiteDatabase
 from crewledger.receipts.intents import applied_receipt, perform_claimed, record_intent, release_dead_owner
 from crewledger.receipts.receipt import AlreadySettled, Intent, OutcomeUncertain, PayloadConflict, Receipt, Status
@@ -46,6 +47,8 @@ LEDGER_FILE = "effect-receipts.sqlite3"
 MEMBER_FILE = "postgresql-store-id"
 _LONGEST_PAUSE = 0.05
 _AFTER_ALL_RECEIPTS = "z"
+_SEARCHED = ("receipt_id", "operation_id", "action_id", "name")
+_SEARCHED_JSON = ("payload_json", "result_json")
 # The condition for each status, spelled as in its partial index so that the database uses that index.
 _STORED_AS: dict[str | None, str] = {
     None: "1 = 1",
@@ -142,6 +145,11 @@ class Ledger:
         *,
         status: Status | None = None,
         crews: tuple[str, ...] | None = None,
+        action_id: str | None = None,
+        state_ids: tuple[str, ...] | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        search: str | None = None,
         before: str | None = None,
         limit: int = 100,
     ) -> list[Receipt]:
@@ -149,9 +157,14 @@ class Ledger:
         found: list[Receipt] = []
         # A receipt that is stored as pending is uncertain if its owner is gone, so the query alone cannot tell.
         stored = _STORED_AS[status]
+        wanted = {"crew_id IN ?": crews, "action_id = ?": action_id, "state_id IN ?": state_ids}
+        wanted_times = {"created_at >= ?": since, "created_at < ?": until}
+        holds, texts = containing(search, _SEARCHED, _SEARCHED_JSON) if search else ("1 = 1", [])
         while len(found) < limit:
-            clause, values = where({"receipt_id < ?": before or _AFTER_ALL_RECEIPTS, "crew_id IN ?": crews})
-            page = self._select(f"{clause} AND {stored} ORDER BY receipt_id DESC LIMIT ?", [*values, limit])
+            clause, values = where({"receipt_id < ?": before or _AFTER_ALL_RECEIPTS, **wanted, **wanted_times})
+            page = self._select(
+                f"{clause} AND {stored} AND {holds} ORDER BY receipt_id DESC LIMIT ?", [*values, *texts, limit]
+            )
             found += [receipt for receipt in page if status in (None, receipt.status)]
             if len(page) < limit:
                 break

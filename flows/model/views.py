@@ -94,6 +94,11 @@ class Job(BaseModel):
     start_at: datetime | None = None
 
 
+class JobInput(BaseModel):
+    action_id: str
+    input: dict[str, Any]
+
+
 class ReceiptView(BaseModel):
     receipt_id: str
     operation_id: str

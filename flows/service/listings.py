@@ -2,42 +2,22 @@
 
 from __future__ import annotations
 
-from typing import get_args
+from heapq import nlargest
 
-from crewledger.flows.model.phases import Phase, Status
-from crewledger.flows.model.request import checked_id, require_one_of
+from crewledger.flows.model.job_filter import JobFilter, ReceiptFilter
 from crewledger.flows.model.views import JobsPage, ReceiptsPage, receipt_view
+from crewledger.flows.store.finding import tagged
 from crewledger.flows.store.paging import read_page
 from crewledger.flows.store.stores import Stores
-from crewledger.receipts.receipt import Status as ReceiptStatus
+from crewledger.receipts import Receipt
 
 
 def jobs_page(
-    stores: Stores,
-    *,
-    status: str | None = None,
-    phase: str | None = None,
-    crew_id: str | None = None,
-    version: str | None = None,
-    crews: tuple[str, ...] | None = None,
-    cursor: str | None = None,
-    limit: int = 50,
+    stores: Stores, wanted: JobFilter, *, crews: tuple[str, ...] | None, in_inputs: bool, cursor: str | None, limit: int
 ) -> JobsPage:
     """Newest first, without their outputs. `crews` are those that the caller may see."""
-    for name, value, choices in (("status", status, Status), ("phase", phase, Phase)):
-        if value is not None:
-            require_one_of(value, get_args(choices), name)
-    version = None if version is None else checked_id(version, "version")
     page, next_cursor = read_page(
-        lambda count: stores.states.page(
-            status=status,
-            phase=phase,
-            crew_id=crew_id,
-            version=version,
-            crews=crews,
-            before=cursor or None,
-            limit=count,
-        ),
+        lambda count: stores.states.page(wanted, crews=crews, in_inputs=in_inputs, before=cursor, limit=count),
         limit,
         lambda job: job.id,
     )
@@ -46,15 +26,33 @@ def jobs_page(
 
 def receipts_page(
     stores: Stores,
+    wanted: ReceiptFilter,
     *,
-    status: ReceiptStatus | None = None,
     crews: tuple[str, ...] | None = None,
     cursor: str | None = None,
     limit: int = 50,
 ) -> ReceiptsPage:
-    page, next_cursor = read_page(
-        lambda count: stores.ledger.receipts(status=status, crews=crews, before=cursor, limit=count),
-        limit,
-        lambda receipt: receipt.receipt_id,
-    )
+    if wanted.crew_id is not None:
+        crews = (wanted.crew_id,) if crews is None or wanted.crew_id in crews else ()
+
+    def read(count: int) -> list[Receipt]:
+        # Tags are in the other database, so no query can join them.
+        found = (
+            receipt
+            for state_ids in (tagged(stores.database, wanted.tags) if wanted.tags else [None])
+            for receipt in stores.ledger.receipts(
+                status=wanted.status,
+                crews=crews,
+                action_id=wanted.action_id,
+                state_ids=state_ids,
+                since=wanted.since.timestamp() if wanted.since else None,
+                until=wanted.until.timestamp() if wanted.until else None,
+                search=wanted.search,
+                before=cursor,
+                limit=count,
+            )
+        )
+        return nlargest(count, found, key=lambda receipt: receipt.receipt_id)
+
+    page, next_cursor = read_page(read, limit, lambda receipt: receipt.receipt_id)
     return ReceiptsPage(receipts=list(map(receipt_view, page)), next_cursor=next_cursor)

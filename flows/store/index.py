@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from crewledger.flows.model.errors import UnknownId
-from crewledger.receipts.db.database import Database, Row, storable, where
+from crewledger.receipts.db.database import Database, Row, first_id_at, storable, where
 
 
 def entry(database: Database, any_id: str) -> Row:
@@ -40,6 +40,24 @@ def count_by_phase(database: Database, phases: Sequence[str]) -> list[Row]:
     return database.read(
         "SELECT crew_id, phase, COUNT(*) AS jobs, MIN(timestamp) AS since FROM jobs "
         f"JOIN flow_states ON flow_uuid = state_id {clause} GROUP BY crew_id, phase",
+        values,
+    )
+
+
+def totals(database: Database, crews: tuple[str, ...] | None, since: int, period_seconds: int) -> list[Row]:
+    """Counts and sums for each `crew_id`, `status` and `period` of creation. Periods are counted from 1970."""
+    clause, values = where(
+        {
+            "state_id >= ?": first_id_at(since),
+            "created_ms >= ?": since * 1000,
+            "crew_id IN ?": crews,
+            "status <> ?": "archived",
+        }
+    )
+    return database.read(
+        f"SELECT crew_id, status, created_ms / {period_seconds * 1000} AS period, COUNT(*) AS jobs, "
+        "COUNT(ended_ms) AS ended, SUM(ended_ms - created_ms) AS milliseconds, COUNT(cost) AS priced, "
+        f"SUM(cost) AS cost FROM jobs {clause} GROUP BY 3, 2, 1",
         values,
     )
 

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from datetime import datetime, timezone
 from typing import Any, Literal
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.job_filter import JobFilter
 from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.waits import keys_of
-from crewledger.flows.store import outbox, waits
+from crewledger.flows.store import finding, outbox, waits
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
 from crewledger.flows.store.state_json import brief_json, checked_json, parse, parse_for_listing
 from crewledger.receipts import audit
-from crewledger.receipts.db.database import Database, Transaction, storable, where
+from crewledger.receipts.db.database import Database, Transaction, storable
 from crewledger.receipts.support.errors import Fenced
 
 #: Changes a job in place and returns the events that say so, or None to leave it as it is.
@@ -74,34 +75,15 @@ class States:
 
     def page(
         self,
+        wanted: JobFilter | None = None,
         *,
-        status: str | None = None,
-        phase: str | None = None,
-        crew_id: str | None = None,
-        version: str | None = None,
         crews: tuple[str, ...] | None = None,
+        in_inputs: bool = False,
         before: str | None = None,
         limit: int = 50,
     ) -> list[JobState]:
         """Jobs, newest first and without their outputs; `before` is the last state id of the previous page."""
-        # SQLite cannot know which filter is the narrowest. Nearly all jobs complete, so any other state is narrower
-        # than a crew. Appending nothing to a column keeps its index from being chosen.
-        narrow = {"phase": phase not in (None, "done"), "status": status not in (None, "completed")}
-        narrowest = next((name for name in narrow if narrow[name]), "crew_id" if crew_id or crews else None)
-
-        def column(name: str) -> str:
-            return name if narrowest in (None, name) else f"{name} || ''"
-
-        clause, values = where(
-            {
-                f"{column('status')} = ?": status,
-                f"{column('phase')} = ?": phase,
-                f"{column('crew_id')} = ?": crew_id,
-                f"{column('crew_id')} IN ?": crews,
-                "version = ?": version,
-                "state_id < ?": before,
-            }
-        )
+        clause, values = finding.matching(wanted or JobFilter(), crews=crews, before=before, in_inputs=in_inputs)
         rows = self.database.read(f"{_SELECT_BRIEF} {clause} ORDER BY state_id DESC LIMIT ?", [*values, limit])
         return [parse_for_listing(row) for row in rows]
 
@@ -143,15 +125,19 @@ class States:
         """Store a new job, or return the one that already has its action id."""
         job.event_count = len(events)
         state_json, input_json = checked_json(job), gateway_json.dumps(caller_input)
+        columns = _changing_columns(job) | {
+            "action_id": job.action_id,
+            "state_id": job.id,
+            "crew_id": job.crew_id,
+            "created_ms": int(job.created_at * 1000),
+            "revision": 0,
+        }
 
         def write(transaction: Transaction) -> JobState:
             if not transaction.execute(
-                "INSERT INTO jobs (action_id, state_id, crew_id, status, phase, deadline, prunable_since, "
-                "fence, revision) VALUES (?, ?, ?, ?, ?, ?, ?, 0, 0) ON CONFLICT (action_id) DO NOTHING",
-                (
-                    *(job.action_id, job.id, job.crew_id, job.status, job.phase),
-                    *(job.deadline, job.finished_at),
-                ),
+                f"INSERT INTO jobs ({', '.join(columns)}) VALUES ({_marks(columns)}) "
+                "ON CONFLICT (action_id) DO NOTHING",
+                list(columns.values()),
             ).rowcount:
                 if row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [job.action_id]).fetchone():
                     return parse(row)
@@ -164,6 +150,7 @@ class States:
                 (job.id, _now(), brief_json(job, state_json), state_json),
             )
             transaction.execute("INSERT INTO inputs (state_id, input_json) VALUES (?, ?)", (job.id, input_json))
+            finding.save_tags(transaction, job)
             append_events(transaction, job.id, 0, events)
             if also:
                 also(transaction)
@@ -248,9 +235,23 @@ def note_copy(transaction: Transaction, job: JobState, source_id: str) -> None:
 
 
 def delete_content(transaction: Transaction, state_id: str) -> None:
-    for table in ("inputs", "events", "journal", "doubts", "waits"):
+    for table in ("inputs", "events", "journal", "doubts", "waits", "tags"):
         transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [state_id])
     outbox.forget_content(transaction, state_id)
+
+
+def _changing_columns(job: JobState) -> dict[str, Any]:
+    return {
+        "status": job.status,
+        "phase": job.phase,
+        "deadline": job.deadline,
+        "prunable_since": job.finished_at,
+        "fence": job.fence,
+        "held": job.held,
+        "ended_ms": None if job.finished_at is None else int(job.finished_at * 1000),
+        "failure_class": job.error.failure_class if job.error and job.status == "failed" else None,
+        "cost": None if job.has_unknown_cost else job.cost,
+    }
 
 
 def _save(
@@ -264,11 +265,10 @@ def _save(
     reindex: bool = True,
 ) -> bool:
     """Without `reindex` the indexed columns are left out, since merely naming one rewrites that index's page."""
-    columns = "status = ?, phase = ?, deadline = ?, prunable_since = ?, fence = ?, held = ?, " * reindex
-    values = (job.status, job.phase, job.deadline, job.finished_at, job.fence, job.held) * reindex
+    columns = (_changing_columns(job) if reindex else {}) | {"version": job.version}
     if not transaction.execute(
-        f"UPDATE jobs SET {columns}version = ?, revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
-        (*values, job.version, job.action_id, expected),
+        f"UPDATE jobs SET {' = ?, '.join(columns)} = ?, revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
+        (*columns.values(), job.action_id, expected),
     ).rowcount:
         return False
     transaction.execute(
@@ -293,7 +293,7 @@ def _storable(value: str) -> bool:
     return storable(value) == value
 
 
-def _marks(values: Sequence[object]) -> str:
+def _marks(values: Sized) -> str:
     return ", ".join("?" * len(values))
 
 

@@ -95,6 +95,11 @@ def ordered_id() -> str:
     return str(uuid.UUID(int=milliseconds << 80 | 7 << 76 | fraction << 64 | 2 << 62 | noise))
 
 
+def first_id_at(seconds: float) -> str:
+    """No ordered id of that time or later sorts before this. It allows for the moment that making a row takes."""
+    return str(uuid.UUID(int=int(max(0, seconds - 60) * 1000) << 80))
+
+
 def created_at(an_ordered_id: str) -> float:
     return (uuid.UUID(an_ordered_id).int >> 80) / 1000
 

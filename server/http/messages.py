@@ -67,7 +67,7 @@ async def read_body(request: web.Request, model: type[Model]) -> Model:
 
 
 def read_query(request: web.Request, model: type[Model]) -> Model:
-    # No field takes a list, so a name that is given twice is refused by name.
+    # A name that is given twice becomes a list, which all fields but `tag` refuse.
     given = {name: request.query.getall(name) for name in request.query}
     return validated(
         model, {name: values[0] if len(values) == 1 else values for name, values in given.items()}, "query"

@@ -9,6 +9,7 @@ from crewai.flow.flow import Flow, start
 
 from crewledger.flows import InvalidRequest, Runtime, effect
 from crewledger.flows.model.errors import Refusal
+from crewledger.flows.model.job_filter import ReceiptFilter
 from crewledger.flows.model.request import Request
 from crewledger.flows.service.access.audit_trail import trail
 from crewledger.flows.service.jobs import Jobs
@@ -105,7 +106,7 @@ def test_an_odd_argument_is_refused_or_stored_so_that_it_can_be_read(runtime, jo
                 good = GOOD[method](runtime)
     for job in runtime.list(limit=1000):
         runtime.inspect(job.action_id).model_dump_json()
-    for page in (jobs.decisions.page(status="all"), receipts_page(jobs), trail(jobs)):
+    for page in (jobs.decisions.page(status="all"), receipts_page(jobs, ReceiptFilter()), trail(jobs)):
         page.model_dump_json()
 
 

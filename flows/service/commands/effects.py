@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from typing_extensions import Unpack
+
 from crewledger.flows.model.errors import Forbidden
+from crewledger.flows.model.job_filter import ReceiptFilter, ReceiptKeywords
 from crewledger.flows.model.principal import (
     APPROVAL_READERS,
     APPROVERS,
@@ -24,15 +27,14 @@ from crewledger.flows.service import listings
 from crewledger.flows.service.commands.base import Commands, command
 from crewledger.receipts import Receipt
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
-from crewledger.receipts.receipt import Status as ReceiptStatus
 
 
 class Effects(Commands):
     @command(OPERATORS)
     def receipts(
-        self, who: Principal, *, status: ReceiptStatus | None = None, cursor: str | None = None, limit: int = 50
+        self, who: Principal, *, cursor: str | None = None, limit: int = 50, **wanted: Unpack[ReceiptKeywords]
     ) -> ReceiptsPage:
-        return listings.receipts_page(self._jobs, status=status, crews=who.crews, cursor=cursor, limit=limit)
+        return listings.receipts_page(self._jobs, ReceiptFilter.of(wanted), crews=who.crews, cursor=cursor, limit=limit)
 
     @command(OPERATORS)
     def receipt(self, who: Principal, receipt_id: str) -> ReceiptView:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from typing_extensions import Unpack
+
 from crewledger.flows.model.job import JobState
-from crewledger.flows.model.phases import Phase, Status
+from crewledger.flows.model.job_filter import JobFilter, JobKeywords
 from crewledger.flows.model.principal import (
     ANY_ROLE,
     CALLERS_AND_OPERATORS,
@@ -14,11 +16,13 @@ from crewledger.flows.model.principal import (
 )
 from crewledger.flows.model.request import checked_id
 from crewledger.flows.model.views import (
+    JobInput,
     JobsPage,
 )
 from crewledger.flows.service import listings
 from crewledger.flows.service.commands.base import Commands, command
 from crewledger.flows.service.inspection import Inspection, inspect_job
+from crewledger.flows.service.overview import Overview, overview
 from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
 from crewledger.flows.store import index
 from crewledger.flows.store.events import StoredEvent
@@ -30,27 +34,27 @@ class Reading(Commands):
         self,
         who: Principal,
         *,
-        status: Status | None = None,
-        phase: Phase | None = None,
-        crew_id: str | None = None,
-        version: str | None = None,
         cursor: str | None = None,
         before: str | None = None,
         limit: int = 50,
+        **wanted: Unpack[JobKeywords],
     ) -> JobsPage:
         """Newest first. `before` names the last job of the previous page by either id, in place of a `cursor`."""
         if before is not None:
             cursor = index.entry(self._jobs.database, checked_id(before, "before"))["state_id"]
+        # Finding a job by its input would tell what the input holds.
+        in_inputs = "operator" in who.roles
         return listings.jobs_page(
-            self._jobs,
-            status=status,
-            phase=phase,
-            crew_id=crew_id,
-            version=version,
-            crews=who.crews,
-            cursor=cursor,
-            limit=limit,
+            self._jobs, JobFilter.of(wanted), crews=who.crews, in_inputs=in_inputs, cursor=cursor, limit=limit
         )
+
+    @command(ANY_ROLE)
+    def overview(self, who: Principal, hours: int = 24) -> Overview:
+        return overview(self._jobs.database, who.crews, hours)
+
+    @command(OPERATORS)
+    def input(self, who: Principal, action_id: str) -> JobInput:
+        return JobInput(action_id=action_id, input=self._jobs.states.input(self.brief(who, action_id)))
 
     @command(ANY_ROLE)
     def brief(self, who: Principal, action_id: str) -> JobState:

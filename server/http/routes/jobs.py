@@ -10,17 +10,17 @@ from pydantic import BaseModel, Field
 
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
-from crewledger.flows.model.phases import Phase, Status
+from crewledger.flows.model.job_filter import JobFilter
 from crewledger.flows.model.principal import ANY_ROLE, CALLERS_AND_OPERATORS, OPERATORS
 from crewledger.flows.model.request import MAX_NOTE_LENGTH
-from crewledger.flows.model.views import Job, JobsPage
+from crewledger.flows.model.views import Job, JobInput, JobsPage
 from crewledger.flows.service.commands.running import NotYetStopped
 from crewledger.flows.service.job_service import JobService
 from crewledger.flows.service.timeline import TimelineEntry
 from crewledger.receipts.support.procedure import drive_async
 from crewledger.server.http.access import ask, principal
 from crewledger.server.http.context import CONTEXT
-from crewledger.server.http.messages import Body, Query, Refused, reply
+from crewledger.server.http.messages import Body, Refused, reply
 from crewledger.server.http.routes.start import STOP_SECONDS, Id
 from crewledger.server.http.routing import Routes
 
@@ -29,11 +29,7 @@ routes = Routes()
 _PLAIN = r"^[^\x00]*$"
 
 
-class JobsQuery(Query):
-    status: Status | None = None
-    phase: Phase | None = None
-    crew_id: str | None = Field(None, pattern=_PLAIN)
-    version: str | None = Field(None, pattern=_PLAIN)
+class JobsQuery(JobFilter):
     cursor: str | None = Field(None, pattern=_PLAIN)
     limit: int = Field(50, ge=1, le=1000)
 
@@ -87,6 +83,12 @@ async def list_jobs(request: web.Request, query: JobsQuery) -> JobsPage:
 async def get_job(request: web.Request) -> Job:
     """One job."""
     return (await _job(request)).view()
+
+
+@routes.get("/jobs/{action_id}/input", "/runs/{action_id}/input", roles=OPERATORS, response=JobInput)
+async def get_input(request: web.Request) -> JobInput:
+    """The input that a job was started with."""
+    return await ask(request, JobService.input, request.match_info["action_id"])
 
 
 @routes.get("/jobs/{action_id}/timeline", "/runs/{action_id}/timeline", roles=OPERATORS, response=Timeline)

@@ -7,20 +7,19 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import Field
 
+from crewledger.flows.model.job_filter import ReceiptFilter
 from crewledger.flows.model.principal import OPERATORS
 from crewledger.flows.model.request import MAX_NOTE_LENGTH
 from crewledger.flows.model.views import ReceiptsPage, ReceiptView, receipt_view
 from crewledger.flows.service.job_service import JobService
-from crewledger.receipts.receipt import Status
 from crewledger.server.http.access import ask
-from crewledger.server.http.messages import Body, Query
+from crewledger.server.http.messages import Body
 from crewledger.server.http.routing import Routes
 
 routes = Routes()
 
 
-class ReceiptsQuery(Query):
-    status: Status | None = None
+class ReceiptsQuery(ReceiptFilter):
     cursor: str | None = Field(None, pattern=r"^\w*$")
     limit: int = Field(50, ge=1, le=1000)
 
