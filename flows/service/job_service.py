@@ -5,14 +5,18 @@ the audit trail names the principal for whatever the command changes.
 """
 
 from crewledger.flows.service.commands.effects import Effects
+from crewledger.flows.service.commands.inbox import Inbox
 from crewledger.flows.service.commands.operating import Operating
+from crewledger.flows.service.commands.outline import Outlines
 from crewledger.flows.service.commands.reading import Reading
 from crewledger.flows.service.commands.running import Running
 
 
 class JobService(
     Effects,
+    Inbox,
     Operating,
+    Outlines,
     Reading,
     Running,
 ):

@@ -22,6 +22,8 @@ class TimelineError(BaseModel):
 
 
 class TimelineEntry(BaseModel):
+    #: Names the row within its job.
+    id: int
     kind: str
     name: str
     #: How many entries enclose this one. Each follows the one that encloses it.
@@ -53,8 +55,7 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
     for record in records:
         first.setdefault(record.key, record.began)
     skipped = {record.key for record in records if record.replays}
-    # CrewAI's wrapping of each try at an answer tells a reader nothing, nor does its id for the run.
-    hidden = {r.key for r in records if r.kind == "answer" or (r.kind, r.name) == ("memo", "execution id")}
+    hidden = {record.key for record in records if is_hidden(record)}
 
     def place(record: Record) -> list[int]:
         return [
@@ -66,6 +67,7 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
 
     return [
         TimelineEntry(
+            id=record.began,
             kind=record.kind,
             name=record.name,
             depth=sum(key not in hidden for key in enclosing(record.key)),
@@ -73,8 +75,7 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
             attempt=record.attempt,
             started_at=moment(record.started_at),
             seconds=record.finished_at and record.finished_at - record.started_at,
-            replayed=record.finished
-            and (not record.attempt or not skipped.isdisjoint((record.key, *enclosing(record.key)))),
+            replayed=was_replayed(record, skipped),
             recovered=record.body.get("recovered", False),
             ref=record.ref,
             receipt_id=record.body.get("receipt_id"),
@@ -88,6 +89,16 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
         for record in sorted(records, key=place)
         if record.key not in hidden
     ]
+
+
+def is_hidden(record: Record) -> bool:
+    """CrewAI's wrapping of each try at an answer tells a reader nothing, nor does its id for the run."""
+    return record.kind == "answer" or (record.kind, record.name) == ("memo", "execution id")
+
+
+def was_replayed(record: Record, skipped: set[str]) -> bool:
+    """Whether a fork inherited the record, or a later attempt skipped it or a call around it."""
+    return record.finished and (not record.attempt or not skipped.isdisjoint((record.key, *enclosing(record.key))))
 
 
 def flow_state(records: list[Record]) -> Any:

@@ -11,7 +11,8 @@ from crewledger.server.http.routing import PUBLIC, Routes
 routes = Routes()
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_FILES = {file.name: file for file in (Path(__file__).parents[2] / "console").iterdir() if file.suffix in _TYPES}
+_FOLDER = Path(__file__).parents[2] / "console"
+_FILES = {file.relative_to(_FOLDER).as_posix(): file for file in _FOLDER.rglob("*") if file.suffix in _TYPES}
 _HEADERS = {
     # Trusted types make the browser refuse any string that a script hands to its HTML parser.
     "Content-Security-Policy": (
@@ -24,8 +25,13 @@ _HEADERS = {
 }
 
 
-@routes.get("/console", "/console/", "/console/{file}", roles=PUBLIC, response=None)
+@routes.get("/", roles=PUBLIC, response=None)
+async def lead_to_console(request: web.Request) -> web.Response:
+    return web.Response(status=302, headers={"Location": "/console"})
+
+
+@routes.get("/console", "/console/", "/console/{file}", "/console/{folder}/{file}", roles=PUBLIC, response=None)
 async def get_console(request: web.Request) -> web.FileResponse:
-    if not (file := _FILES.get(request.match_info.get("file", "index.html"))):
+    if not (file := _FILES.get("/".join(request.match_info.values()) or "index.html")):
         raise web.HTTPNotFound
     return web.FileResponse(file, headers=_HEADERS | {"Content-Type": f"{_TYPES[file.suffix]}; charset=utf-8"})

@@ -1,0 +1,29 @@
+"""What waits for a person."""
+
+from __future__ import annotations
+
+from aiohttp import web
+from pydantic import Field
+
+from crewledger.flows.model.principal import ANY_ROLE
+from crewledger.flows.service.commands.inbox import InboxPage
+from crewledger.flows.service.inbox import Section
+from crewledger.flows.service.job_service import JobService
+from crewledger.server.http.access import ask
+from crewledger.server.http.messages import Query
+from crewledger.server.http.routing import Routes
+
+routes = Routes()
+
+
+class InboxQuery(Query):
+    section: Section | None = None
+    action_id: str | None = None
+    cursor: str | None = None
+    limit: int = Field(25, ge=1, le=1000)
+
+
+@routes.get("/inbox", roles=ANY_ROLE, query=InboxQuery, response=InboxPage)
+async def get_inbox(request: web.Request, query: InboxQuery) -> InboxPage:
+    """The approvals, questions, uncertain effects and stopped jobs that the token may see, most urgent first."""
+    return await ask(request, JobService.inbox, **dict(query))
