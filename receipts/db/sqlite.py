@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -16,6 +17,7 @@ from weakref import WeakSet, finalize
 
 import portalocker
 
+from crewledger.receipts.db import scrubbing
 from crewledger.receipts.db.database import Cursor, Row, SchemaChange, Transaction
 from crewledger.receipts.db.files import open_private
 from crewledger.receipts.db.forking import ForkGate
@@ -26,6 +28,8 @@ T = TypeVar("T")
 #: The first version that has RETURNING.
 MINIMUM_VERSION = (3, 35, 0)
 BUSY_SECONDS = 30
+#: How long a scrub waits for readers while it holds up the writers.
+_BRIEFLY = 0.25
 #: A disk that was full has room again once a write of this size succeeds. A smaller one would prove too little.
 ROOM_BYTES = 1024 * 1024
 
@@ -143,7 +147,9 @@ class SQLiteDatabase:
             with self._connection() as connection, self._writers_lock():
                 connection.execute("PRAGMA journal_mode = WAL")
                 connection.execute("BEGIN IMMEDIATE")
-                work(_SchemaChange(connection))
+                work(change := _SchemaChange(connection))
+                if change.was_empty:
+                    connection.execute(scrubbing.MARK_AS_ZEROED)
                 connection.execute("COMMIT")
 
     def check(self) -> None:
@@ -162,13 +168,26 @@ class SQLiteDatabase:
             raise StoreError(f"{self.name} is damaged ({' '.join(finding.split())}); restore it from a backup")
 
     def scrub(self) -> None:
-        """`secure_delete` would miss the copies that moving rows between pages leaves, so the file is written anew."""
-        # Writers wait for the lock for as long as this takes. In SQLite they would give up after BUSY_SECONDS.
-        with self._connection() as connection, self._writers_lock():
-            connection.execute("VACUUM")
-            [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-        if busy:
-            raise StoreError(f"a reader keeps old pages of {self.name} in its log; close that program and try again")
+        first_page, give_up = 0, time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                # A connection of its own, whose cache holds no page with old bytes.
+                with (
+                    self._named_errors(),
+                    _fork_gate,
+                    closing(self._connect(_BRIEFLY)) as connection,
+                    self._writers_lock(),
+                ):
+                    if not scrubbing.scrub_part(connection, self.path, first_page):
+                        return
+                first_page, give_up = first_page + scrubbing.PAGES_AT_A_TIME, time.monotonic() + BUSY_SECONDS
+            except scrubbing.InUse:
+                if time.monotonic() > give_up:
+                    problem = f"a reader keeps old pages of {self.name} in its log; close that program and try again"
+                    raise StoreError(problem) from None
+                time.sleep(_BRIEFLY)
+            # The lock is not fair, so give the waiting writers time to take it.
+            time.sleep(0.005)
 
     def copy_to(self, path: Path) -> None:
         with self._connection() as connection:
@@ -264,13 +283,15 @@ class SQLiteDatabase:
                     connection.rollback()
                 self._idle.append(connection)
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self, busy_seconds: float | None = None) -> sqlite3.Connection:
         self._require_same_file()
         # mode=rw: a file that has gone missing must not come back empty.
         uri = f"{self.path.as_uri()}?mode=rw"
-        connection = sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        connection = sqlite3.connect(
+            uri, timeout=busy_seconds or BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
         connection.row_factory = sqlite3.Row
-        connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
         return connection
 
     @contextmanager

@@ -125,6 +125,8 @@ def test_erase_says_when_a_reader_keeps_old_pages(on_disk, monkeypatch):
 def test_erasing_for_longer_than_sqlite_would_wait_fails_no_writer(on_disk, tmp_path, monkeypatch):
     monkeypatch.setattr(our_sqlite, "BUSY_SECONDS", 0.01)
     ended(on_disk, "job")
+    # As in a store of the first release, which is written anew at its first erase.
+    on_disk.database.write(lambda transaction: transaction.execute("PRAGMA user_version = 0").rowcount)
     rewriting, may_finish = Event(), Event()
 
     class SlowVacuum(sqlite3.Connection):
