@@ -1,9 +1,9 @@
 # The AIP sidecar. It needs no writable root and runs nothing from /tmp; all that it keeps is in the one volume.
 FROM python:3.12-slim AS build
 WORKDIR /source
-COPY pyproject.toml requirements.lock ./
+COPY pyproject.toml requirements-dev.lock ./
 # The lock also holds the tools for development. As a constraint, it pins only what is needed.
-RUN python -m venv /opt/crewledger && sed -E '/--hash=/d; s/ \\$//' requirements.lock > constraints.txt
+RUN python -m venv /opt/crewledger && sed -E '/--hash=/d; s/ \\$//' requirements-dev.lock > constraints.txt
 COPY README.md ./
 COPY receipts receipts
 COPY flows flows

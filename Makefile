@@ -3,7 +3,10 @@ SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 13)
 PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python3.10; do \
 	$$name -c '$(SUPPORTED)' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
+# Tests start hundreds of processes, and without a cache each compiles the source again.
+export PYTHONDONTWRITEBYTECODE :=
 API_TESTS := $(patsubst %,tests/server/http/test_%.py,gateway jobs_api bad_input operations access) \
 	tests/server/dispatch/test_stopping.py
 CORE_TESTS := tests/receipts $(patsubst %,tests/flows/%,model store service recovery test_runtime.py)
@@ -12,14 +15,14 @@ STRICT_WARNINGS := 'ignore::DeprecationWarning:crewai\..*' 'error:::crewledger\.
 
 .PHONY: demo test test-slow test-strict test-browser test-cluster test-crewai test-releases lint lock bench
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/crewledger serve --demo $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m 'slow and not browser and not cluster' $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'slow and not browser and not cluster' $(ARGS)
 
 # Needs chromium on PATH.
 test-browser: $(READY)
@@ -41,7 +44,6 @@ test-crewai: $(READY)
 
 # The oldest CrewAI on the oldest Python, the newest on the newest, and the locked one without the speed seams.
 # uv finds the interpreters, unless OLDEST_PYTHON and NEWEST_PYTHON name them.
-test-releases: export PYTHONDONTWRITEBYTECODE=
 test-releases: $(READY)
 	tests/releases/install
 	.venv/releases/oldest/bin/pytest $(RECOVERY_TESTS) $(ARGS)
@@ -59,14 +61,21 @@ lint: $(READY)
 bench: $(READY)
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-# The lock holds versions and hashes, and no address.
+# The locks hold versions and hashes, and no address. Both pin the same versions.
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header --no-annotate
 lock:
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header --no-annotate \
-		--extra dev pyproject.toml -o requirements.lock
+	$(COMPILE) --extra dev pyproject.toml -o requirements-dev.lock
+	$(COMPILE) --constraints requirements-dev.lock pyproject.toml -o requirements.lock
 
-$(READY): requirements.lock pyproject.toml
+# What crewledger needs to run.
+$(INSTALLED): requirements.lock pyproject.toml
 	@test -x $(BIN)/pip || test -n "$(PYTHON)" || { echo "crewledger needs Python 3.10 to 3.13"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps --require-hashes -r requirements.lock
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+# And what its tests and linters need.
+$(READY): $(INSTALLED) requirements-dev.lock
+	$(BIN)/pip install --quiet --no-deps --require-hashes -r requirements-dev.lock
 	touch $@

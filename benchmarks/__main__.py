@@ -10,19 +10,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
 import click
 
-from benchmarks import PEERS, ROOT, rows_in_process, rows_lifecycle, rows_operating, rows_server, rows_stored
+from benchmarks import PEERS, ROOT
 from benchmarks.bench import Bench, Row
 from benchmarks.report import Figure, machine, tables
 from crewledger.flows.seams import keep_crewai_offline
 
 ROWS: dict[str, Row] = {
     row.__name__.replace("_", "-"): row
-    for module in (rows_server, rows_in_process, rows_stored, rows_lifecycle, rows_operating)
-    for row in module.ROWS
+    for file in sorted(Path(__file__).parent.glob("rows_*.py"))
+    for row in import_module(f"benchmarks.{file.stem}").ROWS
 }
 
 

@@ -37,7 +37,7 @@ def reading(bench: Bench) -> Iterator[Figure]:
 
         def compare(work: str, act: Callable[[Sidecar], object], times: int) -> Iterator[Figure]:
             # In turns, so that a busy machine slows both alike.
-            rounds = [[_milliseconds(partial(act, server)) for server in servers.values()] for _ in range(times)]
+            rounds = [[milliseconds(partial(act, server)) for server in servers.values()] for _ in range(times)]
             for count, taken in zip(servers, zip(*rounds, strict=True), strict=True):
                 yield Figure(ALONE, f"{work}, {count:,} stored, median", "ms", {US: median(taken)})
 
@@ -46,7 +46,6 @@ def reading(bench: Bench) -> Iterator[Figure]:
         yield from compare("`crewledger list`", lambda server: server.cli("list"), 7)
         yield from compare("`crewledger inspect --url`", lambda s: s.cli("inspect", job, "--url", s.url), 7)
         yield from compare("Start-up", lambda server: server.kill() or server.start(), 3)
-        yield from compare("`crewledger erase`", lambda server: server.cli("erase", job), 1)
 
 
 def slow_readers(bench: Bench) -> Iterator[Figure]:
@@ -79,7 +78,7 @@ def _get(paths: list[str], server: Sidecar) -> None:
         server.http.get(path).raise_for_status()
 
 
-def _milliseconds(act: Callable[[], object]) -> float:
+def milliseconds(act: Callable[[], object]) -> float:
     began = time.perf_counter()
     act()
     return (time.perf_counter() - began) * 1000

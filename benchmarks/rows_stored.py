@@ -59,7 +59,7 @@ def filled(bench: Bench, count: int) -> Path:
         server.process.wait()
     # State ids and receipt ids sort by time. Action ids are the caller's, and fall all over their index.
     new_ids = {
-        state_id: "printf('00000000-0000-7000-8000-%012d', n)",
+        state_id: f"printf('{state_id[:13]}-7000-8000-%012d', n)",
         receipt["receipt_id"]: "printf('rcpt_%032d', n)",
         _SEED: "printf('%08x', n * 2654435761 % 4294967296)",
     }
