@@ -210,6 +210,11 @@ class Attempt:
             str(outcome) if isinstance(outcome, Refusal) else f"the job raised {name}; its timeline has the details"
         )
         self.error = JobError(type=name, message=message, failure_class=classify(outcome))
+        if expired := run.expired_waits.get(id(outcome)):
+            # The code has said how long to wait, so only a person may give it longer.
+            self.error = JobError(type=name, message=str(outcome), failure_class="permanent")
+            expired[1].body["failed_job"] = True
+            run.recorder.put(expired[1])
         return "failed"
 
     def _cool_off_if_failing(self, error: JobError | None) -> None:

@@ -1,4 +1,4 @@
-"""An attempt's calls that wait for a person.
+"""An attempt's calls that wait: for a person, a timer, a signal or other jobs.
 
 Such a call blocks where it is, and one thread for the attempt decides what becomes of the job. While other work goes
 on, the job stays `executing` and lists the wait, which can be answered. Once nothing else moves, the job leaves memory
@@ -28,11 +28,12 @@ from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.model.waits import Wait, distinct, keys_of, phase_of
-from crewledger.flows.store.records import PLAIN_CODE
+from crewledger.flows.store.records import PLAIN_CODE, finish_waiting_record
 from crewledger.flows.store.state_json import DamagedState
 from crewledger.flows.store.stores import Stores
-from crewledger.flows.store.waits import read_settled
+from crewledger.flows.store.waits import SOURCES, read_settled
 from crewledger.receipts import StoreError
+from crewledger.receipts.db.database import Transaction
 from crewledger.receipts.support.errors import Fenced
 from crewledger.receipts.support.procedure import Procedure, blocking
 
@@ -109,6 +110,21 @@ class Waiter:
             raise asyncio.CancelledError
         if outcome == "stopped":
             scope.abort(_parked([entry]))
+
+    def take_ready(self, own: JobState, entry: Wait) -> Any:
+        """The result of a wait that need not begin, as when its signal has come already. None if it must."""
+        result = None
+
+        def take(job: JobState, transaction: Transaction) -> None:
+            nonlocal result
+            if job.fence != own.fence:
+                raise Fenced(f"job {job.id} has been stopped or taken over")
+            if (result := SOURCES[entry.kind](transaction, job, entry)) is not None:
+                finish_waiting_record(transaction, job.id, entry.key, result)
+
+        if entry.kind in SOURCES:
+            self._stores.states.change(own.action_id, "wait", take)
+        return result
 
     def result_of(self, job_id: str, key: str) -> Any:
         """The result of a wait that has been settled."""
@@ -190,6 +206,8 @@ class Waiter:
         settled = [wait for wait in blocked if (wait.decided() if wait.decided else wait.entry.key in delisted)]
         entries = _entries([wait for wait in blocked if wait not in settled])
         held = self.held_since and stored and stored.phase != "executing"
+        # A wait that is due already is listed, and the next look settles it in place.
+        due = any(entry.due_at is not None and entry.due_at <= time.time() for entry in entries)
         if run.job.overdue():
             control.stop(TAKEN)
         elif held and stored and stored.held_for_step and control.draining:
@@ -201,9 +219,9 @@ class Waiter:
             return
         elif self.held_since or settled:
             self._go_on(run, entries, settled)
-        elif entries and time.monotonic() - self._last_moved >= self._quiet_seconds(blocked, others):
+        elif entries and not due and time.monotonic() - self._last_moved >= self._quiet_seconds(blocked, others):
             self._hold_or_leave_memory(run, entries, blocked, others)
-        elif self._shared or (entries and others):
+        elif self._shared or due or (entries and others):
             self._share(run).list_waits(entries)
 
     def _quiet_seconds(self, blocked: list[_BlockedCall], others: set[Frame]) -> float:

@@ -31,11 +31,12 @@ KINDS: Mapping[WaitKind, Kind] = {
     # The ledger keeps an approval's outcome and notices its expiry. An approval can expire unspent, hence urgent.
     "approval": Kind("awaiting_approval", journaled=False, urgent=True),
     "feedback": Kind("awaiting_feedback", due_detail="expires_at"),
-    "signal": Kind("waiting", due_detail="due_at"),
-    "timer": Kind("waiting", due_detail="due_at"),
-    "jobs": Kind("waiting", due_detail="due_at"),
-    "retry": Kind("waiting", due_detail="due_at", journaled=False),
+    "signal": Kind("waiting", due_detail="due_at", urgent=True),
+    "timer": Kind("waiting", due_detail="due_at", urgent=True),
+    "jobs": Kind("waiting", due_detail="due_at", urgent=True),
+    "retry": Kind("waiting", due_detail="due_at", journaled=False, urgent=True),
 }
+BY_PEOPLE: tuple[WaitKind, ...] = ("approval", "feedback")
 
 
 @dataclass(frozen=True)

@@ -105,8 +105,10 @@ class RecordBody(TypedDict, total=False):
     timed_out: str
 
     # Waits.
-    #: When a question gets None for its answer.
+    #: When it is settled with None, if nothing has settled it before.
     expires: float | None
+    #: Whether the job failed with the error that this wait raised when its time ran out.
+    failed_job: bool
     #: The first and last numbers of the timed waits at one place in the code that ran out in a row.
     timed_wait: list[int]
 

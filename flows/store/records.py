@@ -31,6 +31,7 @@ Kind = Literal[
     "effect",
     "read",
     "feedback",
+    "wait",
     "memo",
     "note",
 ]

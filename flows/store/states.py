@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Callable, Sequence, Sized
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any, Literal
 
 from crewledger.flows.model import gateway_json
@@ -160,25 +161,9 @@ class States:
 
     def change(self, action_id: str, step: str, transition: Transition) -> JobState:
         """Apply a transition to the job as it stands, and return the job as it then is."""
-
-        def write(transaction: Transaction) -> JobState:
-            if not (row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [action_id]).fetchone()):
-                raise UnknownId(f"no job has the id {action_id!r}")
-            job = parse(row)
-            waited_for = keys_of(job.waiting_for)
-            if (events := transition(job, transaction)) is not None:
-                job.event_count += len(events)
-                if not _save(transaction, job, checked_json(job), step, "revision", row["revision"]):
-                    raise _Overtaken
-                append_events(transaction, job.id, job.event_count - len(events), events)
-                waits.save_open(transaction, job, waited_for)
-                outbox.note_transition(transaction, job, events)
-                count_change(transaction, job, step, events)
-            return job
-
         while True:
             try:
-                return self.database.write(write, lock_key=action_id)
+                return self.database.write(partial(_change, action_id, step, transition), lock_key=action_id)
             except _Overtaken:
                 continue
 
@@ -201,6 +186,8 @@ class States:
             outbox.note_transition(transaction, job, events)
             count_change(transaction, job, step, events, counts)
             also(transaction)
+            if waits.may_be_ready(job):
+                _change(job.action_id, "settle_wait", waits.settle_ready, transaction)
 
         self.database.write(write, lock_key=job.action_id)
 
@@ -227,6 +214,24 @@ class States:
         raise UnknownId(f"no {what} has the id {value[:300]!r}")
 
 
+def _change(action_id: str, step: str, transition: Transition, transaction: Transaction) -> JobState:
+    if not (row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [action_id]).fetchone()):
+        raise UnknownId(f"no job has the id {action_id!r}")
+    job = parse(row)
+    waited_for = keys_of(job.waiting_for)
+    if (events := transition(job, transaction)) is not None:
+        job.event_count += len(events)
+        if not _save(transaction, job, checked_json(job), step, "revision", row["revision"]):
+            raise _Overtaken
+        append_events(transaction, job.id, job.event_count - len(events), events)
+        waits.save_open(transaction, job, waited_for)
+        outbox.note_transition(transaction, job, events)
+        count_change(transaction, job, step, events)
+        if waits.may_be_ready(job, waited_for):
+            return _change(action_id, "settle_wait", waits.settle_ready, transaction)
+    return job
+
+
 def note_copy(transaction: Transaction, job: JobState, source_id: str) -> None:
     """Link a new job to the one whose content it copies, so both are erased together. Refuses an erased source."""
     if not transaction.execute(_HAS_CONTENT, [source_id]).fetchone():
@@ -235,7 +240,7 @@ def note_copy(transaction: Transaction, job: JobState, source_id: str) -> None:
 
 
 def delete_content(transaction: Transaction, state_id: str) -> None:
-    for table in ("inputs", "events", "journal", "doubts", "waits", "tags"):
+    for table in ("inputs", "events", "journal", "doubts", "waits", "signals", "tags"):
         transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [state_id])
     outbox.forget_content(transaction, state_id)
 

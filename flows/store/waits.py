@@ -8,16 +8,23 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import WAITING
-from crewledger.flows.model.waits import KINDS, Wait, keys_of, phase_of
+from crewledger.flows.model.waits import BY_PEOPLE, KINDS, Wait, WaitKind, keys_of, phase_of
+from crewledger.flows.store import signals
 from crewledger.flows.store.pauses import is_paused
 from crewledger.flows.store.records import allow_repeat_of_format_1, finish_waiting_record
 from crewledger.receipts.db.database import Database, Transaction
+
+#: For the kinds of wait whose result may be in the store before the wait is: how to take it. None means not yet.
+#: Whoever stores such a result calls `settle_ready`, which is also called whenever a job lists a new wait.
+SOURCES: Mapping[WaitKind, Callable[[Transaction, JobState, Wait], Any]] = {
+    "signal": signals.take,
+}
 
 
 def save_open(transaction: Transaction, job: JobState, listed_before: Collection[str] = ()) -> None:
@@ -36,7 +43,7 @@ def save_open(transaction: Transaction, job: JobState, listed_before: Collection
 def settle(job: JobState, transaction: Transaction, key: str, result: Any) -> list[Event] | None:
     """For `States.change`: store the result and let the job go on if it can. None if it does not wait for this.
 
-    A held job goes on with each result. One that has left memory goes on with its last, or with an urgent one.
+    A held job goes on with each result. One that has left memory first waits for the answers to its other questions.
     """
     if not (wait := job.wait(key)):
         return None
@@ -52,11 +59,25 @@ def settle(job: JobState, transaction: Transaction, key: str, result: Any) -> li
         return events
     if job.held:
         wake(job, transaction)
-    elif job.waiting_for and not KINDS[wait.kind].urgent:
+    elif not KINDS[wait.kind].urgent and job.waiting_for and all(w.kind in BY_PEOPLE for w in job.waiting_for):
         job.move(phase_of(job.waiting_for))
     else:
         events += stop_waiting(job, transaction)
     return events
+
+
+def settle_ready(job: JobState, transaction: Transaction) -> list[Event] | None:
+    """For `States.change`: settle each listed wait whose source has a result. None if there is no such wait."""
+    events = []
+    for wait in list(job.waiting_for):
+        source = SOURCES.get(wait.kind)
+        if source and job.wait(wait.key) and (result := source(transaction, job, wait)) is not None:
+            events += settle(job, transaction, wait.key, result) or []
+    return events or None
+
+
+def may_be_ready(job: JobState, listed_before: Collection[str] = ()) -> bool:
+    return any(wait.kind in SOURCES and wait.key not in listed_before for wait in job.waiting_for)
 
 
 def wake(job: JobState, transaction: Transaction) -> None:

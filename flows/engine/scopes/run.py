@@ -67,6 +67,8 @@ class Run:
         self.raised_effects: dict[tuple[str, object], str] = {}
         #: What each such effect raised, to tell whether that is what failed the job.
         self.effect_errors: dict[int, tuple[BaseException, str]] = {}
+        #: Likewise for each wait that raised because its time had run out.
+        self.expired_waits: dict[int, tuple[BaseException, Record]] = {}
         #: Provider keys, to be kept out of stored error text.
         self.secrets: set[str] = set()
 

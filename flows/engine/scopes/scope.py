@@ -130,7 +130,7 @@ class Scope(Frame):
         ):
             stem = old
         # A job that is stopping to wait for one answer may as well list the other questions that it has.
-        if not (kind in ("review", "feedback") and (halt := self.run.control.halt) and halt.waiting_for):
+        if not (kind in ("review", "feedback", "wait") and (halt := self.run.control.halt) and halt.waiting_for):
             self.check()
         self.turns.pauses.activity.adopt(threading.current_thread())
         record = yield from self._reach(kind, stem, match or (lambda _: Match.SAME))
@@ -146,7 +146,7 @@ class Scope(Frame):
         if record:
             self.run.reached.add(record.key)
             yield from self._wait_for_turn(record)
-            if kind in ("model", "read", "feedback", "memo") and not self.run.journal.replays(record):
+            if kind in ("model", "read", "feedback", "wait", "memo") and not self.run.journal.replays(record):
                 self.end_dry_run()
             return record.key, record
         yield from self.turns.wait(self, kind, stem, None)

@@ -19,7 +19,7 @@ from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.store.records import SKIPPED, Kind, Record
 from crewledger.receipts.support.procedure import Procedure
 
-_CALLS = ("model", "effect", "read", "callback", "feedback")
+_CALLS = ("model", "effect", "read", "callback", "feedback", "wait")
 _CONTAINERS = ("crew", "flow", "agent", "task", "delegation")
 #: The least time that the receiver of a result gets to act on it, if it never comes to rest.
 _HANDOVER_SECONDS = 0.05
