@@ -6,6 +6,7 @@ import inspect
 import linecache
 import os
 import re
+import subprocess
 import sys
 import textwrap
 import types
@@ -15,10 +16,16 @@ from pathlib import Path
 import pytest
 
 from crewledger.flows.testing.processes import ProcessFailed, in_clean_process
+from support.release import COMMIT
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\b.*?\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
+CODE = re.compile(r"```.*?```", re.DOTALL)
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if BLOCK.search(page.read_text())]
+
+
+def git(*arguments):
+    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True)
 
 
 def run_page(page, folder, model_url):
@@ -42,6 +49,26 @@ def run_page(page, folder, model_url):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_python_blocks_run(page, tmp_path, world):
     in_clean_process(partial(run_page, page, tmp_path, f"{world.url}/v1"))
+
+
+@pytest.mark.slow
+def test_the_python_blocks_of_the_released_docs_still_run(tmp_path, world):
+    pages = git("grep", "-l", "```python", COMMIT, "--", "README.md", "docs").split()
+    assert len(pages) > 5
+    for number, name in enumerate(pages):
+        (folder := tmp_path / str(number)).mkdir()
+        (page := tmp_path / Path(name.partition(":")[2]).name).write_text(git("show", name))
+        in_clean_process(partial(run_page, page, folder, f"{world.url}/v1"))
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", CODE.sub("", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
 
 
 def test_a_broken_block_fails_at_its_line(tmp_path):
