@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from crewledger.flows.engine.memory.transient import transient
     from crewledger.flows.model.errors import Conflict, InvalidRequest, NoRunInScope, RegistryError, UnknownId
     from crewledger.flows.model.policy import Policy
+    from crewledger.flows.model.retry import Retry
     from crewledger.flows.model.views import Job
     from crewledger.flows.registry.entries import Entry
     from crewledger.flows.runtime import Runtime
@@ -26,6 +27,7 @@ __all__ = [
     "NoRunInScope",
     "Policy",
     "RegistryError",
+    "Retry",
     "Runtime",
     "UnknownId",
     "effect",
@@ -40,6 +42,7 @@ _MODULES = {
     ".model.errors": ("Conflict", "InvalidRequest", "NoRunInScope", "RegistryError", "UnknownId"),
     ".model.job": ("Job",),
     ".model.policy": ("Policy",),
+    ".model.retry": ("Retry",),
     ".registry.entries": ("Entry",),
     ".engine.memory.transient": ("transient",),
     ".runtime": ("Runtime",),

@@ -17,7 +17,7 @@ from crewledger.flows.engine.failures import chain, classify
 from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.engine.journal.recorder import Recorder
 from crewledger.flows.engine.memory.watch import Memory
-from crewledger.flows.engine.recovery import uncertainty
+from crewledger.flows.engine.recovery import retries, uncertainty
 from crewledger.flows.engine.scopes.boundary import Observer
 from crewledger.flows.engine.scopes.control import TAKEN, UNCHECKED, Control, Halt
 from crewledger.flows.engine.scopes.drift import first_unreached
@@ -136,7 +136,7 @@ class Attempt:
             else:
                 ending, error, self.output = "completed", None, outcome
         self._cool_off_if_failing(error)
-        return ending
+        return self._retry_or_fail(outcome) if ending == "failed" and isinstance(outcome, BaseException) else ending
 
     def end(self, change: Callable[P, Event], *args: P.args, **kwargs: P.kwargs) -> None:
         """Change the job's state and add the event that says so. No write can have one without the other."""
@@ -216,6 +216,18 @@ class Attempt:
             expired[1].body["failed_job"] = True
             run.recorder.put(expired[1])
         return "failed"
+
+    def _retry_or_fail(self, raised: BaseException) -> Ending:
+        try:
+            planned = retries.plan(self.stores, self._run, raised, self.error)
+        except (Fenced, StoreError) as error:
+            self._run.recorder.lose(error)
+            return "taken"
+        if isinstance(planned, JobError):
+            self.error = planned
+            return "failed"
+        self.waits = [planned]
+        return "waiting"
 
     def _cool_off_if_failing(self, error: JobError | None) -> None:
         """Before the ending is saved, so that the pause is in force when the next job is claimed."""

@@ -1,9 +1,14 @@
-"""What kind of failure ended a job, and whether resuming it can help. Nothing here retries anything."""
+"""What kind of failure ended a job, and how long its provider has asked to be left alone."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from math import isfinite
+from typing import Any
 
 from crewledger.flows.model.failure_classes import CLASS_OF_TYPE, FailureClass
 
@@ -42,11 +47,31 @@ _BY_TEXT: dict[str, FailureClass] = {
     r"Task failed guardrail.* validation after|Agent's guardrail failed validation": "unacceptable_content",
     r"Missing required template variable|Error interpolating": "invalid_input",
 }
+_RETRY_AFTER: list[tuple[str, Callable[[str], float]]] = [
+    ("retry-after-ms", lambda text: float(text) / 1000),
+    ("retry-after", float),
+    ("retry-after", lambda text: parsedate_to_datetime(text).timestamp() - time.time()),
+]
 
 
 def classify(error: BaseException) -> FailureClass:
     """The class of the outermost error in the chain that has one. What is not recognised is permanent."""
     return next(filter(None, map(_own_class, chain(error))), "permanent")
+
+
+def deciding(error: BaseException) -> BaseException | None:
+    """The error in the chain from which `classify` takes the class."""
+    return next(filter(_own_class, chain(error)), None)
+
+
+def retry_after(error: BaseException) -> float | None:
+    """The seconds that the response behind an error asks for, in `Retry-After` or in OpenAI's `retry-after-ms`."""
+    for headers in (headers for each in chain(error) for headers in _headers(each)):
+        for name, read in _RETRY_AFTER:
+            with suppress(KeyError, TypeError, ValueError, OverflowError):
+                if isfinite(seconds := read(headers[name])):
+                    return max(seconds, 0.0)
+    return None
 
 
 def is_transient_status(status: int) -> bool:
@@ -59,6 +84,16 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _headers(error: BaseException) -> Iterator[dict[str, str]]:
+    """Each place where some HTTP client or provider's package keeps the headers of a failed response."""
+    response: Any = getattr(error, "response", None)
+    metadata = response.get("ResponseMetadata") or {} if isinstance(response, dict) else {}
+    own = (getattr(error, name, None) for name in ("headers", "litellm_response_headers"))
+    for found in (getattr(response, "headers", None), metadata.get("HTTPHeaders"), *own):
+        if found is not None and hasattr(found, "items"):
+            yield {str(name).lower(): str(value) for name, value in found.items()}
 
 
 def _own_class(error: BaseException) -> FailureClass | None:

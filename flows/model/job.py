@@ -81,6 +81,12 @@ class JobState(BaseModel):
         default=0, validation_alias=AliasChoices("no_progress_attempts", "barren_attempts")
     )
 
+    #: Transient failures since the job last got further or was resumed, and the most work that an attempt has passed.
+    failed_tries: int = 0
+    furthest_progress: int = 0
+    #: Whether it has failed because it has no automatic retry left.
+    retries_spent: bool = False
+
     timeout_ms: int | None = None
     #: On the "executing" clock only the time inside attempts counts.
     clock: Literal["wall", "executing"] = "wall"
@@ -132,6 +138,10 @@ class JobState(BaseModel):
 
     def wait(self, key: str) -> Wait | None:
         return next((wait for wait in self.waiting_for if wait.key == key), None)
+
+    @property
+    def retry_wait(self) -> Wait | None:
+        return next((wait for wait in self.waiting_for if wait.kind == "retry"), None)
 
     def due_waits(self) -> list[Wait]:
         return [wait for wait in self.waiting_for if wait.due_at is not None and wait.due_at <= time.time()]

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from crewledger.flows.model.errors import RegistryError
 from crewledger.flows.model.prices import list_price
+from crewledger.flows.model.retry import Retry
 
 DEFAULT_APPROVAL_TTL = 24 * 3600.0
 LONGEST_APPROVAL_TTL = 365 * 24 * 3600
@@ -50,6 +51,8 @@ class Policy(BaseModel):
     max_cost: _Amount | None = None
     #: By model, as {"input": ..., "output": ...} for a million tokens. Other models have their list prices.
     prices: dict[str, Price] = Field(default_factory=dict)
+    #: How transient failures are retried. With None, only jobs that no caller blocks on are, as `Retry()` says.
+    retry: Retry | None = None
     #: Pause the crew for `pause_seconds` after this many transient failures with no completed job between them.
     pause_after: Annotated[int, Field(ge=1, strict=True)] | None = None
     pause_seconds: Annotated[float, Field(gt=0, le=365 * 24 * 3600)] = 60.0

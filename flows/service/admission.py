@@ -14,6 +14,7 @@ from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.request import Request, checked_action_id
 from crewledger.flows.service import forks, replay_source
 from crewledger.flows.service.access.decisions import Decisions
+from crewledger.flows.store import waits
 from crewledger.flows.store.events import reopen_log
 from crewledger.flows.store.records import write_records
 from crewledger.flows.store.states import note_copy
@@ -64,8 +65,10 @@ def fork(stores: Stores, source_id: str, action_id: str | None = None, from_step
 
 
 def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> JobState:
-    """Queue a failed job again. One that is running or completed is returned as it is."""
+    """Queue a failed job again, or one that waits to retry. Any other that is running or completed is left as it is."""
     _require_journal(seen := stores.states.get(action_id))
+    if retry := seen.retry_wait:
+        return _retry_now(stores, seen, retry.key, accept_changes)
     if seen.status in ("running", "completed"):
         return seen
     if seen.status == "cancelled" or seen.phase == "rejected":
@@ -94,10 +97,25 @@ def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> J
         job.uncertain_outcome, job.uncertain_effects, job.stopped_by = False, effects, []
         job.waived += filter(None, [job.under_review])
         job.under_review, job.stopping, job.no_progress_attempts = None, None, 0
+        job.failed_tries, job.retries_spent = 0, False
         job.start_clock()
         return [job.queued_event()]
 
     return stores.states.change(action_id, "resume", reopen)
+
+
+def _retry_now(stores: Stores, seen: JobState, key: str, accept_changes: bool) -> JobState:
+    entries = [audit_entry(action, seen) for action in ("resumed", "accepted_changes")[: 1 + accept_changes]]
+
+    def hurry(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+        if (events := waits.settle(job, transaction, key, None)) is not None:
+            for record in entries:
+                record(transaction)
+            job.failed_tries = 0
+            job.accepted_through = job.attempt if accept_changes else job.accepted_through
+        return events
+
+    return stores.states.change(seen.action_id, "resume", hurry)
 
 
 def _admissible(stores: Stores, action_id: str) -> str:

@@ -20,6 +20,7 @@ from crewledger.flows.store.records import USER_CODE, Record
 from crewledger.receipts import UnstorableValue, codec
 
 _LOST = object()
+_REPLAYED = "_crewledger_replayed"
 #: Called once in an attempt for each record that is replayed in place of its work.
 after_replay: list[Callable[[Scope, Record], None]] = []
 
@@ -74,6 +75,11 @@ def replay(scope: Scope, record: Record) -> Any:
     raise scope.turns.cancellations.pop(record.key, None) or _rebuilt(scope, record)
 
 
+def is_replayed(error: BaseException | None) -> bool:
+    """Whether an error came from the journal, and not from a call that this attempt made."""
+    return hasattr(type(error), _REPLAYED)
+
+
 def stop_for_value(scope: Scope, record: Record, refusal: UnstorableValue) -> None:
     message = f"{record.kind} {record.name!r} cannot be replayed: {refusal}; fork from before it to run it again"
     scope.abort(needs_review("UnstorableValue", message))
@@ -98,7 +104,7 @@ def _rebuilt(scope: Scope, record: Record) -> BaseException:
         raise AttributeError(f"{stored['type']!r} object has no attribute {name!r}")
 
     module = stored["classes"][0].partition(":")[0]
-    members = {"__str__": lambda _: stored["text"], "__getattr__": missing, "__module__": module}
+    members = {"__str__": lambda _: stored["text"], "__getattr__": missing, "__module__": module, _REPLAYED: True}
     for name in stored["classes"]:
         with suppress(UnstorableValue, TypeError):
             error = _blank(type(stored["type"], (codec.find_class(name, BaseException),), members), stored)

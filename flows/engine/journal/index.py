@@ -69,7 +69,7 @@ class Journal:
     def retry_last_failures(self, scope: str) -> bool:
         """Mark for a retry the failures that no later call depended on, so that a job can outlast an outage."""
         inside = [record for key, record in self.records.items() if not scope or key.startswith(f"{scope}/")]
-        failures = [r for r in inside if r.finished and not _succeeded(r) and not self._stays_cancelled(r)]
+        failures = [r for r in inside if r.finished and not succeeded(r) and not self._stays_cancelled(r)]
         if not failures:
             return False
         latest: dict[str, int] = {}
@@ -77,7 +77,7 @@ class Journal:
         for record in inside:
             if record.kind == "model":
                 last_asked[record.scope] = max(last_asked.get(record.scope, 0), record.began)
-            if record.body.get("happened") or (_succeeded(record) and record.kind in _PROGRESS):
+            if record.body.get("happened") or (succeeded(record) and record.kind in _PROGRESS):
                 for key in (*enclosing(record.key), ""):
                     latest[key] = max(latest.get(key, 0), record.began)
         last = {
@@ -129,7 +129,7 @@ class Journal:
         self.add(record)
 
 
-def _succeeded(record: Record) -> bool:
+def succeeded(record: Record) -> bool:
     # CrewAI takes an empty answer for a failed call.
     return record.status == "returned" and not (
         record.kind == "model" and record.body.get("result", True) in ("", None, [])

@@ -35,6 +35,14 @@ class Assessment:
             return JobError(type="Interrupted", message=message)
         return None
 
+    def reason(self) -> str | None:
+        """The same for a job that failed and was not cut short, as a clause."""
+        if self.blocking or not self.code:
+            return unresolved(self.blocking, self.records).message if self.blocking else None
+        names = ", ".join(dict.fromkeys(_described(record) for record in self.code[:10]))
+        advice = f". To spare this, {remedy(seen)}" if (seen := next(filter(contact_of, self.code), None)) else ""
+        return f"that would repeat {names}; check what that did, then resume the job{advice}"
+
 
 def assess(records: list[Record], receipts: list[Receipt]) -> Assessment:
     live = {record.key: record for record in records if record.status != "superseded"}
