@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from crewledger.flows.engine.contact import databases as _databases
 
 if TYPE_CHECKING:
+    from crewledger.flows.current import current_job
     from crewledger.flows.declarations import effect, idempotency_key, read_only, resumable
     from crewledger.flows.engine.memory.transient import transient
     from crewledger.flows.model.errors import Conflict, InvalidRequest, NoRunInScope, RegistryError, UnknownId
@@ -30,6 +31,7 @@ __all__ = [
     "Retry",
     "Runtime",
     "UnknownId",
+    "current_job",
     "effect",
     "idempotency_key",
     "read_only",
@@ -38,6 +40,7 @@ __all__ = [
     "transient",
 ]
 _MODULES = {
+    ".current": ("current_job",),
     ".declarations": ("effect", "idempotency_key", "read_only", "resumable"),
     ".model.errors": ("Conflict", "InvalidRequest", "NoRunInScope", "RegistryError", "UnknownId"),
     ".model.job": ("Job",),

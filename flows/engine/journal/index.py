@@ -10,7 +10,7 @@ from enum import IntEnum
 from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Record, enclosing
 from crewledger.receipts import Receipt
 
-_PROGRESS = (*PLAIN_CODE, "model", "read", "feedback")
+_PROGRESS = (*PLAIN_CODE, "model", "read", "feedback", "wait")
 
 
 class Match(IntEnum):
