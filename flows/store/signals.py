@@ -20,9 +20,9 @@ _IS_UNREAD = (
 )
 
 
-def find(transaction: Transaction, state_id: str, name: str, signal_id: str) -> Row | None:
-    sql = "SELECT * FROM signals WHERE state_id = ? AND name = ? AND signal_id = ?"
-    return next(iter(transaction.execute(sql, (state_id, name, signal_id)).fetchall()), None)
+def find(transaction: Transaction, state_id: str, signal_id: str) -> Row | None:
+    sql = "SELECT * FROM signals WHERE state_id = ? AND signal_id = ?"
+    return next(iter(transaction.execute(sql, (state_id, signal_id)).fetchall()), None)
 
 
 def count_unread(transaction: Transaction, state_id: str) -> int:

@@ -109,3 +109,12 @@ def read_settled(database: Database, state_id: str, key: str) -> Wait | None:
 def jobs_with_due_waits(database: Database) -> list[str]:
     sql = "SELECT DISTINCT action_id FROM waits JOIN jobs USING (state_id) WHERE due_at <= ? AND settled_at IS NULL"
     return [row["action_id"] for row in database.read(sql, [time.time()])]
+
+
+def has_waited_unattended(database: Database, state_id: str) -> bool:
+    """Whether the job has had a wait that needs no person to end it, or a question that timed out."""
+    sql = (
+        "SELECT 1 FROM waits WHERE state_id = ? AND kind <> 'approval' "
+        "AND (kind <> 'feedback' OR result_json = 'null') LIMIT 1"
+    )
+    return bool(database.read(sql, [state_id]))

@@ -10,4 +10,4 @@ CREATE TABLE signals (
     payload_json TEXT NOT NULL,
     PRIMARY KEY (state_id, sequence)
 );
-CREATE UNIQUE INDEX signals_by_id ON signals (state_id, name, signal_id);
+CREATE UNIQUE INDEX signals_by_id ON signals (state_id, signal_id);
