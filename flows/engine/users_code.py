@@ -10,6 +10,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple, cast
@@ -18,6 +19,8 @@ _LIBRARY_FOLDERS = (*(sysconfig.get_path(name) for name in ("stdlib", "platstdli
 _FRAMEWORK = frozenset({"crewai", "crewai_core", "crewai_tools", "crewledger", "builtins", "functools"})
 #: The packages that jobs come from. They are the user's even where they are installed like a library.
 _projects = {"__main__"}
+#: The last module that was loaded before any of the user's, if that is known.
+_last_preloaded: list[str] = []
 
 
 class Names(NamedTuple):
@@ -53,6 +56,27 @@ def is_users_module(module: str, file: str | None = None) -> bool:
     return not ("-packages" in file or file.startswith(_LIBRARY_FOLDERS))
 
 
+def note_preloaded() -> None:
+    """Say that no module which is loaded now, other than the main one, is the user's."""
+    _last_preloaded[:] = [newest_module()]
+
+
+def newest_module() -> str:
+    return next(_newest_first())
+
+
+def users_files() -> set[str]:
+    """Those of the loaded modules. The preloaded are skipped, as a forked worker copies each page that it touches."""
+    names = ["__main__", *iter(_newest_first().__next__, next(iter(_last_preloaded), None))]
+    files = {name: str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__")) for name in names}
+    return {file for name, file in files.items() if file.endswith(".py") and is_users_module(name, file)}
+
+
+def _newest_first() -> Iterator[str]:
+    # `map` puts off `reversed` until the names are read, so that no other thread can import between the two.
+    return chain.from_iterable(map(reversed, [sys.modules]))
+
+
 def _location(module: str) -> str | None:
     namespace = getattr(sys.modules.get(module), "__dict__", {})
     return cast("str | None", namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None))
@@ -75,13 +99,23 @@ def code_of(function: Any) -> CodeType | None:
     """The code of the function behind any decorators, methods and partials."""
     for _ in range(20):
         function = function.__func__ if type(function) is MethodType else function
-        inner = function.func if type(function) is partial else inspect.getattr_static(function, "__wrapped__", None)
+        inner = function.func if type(function) is partial else _wrapped_by(function)
         if inner is None:
             break
         function = inner
-    if not inspect.isroutine(function):
+    if type(function) is not FunctionType and not inspect.isroutine(function):
         function = inspect.getattr_static(type(function), "__call__", None)
     return code if isinstance(code := getattr(function, "__code__", None), CodeType) else None
+
+
+def _wrapped_by(wrapper: Any) -> Any:
+    """Runs none of the wrapper's code. `getattr_static` is slow, so the usual place is tried first."""
+    if type(wrapper) is FunctionType:
+        return vars(wrapper).get("__wrapped__")
+    with suppress(AttributeError, KeyError, TypeError):
+        if type(attributes := object.__getattribute__(wrapper, "__dict__")) is dict:
+            return attributes["__wrapped__"]
+    return inspect.getattr_static(wrapper, "__wrapped__", None)
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

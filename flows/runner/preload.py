@@ -6,6 +6,7 @@ import importlib
 from contextlib import suppress
 
 from crewledger.flows import seams
+from crewledger.flows.engine.users_code import note_preloaded
 
 # Collect less often: a job makes thousands of objects, and reference counting frees nearly all.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
@@ -15,6 +16,7 @@ def preload(*modules: str) -> None:
     """`modules` may hold none of the user's code, and no Flow may have run yet, or a forked child would hang."""
     with seams.collector_paused():
         _load(modules)
+        note_preloaded()
         # The collector would otherwise touch, and so copy, every page that the children share.
         gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

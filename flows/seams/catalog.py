@@ -116,6 +116,8 @@ SEAMS = (
     "speed.tls_context",
     "speed.flow_loop",
     "speed.flow_wiring",
+    "speed.private_attributes",
+    "speed.schemas",
     "speed.file_store",
     "speed.event_bus",
     "speed.openai_sdk",

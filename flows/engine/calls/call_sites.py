@@ -37,7 +37,12 @@ def leading_to(callee: str, caller: str) -> str | None:
 def names_digest(function: object) -> str:
     """Changes when a call is moved out of the function, or into it."""
     code = code_of(function)
-    return digest(" ".join(sorted(names_in(code).mentioned))) if code else ""
+    return _digest_of_names(names_in(code).mentioned) if code else ""
+
+
+@lru_cache(maxsize=4096)
+def _digest_of_names(names: frozenset[str]) -> str:
+    return digest(" ".join(sorted(names)))
 
 
 @lru_cache(maxsize=4096)

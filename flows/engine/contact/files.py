@@ -43,16 +43,18 @@ def is_console(descriptor: int) -> bool:
 
 
 def _audit(event: str, details: tuple[Any, ...]) -> None:
-    if event in _EVENTS and live_runs:
-        if event == "open" and not details[2] & _WRITING:
-            reads.note_read(details[0])
-        elif event != "import":
-            observe(functools.partial(_EVENTS[event], *details))
-        elif details[1]:
-            # Only the loading of an extension module names a file.
-            observe(functools.partial(_EVENTS[event], *details), through_imports=True)
-    elif event in _LISTINGS and live_runs:
+    """Python calls this even for `id` and for each look at a frame, so it must return at once."""
+    if event not in _WATCHED or not live_runs:
+        return
+    if event in _LISTINGS:
         reads.note_read(details[0] or ".", "listed")
+    elif event == "open" and not details[2] & _WRITING:
+        reads.note_read(details[0])
+    elif event != "import":
+        observe(functools.partial(_EVENTS[event], *details))
+    elif details[1]:
+        # Only the loading of an extension module names a file.
+        observe(functools.partial(_EVENTS[event], *details), through_imports=True)
 
 
 def _watching_descriptor(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -167,3 +169,4 @@ _EVENTS: dict[str, Callable[..., Contact | None]] = {
     "sqlite3.connect": _connect,
     "import": _load,
 }
+_WATCHED = _LISTINGS.union(_EVENTS)

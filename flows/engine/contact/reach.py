@@ -22,6 +22,8 @@ from itertools import islice
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from pydantic import BaseModel
+
 from crewledger.flows.engine.call_policy import MARK
 from crewledger.flows.engine.contact import callers, databases, native
 from crewledger.flows.engine.contact.facts import Contact
@@ -52,26 +54,10 @@ _DIFFERS_ON_REPLAY = frozenset({
     *("token_hex", "token_urlsafe", "token_bytes", "urandom", "acquire"),
 })  # fmt: skip
 #: Python or a library calls these without the user's code naming them.
-_IMPLICIT = frozenset(
-    [
-        "__init__",
-        "__post_init__",
-        "model_post_init",
-        "__call__",
-        "__enter__",
-        "__exit__",
-        "__aenter__",
-        "__aexit__",
-        "__getattr__",
-        "__getitem__",
-        "__setitem__",
-        "__iter__",
-        "__next__",
-        "__wrapped__",
-        "_meth",
-        "_instance",
-    ]
-)
+_IMPLICIT = frozenset({
+    *("__init__", "__post_init__", "model_post_init", "__call__", "__enter__", "__exit__", "__aenter__", "__aexit__"),
+    *("__getattr__", "__getitem__", "__setitem__", "__iter__", "__next__", "__wrapped__", "_meth", "_instance"),
+})  # fmt: skip
 
 
 def look_ahead(scope: Scope, body: Any) -> list[Any]:
@@ -117,7 +103,7 @@ class _Search:
             start = searched if names == len(self.names) else 0
             searched, names = len(self._namespaces), len(self.names)
             for namespace in self._namespaces[start:]:
-                if named := self.names.intersection(namespace):
+                if named := namespace.keys() & self.names:
                     self._add(map(namespace.get, named))
         if "uvloop" in sys.modules and native.package_of(asyncio.get_event_loop_policy()) == "uvloop":
             return first or native.verdict("uvloop")
@@ -135,7 +121,7 @@ class _Search:
                 self._waiting.append((value, depth))
 
     def _visit(self, value: Any, depth: int) -> Contact | None:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is FunctionType:
             return self._function(value, depth)
         if kind is MethodType:
@@ -151,10 +137,11 @@ class _Search:
             base: Any = next(base for base in kind.__mro__ if base in _CONTAINERS)
             self._add(list(islice(dict.values(value) if base is dict else base.__iter__(value), _ITEMS)), depth)
             self._add([kind] if kind is not base else [], depth)
+        elif _may_be_unwatched(kind) and (contact := _unwatched(value)):
+            self.files += [value] if issubclass(kind, _FILES) else []
+            return contact
         else:
-            if (contact := _unwatched(value)) and issubclass(kind, _FILES):
-                self.files.append(value)
-            return contact or self._object(value, depth)
+            return self._object(value, depth)
         return None
 
     def _function(self, function: FunctionType, depth: int) -> Contact | None:
@@ -230,18 +217,26 @@ def _may_hold_objects(container: Any) -> bool:
 def _hidden_attributes(value: Any) -> list[Mapping[str, Any]]:
     """Those in slots, and the private and extra ones of a pydantic model."""
     found: list[Mapping[str, Any]] = []
-    slots = ("__pydantic_private__", "__pydantic_extra__") if hasattr(type(value), "__pydantic_private__") else None
-    names: Any = slots or getattr(type(value), "__slots__", ())
-    for name in names:
-        with suppress(AttributeError):
+    is_model = BaseModel in type(value).__mro__
+    for name in ("__pydantic_private__", "__pydantic_extra__") if is_model else getattr(type(value), "__slots__", ()):
+        try:
             held = object.__getattribute__(value, name)
-            found.append((held or {}) if slots else {name: held})
+        except AttributeError:
+            continue
+        if held is not None:
+            found.append(held if is_model else {name: held})
     return found
 
 
 def _native(package: str) -> Contact | None:
     found = native.behind(package)
     return native.verdict(found) if found else None
+
+
+@lru_cache(maxsize=1024)
+def _may_be_unwatched(kind: type) -> bool:
+    shared = (*_FILES, mmap.mmap, sqlite3.Connection, queue.SimpleQueue)
+    return issubclass(kind, shared) or str(kind.__module__).startswith("multiprocessing.")
 
 
 def _unwatched(value: Any) -> Contact | None:

@@ -19,7 +19,7 @@ from typing import Any
 
 import yaml  # type: ignore[import-untyped]
 
-from crewledger.flows.engine.users_code import is_users_module, parse
+from crewledger.flows.engine.users_code import newest_module, parse, users_files
 
 #: By the digest of each place, such as "description= of Task() in build()": the digests of all texts written there.
 Places = dict[str, list[str]]
@@ -37,8 +37,7 @@ def places_of(texts: dict[str, str], *, afresh: bool = False) -> dict[str, Place
     """This runs for each new task. Unless `afresh`, Python files are read again only once more has been imported."""
     if afresh:
         _project.cache_clear()
-    modules = list(sys.modules.values())
-    project = _project(len(modules), id(modules[-1]))
+    project = _project(len(sys.modules), id(sys.modules.get(newest_module())))
     # CrewAI reads its YAML files anew for each crew.
     configs = [source for path in project.configs if (source := _read(path))]
     found: dict[str, Places] = {}
@@ -122,8 +121,7 @@ class _Project:
     """The user's modules that are loaded, and the YAML files in `config` beside them."""
 
     def __init__(self) -> None:
-        files = {name: str(getattr(each, "__dict__", {}).get("__file__")) for name, each in sys.modules.copy().items()}
-        own = {Path(file) for name, file in files.items() if file.endswith(".py") and is_users_module(name, file)}
+        own = set(map(Path, users_files()))
         self.modules = list(filter(None, map(_read, own)))
         self.configs = [each for folder in {path.parent for path in own} for each in folder.glob("config/*.y*ml")]
 

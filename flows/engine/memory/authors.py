@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from crewledger.flows.engine.memory.edits import ABSENT, Edit
@@ -22,7 +22,8 @@ class Authors:
         self._watch, self._memory = watch, watch.memory
         others = [other for other in watch.memory.watches if other is not watch and not watch.encloses(other.scope)]
         self._beside = [other for other in others if not other.encloses(watch.scope)]
-        self._usage_of = cache(lambda other: other.usage(so_far=True, since=watch.concurrent.get(other, 0)))
+        self._other_jobs = watch.memory.others()
+        self._usages: dict[Watch, Usage] = {}
 
     @cached_property
     def usage(self) -> Usage:
@@ -70,12 +71,13 @@ class Authors:
     def with_calls(self) -> Usage:
         return self._watch.usage(with_calls=True)
 
-    @cached_property
-    def _other_jobs(self) -> list[Any]:
-        return self._memory.others()
+    def _usage_of(self, other: Watch) -> Usage:
+        if other not in self._usages:
+            self._usages[other] = other.usage(so_far=True, since=self._watch.concurrent.get(other, 0))
+        return self._usages[other]
 
     def _could_write(self, other: Watch, node: Node, key: Any) -> bool:
-        return bool(self._usage_of(other).could_write(node, key))
+        return self._usage_of(other).could_write(node, key)
 
     def _is_shared(self, node: Node) -> bool:
         if self._memory.changed_by_others.get(node.identity, 0) > self._watch.began:
@@ -93,6 +95,6 @@ class Authors:
     def _may_be_writing(self, other: Watch, node: Node) -> bool:
         if not other.reaches(node):
             return False
-        usage: Usage = self._usage_of(other)
+        usage = self._usage_of(other)
         key = node.value.name if node.shape.kind == "variable" else ABSENT
         return usage.could_write(node, key)

@@ -129,6 +129,10 @@ class Class(Shape):
     def members(self, value: type) -> Members:
         return vars(value).copy()
 
+    def containers(self, value: type) -> list[Any]:
+        # The dict behind the read-only view.
+        return gc.get_referents(vars(value))
+
     def watches(self, value: type, key: str) -> bool:
         if key.startswith("__"):
             return type(vars(value).get(key)) is FunctionType

@@ -35,7 +35,9 @@ def is_secret_variable(name: str, value: str) -> bool:
 
 def in_environment() -> dict[str, str]:
     """The secrets in environment variables, by their names."""
-    values = {name: os.environ.get(name, "") for name in _secret_names(tuple(os.environ))}
+    # Going through `os.environ` itself would decode every name, for each record.
+    names = tuple(getattr(os.environ, "_data", os.environ))
+    values = {name: os.environ.get(name, "") for name in _secret_names(names)}
     return {name: value for name, value in values.items() if len(value) >= _SHORTEST_SECRET}
 
 
@@ -45,5 +47,5 @@ def short_digest(text: str) -> str:
 
 
 @lru_cache(maxsize=4)
-def _secret_names(names: tuple[str, ...]) -> list[str]:
-    return list(filter(_OF_THE_ENVIRONMENT.search, names))
+def _secret_names(names: tuple[str | bytes, ...]) -> list[str]:
+    return list(filter(_OF_THE_ENVIRONMENT.search, map(os.fsdecode, names)))

@@ -6,7 +6,7 @@ import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from itertools import count
+from itertools import count, filterfalse
 from math import inf
 from types import CodeType
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from crewledger.flows.engine.memory import source
 from crewledger.flows.engine.memory.kinds import FUNCTION, PER_THREAD, SCALARS, shape_of
 from crewledger.flows.engine.memory.shapes import Members, Shape, Variable
+from crewledger.flows.engine.memory.snapshots import Snapshots
 from crewledger.flows.engine.users_code import is_users_function, module_name, names_in, nested
 
 #: A container with more items than this is not looked at if the source shows that no code changes it.
@@ -30,13 +31,15 @@ class Shot(NamedTuple):
 
 
 class Node:
-    __slots__ = ("born", "identity", "links", "names", "reaches", "shape", "shot", "value")
+    __slots__ = ("born", "changes", "identity", "links", "names", "reaches", "shape", "shot", "value")
 
     def __init__(self, value: Any, identity: object, shape: Shape, born: int) -> None:
         self.value, self.identity, self.shape = value, identity, shape
         #: When a change brought it into reach; 0 if it was there before.
         self.born = born
         self.shot: Shot = _UNOPENED
+        #: How many times it has been found changed.
+        self.changes = 0
         self.links: dict[str, Node] = {}
         #: The variables, attributes and keys under which it is held.
         self.names: tuple[str, ...] = ()
@@ -94,9 +97,16 @@ class Heap:
                 _add_name(child, name.rpartition(".")[2])
 
     def look(self, nodes: Iterable[Node]) -> None:
-        """Bring these copies up to date, and report each object that has changed."""
-        for node in [node for node in nodes if not _is_unchanged(node) and node not in self.blind]:
+        self.update(self.changed(nodes))
+
+    def changed(self, nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if not _is_unchanged(node) and node not in self.blind]
+
+    def update(self, changed: list[Node]) -> None:
+        """Bring the copies of these objects up to date, and report each."""
+        for node in changed:
             old, node.shot = node.shot, self._shot(node, next(clock))
+            node.changes += 1
             self._on_change(node, old)
             if old.children != node.shot.children:
                 for reach in node.reaches:
@@ -139,7 +149,19 @@ class Reach:
         #: The names in those functions.
         self.mentioned: set[str] = set()
         self._may_hold_garbage = False
+        self._snapshots: Snapshots[Node] = Snapshots()
         self.add(self.roots.values())
+
+    def look(self) -> None:
+        """Bring the copies of all that it holds up to date."""
+        if self.changeable:
+            self._snapshots.look(self._compare)
+
+    def _compare(self, suspects: list[Node]) -> None:
+        if len(changed := self.heap.changed(suspects)) > 1:
+            # Records list their changes in this order, which must not depend on how the objects were grouped.
+            changed = list(filter(set(changed).__contains__, self.changeable))
+        self.heap.update(changed)
 
     def codes(self) -> Iterator[CodeType]:
         waiting = [node.value.__code__ for node in self.functions]
@@ -180,8 +202,10 @@ class Reach:
 
     def _drop(self, nodes: set[Node]) -> None:
         self.nodes -= nodes
-        self.changeable = [node for node in self.changeable if node not in nodes]
-        self.functions = [node for node in self.functions if node not in nodes]
+        self.functions = list(filterfalse(nodes.__contains__, self.functions))
+        if self.changeable:
+            self.changeable = list(filterfalse(nodes.__contains__, self.changeable))
+            self._snapshots.drop(nodes)
         for node in nodes:
             node.reaches.remove(self)
             if not node.reaches and self.heap.nodes.get(node.identity) is node:
@@ -211,6 +235,7 @@ class Reach:
             node.reaches.append(self)
             if node.shape.kind != "fixed":
                 self.changeable.append(node)
+                self._snapshots.add(node)
             elif node.shape is PER_THREAD:
                 self._per_thread.append(node)
             elif node.shape is FUNCTION and is_users_function(node.value):

@@ -144,7 +144,7 @@ class _Recording(Ending):
                 own += incidental
         except Contested as rival:
             self.authors.announce(node)
-            if not _is_shared_counter(node):
+            if not _is_counter(chain):
                 self.lose(chain, f"was changed while {rival} could have changed it too")
             return None
         if not own:
@@ -156,6 +156,8 @@ class _Recording(Ending):
             return None
         self.note_if_lasting(chain, path)
         change = {"at": path, "address": process.address_of(node.identity), "edits": self._edits(chain, path, own)}
+        if _is_counter(chain):
+            change["counter"] = True
         if type(path[-1]) is int:
             change["row"] = edits.row_mark(old.members)
         return change if change["edits"] else None
@@ -209,9 +211,9 @@ class _Recording(Ending):
         return source.made_on_demand(codes, key)
 
     def note_if_lasting(self, chain: list[Node], path: Path) -> None:
-        node = chain[-1]
-        if _is_shared_counter(node):
+        if _is_counter(chain):
             return
+        node = chain[-1]
         if path[:2] != STATE and (type(path[0]) is dict or node.value is PROCESS or self.memory.outlives_job(node)):
             process.note_changed(node.identity, node.value, self.watch.scope.run.job.id)
             name = self.describe(chain, [*path, node.value.name] if node.shape.kind == "variable" else path)
@@ -232,9 +234,8 @@ class _Recording(Ending):
         return None
 
 
-def _is_shared_counter(node: Node) -> bool:
-    """What a model that serves several jobs has counted is no one job's."""
-    return "_token_usage" in node.names
+def _is_counter(chain: list[Node]) -> bool:
+    return len(chain) > 1 and any(map(chain[-2].shape.is_counter, chain[-1].names))
 
 
 def _refusal(value: Any) -> str | None:

@@ -38,11 +38,19 @@ class Shape:
     def is_unchanged(self, value: Any, members: Members) -> bool:
         return same_members(self.members(value), members)
 
+    def containers(self, value: Any) -> list[Any]:
+        """The plain dicts, lists and sets whose contents alone decide its members. Empty if there are none such."""
+        return []
+
     def watches(self, value: Any, key: Any) -> bool:
         return True
 
     def is_read_unseen(self, key: Any) -> bool:
         """Whether a library reads this member, so that the user's code need not name it."""
+        return False
+
+    def is_counter(self, key: Any) -> bool:
+        """Whether this member holds totals that every job which uses the object adds to, and that are no one job's."""
         return False
 
     def own_keys(self, value: Any, members: Members) -> list[Any]:
@@ -90,6 +98,9 @@ class Container(Shape):
     def is_unchanged(self, value: Any, members: Members) -> bool:
         return same_members(value if type(value) in (dict, list, set) else self.members(value), members)
 
+    def containers(self, value: Any) -> list[Any]:
+        return [value] if type(value) in (dict, list, set) else []
+
     def links(self, value: Any) -> dict[str, Any]:
         return {} if type(value) is self.base else {"__class__": type(value), "__dict__": own_dict(value)}
 
@@ -120,6 +131,9 @@ class Attributes(Shape):
     def members(self, value: Any) -> Members:
         return {**(own_dict(value) or {}), **dict(_slot_values(value))}
 
+    def containers(self, value: Any) -> list[Any]:
+        return [] if _slots(class_of(value)) or (attributes := own_dict(value)) is None else [attributes]
+
     def watches(self, value: Any, key: Any) -> bool:
         return key not in transient_fields(class_of(value)) and "crewledger" not in str(key)
 
@@ -146,6 +160,10 @@ class Model(Attributes):
     def members(self, value: BaseModel) -> Members:
         hidden = {**(value.__pydantic_extra__ or {}), **(value.__pydantic_private__ or {})}
         return {**value.__dict__, **hidden, FIELDS_SET: len(value.__pydantic_fields_set__)}
+
+    def containers(self, value: BaseModel) -> list[Any]:
+        parts = value.__dict__, value.__pydantic_extra__, value.__pydantic_private__, value.__pydantic_fields_set__
+        return [part for part in parts if part is not None]
 
     def put(self, value: BaseModel, key: Any, member: Any) -> None:
         if key == FIELDS_SET:

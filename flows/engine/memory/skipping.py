@@ -143,7 +143,7 @@ def _outline(writes: Writes) -> list[str]:
         is_plain = type(edit[2]) in SCALARS or (type(edit[2]) is dict and edit[2].get(codec.FORM) in _PLAIN_FORMS)
         return edit[:2] if edit[0] == "set" and is_plain else edit[:3]
 
-    changes = (change for change in writes.get("changes", ()) if change["at"][-1] != "_token_usage")
+    changes = (change for change in writes.get("changes", ()) if "counter" not in change)
     return sorted(codec.canonical([change["at"], outline(edit)]) for change in changes for edit in change["edits"])
 
 

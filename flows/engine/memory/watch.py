@@ -184,7 +184,8 @@ class Watch:
         self._task = asyncio.current_task() if asyncio._get_running_loop() else None
 
     def look(self) -> None:
-        self.memory.heap.look(self.reach.changeable + self.given.changeable)
+        self.reach.look()
+        self.given.look()
 
     def close(self) -> None:
         with self.memory.lock:

@@ -44,6 +44,8 @@ class InlineLoop(asyncio.SelectorEventLoop):
     _ready: Sized
     _scheduled: Sized
     _selector: selectors.BaseSelector
+    #: The pair of sockets by which other threads wake the loop. Most of these loops never sleep, and never make it.
+    _ssock = _csock = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,8 +54,12 @@ class InlineLoop(asyncio.SelectorEventLoop):
         self._shared = False
 
     def has_other_work(self) -> bool:
-        # One descriptor is the loop's own, which only wakes it.
-        return bool(self._ready or self._scheduled or self._on_threads) or len(self._selector.get_map()) > 1
+        descriptors = len(self._selector.get_map()) - bool(self._ssock)
+        return bool(self._ready or self._scheduled or self._on_threads or descriptors)
+
+    def add_signal_handler(self, *args: Any) -> None:  # type: ignore[override]
+        self._allow_waking()
+        super().add_signal_handler(*args)
 
     def run_in_executor(self, executor: Executor | None, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
         self._shared |= executor is not None
@@ -75,6 +81,23 @@ class InlineLoop(asyncio.SelectorEventLoop):
         finally:
             asyncio._set_running_loop(self)
         return future
+
+    def _run_once(self) -> None:
+        # The base class looks at `_ready` again, and so finds what a thread added before there was a way to wake it.
+        if not self._ready:
+            self._allow_waking()
+        super()._run_once()  # type: ignore[misc]
+
+    def _allow_waking(self) -> None:
+        if not self._ssock:
+            super()._make_self_pipe()  # type: ignore[misc]
+
+    def _make_self_pipe(self) -> None:
+        pass
+
+    def _close_self_pipe(self) -> None:
+        if self._ssock:
+            super()._close_self_pipe()
 
     def _call(self, func: Callable[..., Any], *args: Any) -> Any:
         if inspect.iscoroutine(result := func(*args)):

@@ -59,6 +59,9 @@ class _Part(Model):
                 members[f"{name} {index}"] = getattr(callback, "crewledger_callback", callback)
         return members
 
+    def containers(self, value: BaseModel) -> list[Any]:
+        return [*super().containers(value), *map(vars(value).get, _CALLBACK_LISTS & vars(value).keys())]
+
     def put(self, value: BaseModel, key: Any, member: Any) -> None:
         name, _, index = key.partition(" ")
         if index:
@@ -95,6 +98,9 @@ class _Part(Model):
 
 class _Worker(_Part):
     remakeable = True
+
+    def is_counter(self, key: Any) -> bool:
+        return bool(key == "_token_usage")
 
 
 class _Cache(Model):

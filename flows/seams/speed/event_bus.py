@@ -6,10 +6,15 @@ Every event is still made and numbered, and the user's listeners and stream sink
 from __future__ import annotations
 
 import contextvars
+import os
+import random
+import uuid
 from collections.abc import Callable
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
+from crewai.events import base_events
 from crewai.events import crewai_event_bus as bus
 from crewai.events.event_listener import event_listener
 from crewai.events.listeners.tracing import trace_listener
@@ -18,7 +23,7 @@ from crewai.events.utils.console_formatter import should_suppress_console_output
 from crewai.execution import get_execution_uuid
 from crewai.flow.runtime import Flow
 
-from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.seams.patching import instead, replace, require_parameters
 
 Handler = Callable[..., Any]
@@ -29,6 +34,8 @@ _TALLY = f"{Flow._attach_usage_aggregation_listener.__qualname__}.<locals>._accu
 
 #: The kinds of event that have ever had a listener other than CrewAI's console, tracer and token counter.
 _wanted: set[type] = set()
+#: Apart from the user's generator, which may be seeded.
+_ids = random.Random()
 
 
 def install() -> None:
@@ -50,6 +57,16 @@ def install() -> None:
     instead(type(bus), "_call_handlers", _call_handlers)
     instead(type(bus), "_record_event", _record)
     instead(Flow, "_copy_and_serialize_state", _copy_state)
+    replace(base_events, "uuid", SimpleNamespace(**vars(base_events.uuid) | {"uuid4": _event_id}))  # type: ignore[attr-defined]
+    os.register_at_fork(after_in_child=_ids.seed)
+
+
+def _event_id() -> object:
+    """The text of a random UUID. An event's id is no secret, so it need not cost a call of the kernel."""
+    if current_scope.get() is None:
+        return uuid.uuid4()
+    digits = _ids.randbytes(15).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[12:15]}-a{digits[15:18]}-{digits[18:]}"
 
 
 def _note(kind: type, handler: Handler) -> None:

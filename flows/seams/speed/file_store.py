@@ -1,4 +1,4 @@
-"""CrewAI starts five event loops for each task to ask a file store which, without aiocache, does not exist."""
+"""CrewAI starts five event loops for each task to ask its store of input files, which is mostly empty or absent."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def install() -> None:
 
 
 def _ask(_: Scope, original: Callable[..., Any], question: Coroutine[Any, Any, Any]) -> Any:
-    if file_store._file_store is not None:
+    store = file_store._file_store
+    # aiocache's store in memory keeps its entries in this dict.
+    is_empty = getattr(store, "_cache", None) == {} and getattr(question, "__name__", "").startswith(("aget", "aclear"))
+    if store is not None and not is_empty:
         return original(question)
     question.close()
     return None

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, wraps
 from types import SimpleNamespace
 from typing import Any
 from weakref import finalize
 
-from crewai.agents.agent_executor import AgentExecutor
 from crewai.flow.flow_wrappers import FlowMethod
 from crewai.flow.runtime import Flow, _condition_satisfied, _iter_condition_events
 
-from crewledger.flows.engine.scopes.scope import Scope, current_scope
+from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.seams.patching import instead, replace, require_parameters, require_private
 from crewledger.flows.seams.required.internal_flow import InternalFlow
 
@@ -31,20 +30,16 @@ def install() -> None:
     instead(Flow, "_find_triggered_methods", lambda _, __, *args, **kwargs: _find_triggered(*args, **kwargs))
     # The action Flow runs outside any scope.
     replace(InternalFlow, "_find_triggered_methods", _find_triggered)
-    instead(FlowMethod, "__get__", _bind)
-    look_up = Flow.__getattr__  # type: ignore[attr-defined]
-    # A private attribute of the user's may be a descriptor, which only pydantic knows how to read.
-    crewais_own = {*Flow.__private_attributes__, *AgentExecutor.__private_attributes__}
+    bind = FlowMethod.__get__
 
-    # Pydantic takes a microsecond to find a private attribute, and a step reads thirty.
-    def read_private(flow: Any, name: str) -> Any:
-        if name in crewais_own and current_scope.get():
-            private = getattr(flow, "__pydantic_private__", None)
-            if private and name in private:
-                return private[name]
-        return look_up(flow, name)
+    def bind_step(method: Any, instance: Any, owner: type | None = None) -> Any:
+        if instance is None or not (current_scope.get() or InternalFlow in type(instance).__mro__):
+            return bind(method, instance, owner)
+        bound = object.__new__(type(method))
+        bound.__dict__ = _bound_attributes(bind, method) | {"_instance": instance, "__self__": instance}
+        return bound
 
-    replace(Flow, "__getattr__", read_private)
+    replace(FlowMethod, "__get__", wraps(bind)(bind_step))
 
 
 def _find_triggered(flow: Any, trigger_method: Any, router_only: bool) -> Any:
@@ -76,14 +71,6 @@ def _index(flow: Any) -> _Index | None:
         for event in set(_iter_condition_events(condition)):
             index[event, method.router].append(listener)
     return dict(index)
-
-
-def _bind(_: Scope, original: Callable[..., Any], method: Any, instance: Any, owner: type | None = None) -> Any:
-    if instance is None:
-        return method
-    bound = object.__new__(type(method))
-    bound.__dict__ = _bound_attributes(original, method) | {"_instance": instance, "__self__": instance}
-    return bound
 
 
 # Not a weak mapping: a step that calls `super()` refers to its class, so a class made for each job would never go.

@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from uuid import UUID
 
 import pytest
 from crewai import LLM, Agent, Crew, Task
@@ -13,7 +15,7 @@ from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
 from crewai.flow.flow import Flow, and_, listen, or_, router, start
 from crewai.hooks import register_before_llm_call_hook, unregister_before_llm_call_hook
 from crewai.utilities import file_store
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from crewledger.flows import seams
 from crewledger.flows.seams.speed import event_bus
@@ -258,6 +260,44 @@ def test_a_file_store_that_exists_is_asked(either_way, monkeypatch):
     assert either_way(lambda: file_store.get_all_files("id")) is None
     monkeypatch.setattr(file_store, "_file_store", Store())
     assert either_way(lambda: file_store.get_all_files("id")) == {"file": "crew:id"}
+
+
+def test_files_that_a_job_stores_are_found_and_cleared(either_way):
+    def work():
+        file_store.store_files("id", {"file": "text"})
+        found = file_store.get_files("id")
+        file_store.clear_files("id")
+        return found, file_store.get_files("id")
+
+    assert either_way(work) == work()
+
+
+def test_a_schema_follows_the_class_and_the_users_code_in_it(either_way):
+    choices = ["a"]
+
+    class Plain(BaseModel):
+        name: str
+
+    class Choosing(BaseModel):
+        name: str = Field(json_schema_extra=lambda schema: schema.update(enum=[*choices]))
+
+    def names():
+        return [kind.model_json_schema()["properties"].pop("name") for kind in (Plain, Choosing)]
+
+    assert either_way(names) == names()
+    choices.append("b")
+    Plain.model_fields["name"].description = "Who"
+    Plain.model_rebuild(force=True)
+    assert either_way(names) == names()
+
+
+def test_events_have_distinct_ids_whatever_the_seed(either_way):
+    def event_id():
+        random.seed(0)
+        return UUID(BaseEvent(type="any").event_id), random.random()
+
+    (one, drawn), (other, _) = either_way(event_id), either_way(event_id)
+    assert (one.version, one != other, drawn) == (4, True, random.Random(0).random())
 
 
 def test_a_private_helper_under_a_decorator_class_is_bound_to_its_flow(either_way):
