@@ -22,6 +22,8 @@ from crewledger.server.changes import Changes
 from crewledger.server.dispatch.dispatcher import Dispatcher
 from crewledger.server.dispatch.pruner import pruning
 from crewledger.server.dispatch.supervisor import Supervisor
+from crewledger.server.dispatch.webhooks.sender import sending_webhooks
+from crewledger.server.dispatch.workers.describer import Describer
 from crewledger.server.dispatch.workers.worker import open_jobs
 from crewledger.server.http.app import build_app
 from crewledger.server.http.connections import listening
@@ -65,7 +67,9 @@ async def _serve(settings: Settings, jobs: Jobs, on_ready: Callable[[str], None]
         _on_signal(stop.set)
         async with AsyncExitStack() as stack:
             dispatcher, trouble = await _join(stack, settings, jobs, supervisor, changes)
-            context = Context(settings, jobs, dispatcher, changes, supervisor.crews, node_trouble=trouble)
+            await stack.enter_async_context(sending_webhooks(settings, jobs))
+            describe = Describer(settings).describe
+            context = Context(settings, jobs, dispatcher, changes, supervisor.crews, describe, node_trouble=trouble)
             url = await stack.enter_async_context(_serving(context)) if http else ""
             async with dispatcher:
                 on_ready(url)

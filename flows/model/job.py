@@ -59,6 +59,8 @@ class JobState(BaseModel):
     options: StartOptions = Field(default_factory=StartOptions)
     #: Whether a caller blocked on it when it was started.
     attended: bool = True
+    #: Whether it has a row in `amp_hooks`, so that no other job need look for one.
+    has_amp_hooks: bool = False
 
     #: Only `move` changes these two.
     status: Status = Field(default="running", frozen=True)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from crewledger.flows.model import gateway_json
+from crewledger.flows.model.addresses import Address
+from crewledger.flows.model.amp import FIELD_NAMES, MAX_META_BYTES, AmpHooks
 from crewledger.flows.model.errors import InvalidRequest, TooLarge
 from crewledger.flows.model.start_options import StartOptions
 
@@ -36,16 +38,28 @@ class Request:
     options: StartOptions = field(default_factory=StartOptions)
     #: Whether a caller blocks on the job, and so sees a failure at once.
     attended: bool = True
+    #: For a kickoff through CrewAI AMP's API.
+    amp_hooks: AmpHooks | None = None
 
     def __post_init__(self) -> None:
         checked_input(self.input)
         if (timeout := self.timeout_ms) is not None and (type(timeout) is not int or not 0 < timeout <= MAX_TIMEOUT_MS):
             raise InvalidRequest(f"timeout_ms must be a whole number from 1 to {MAX_TIMEOUT_MS}, not {timeout!r}")
+        for name, url in self.receivers().items():
+            Address.parse(url, name)
+        if self.amp_hooks and gateway_json.size(self.amp_hooks.meta) > MAX_META_BYTES:
+            raise TooLarge(f"meta is over the limit of {MAX_META_BYTES} bytes of UTF-8 JSON")
+
+    def receivers(self) -> dict[str, str]:
+        """The addresses that it gives for webhooks, by the names of their fields."""
+        urls = {FIELD_NAMES[kind]: url for kind, url in self.amp_hooks.urls.items()} if self.amp_hooks else {}
+        return urls | ({"callback_url": self.options.callback_url} if self.options.callback_url else {})
 
     def digest(self) -> str:
         """The gateway contract's `input_hash`, which also covers any start options."""
         names = ("action_id", "crew_id", "idempotency_key", "input", "operation", "timeout_ms")
         bound = {name: getattr(self, name) for name in names} | self.options.given()
+        bound |= {"amp_hooks": self.amp_hooks.model_dump()} if self.amp_hooks else {}
         text = json.dumps(bound, sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(text.encode()).hexdigest()
 

@@ -15,6 +15,7 @@ from crewledger.flows.model.request import Request, checked_action_id
 from crewledger.flows.service import forks, replay_source
 from crewledger.flows.service.access.decisions import Decisions
 from crewledger.flows.store import waits
+from crewledger.flows.store.amp_hooks import save_hooks
 from crewledger.flows.store.events import reopen_log
 from crewledger.flows.store.records import write_records
 from crewledger.flows.store.states import note_copy
@@ -38,7 +39,10 @@ def admit(stores: Stores, request: Request) -> JobState:
         clock=request.clock,
         options=request.options,
         attended=request.attended,
+        has_amp_hooks=request.amp_hooks is not None,
     )
+    if hooks := request.amp_hooks:
+        return _insert(stores, job, request.input, lambda transaction: save_hooks(transaction, job.id, hooks))
     return _insert(
         stores, job, request.input, _copy_replay_source(stores, job, request) if job.operation == "replay" else None
     )

@@ -23,6 +23,7 @@ from crewledger.receipts import (
 from crewledger.receipts.support.errors import StoreFull
 from crewledger.server.changes import Closing
 from crewledger.server.http.access import authenticate
+from crewledger.server.http.amp_errors import amp_refusal, is_amp
 from crewledger.server.http.connections import mark_busy
 from crewledger.server.http.context import CONTEXT, Context
 from crewledger.server.http.messages import MAX_BODY_BYTES, Refused, reply
@@ -85,27 +86,29 @@ async def _hide_unknown_paths(request: web.Request, handler: Handler) -> web.Str
 async def _explain_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Refused as refusal:
-        return reply({"detail": refusal.detail}, refusal.status, refusal.headers)
-    except QueueFull as error:
-        return reply({"detail": str(error)}, 429, {"Retry-After": "5"})
-    except web.HTTPException as error:
-        allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
-        return reply(
-            {"detail": f"{error.reason}: {request.method} {request.rel_url.raw_path[:200]!r}"}, error.status, allow
-        )
-    except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
-        return reply({"detail": "the request's body was cut short or badly framed"}, 400)
-    except Closing:
-        return reply(
-            {"detail": "the server is shutting down; the job is stored, so read its status after the restart"}, 503
-        )
     except Exception as error:
-        if status := next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), None):
-            if status >= 500:
-                log.error("%s", error)
-            return reply({"detail": str(error)}, status)
-        log.exception("%s %s met a fault in crewledger", request.method, request.match_info.route.resource)
-        return reply(
-            {"detail": f"crewledger met a fault of its own ({type(error).__name__}); see the server's log"}, 500
-        )
+        refusal = _as_refusal(request, error)
+        if is_amp(request.path):
+            return amp_refusal(refusal)
+        return reply({"detail": refusal.detail}, refusal.status, refusal.headers)
+
+
+def _as_refusal(request: web.Request, error: Exception) -> Refused:
+    match error:
+        case Refused():
+            return error
+        case QueueFull():
+            return Refused(429, str(error), {"Retry-After": "5"})
+        case web.HTTPException():
+            allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+            return Refused(error.status, f"{error.reason}: {request.method} {request.rel_url.raw_path[:200]!r}", allow)
+        case HttpProcessingError() | web.RequestPayloadError() | ConnectionError():
+            return Refused(400, "the request's body was cut short or badly framed")
+        case Closing():
+            return Refused(503, "the server is shutting down; the job is stored, so read its status after the restart")
+    if status := next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), None):
+        if status >= 500:
+            log.error("%s", error)
+        return Refused(status, str(error))
+    log.error("%s %s met a fault in crewledger", request.method, request.match_info.route.resource, exc_info=error)
+    return Refused(500, f"crewledger met a fault of its own ({type(error).__name__}); see the server's log")

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from aiohttp import web
 
+from crewledger.flows.model.crew_description import CrewDescription
 from crewledger.flows.model.job import JobState
 from crewledger.flows.service.access.rules import Offer
 from crewledger.flows.service.job_service import JobService
@@ -34,6 +35,8 @@ class Context:
     dispatcher: Dispatcher
     changes: Changes
     crews: list[str]
+    #: Builds a crew to find its input names, once. None if that fails.
+    describe: Callable[[str], Awaitable[CrewDescription | None]]
     draining: bool = False
     #: Says why a node cannot take work, if it cannot, without waiting for an outage to end.
     node_trouble: Callable[[], Awaitable[str | None]] | None = None
@@ -41,7 +44,13 @@ class Context:
     @cached_property
     def service(self) -> JobService:
         settings = self.settings
-        offer = Offer(self.crews, settings.allowed_operations, settings.allowed_eval_llms, settings.max_queued_jobs)
+        offer = Offer(
+            self.crews,
+            settings.allowed_operations,
+            settings.allowed_eval_llms,
+            settings.max_queued_jobs,
+            webhook_hosts=settings.webhook_allowed_hosts,
+        )
         return JobService(self.jobs, offer)
 
     def dispatch_if_queued(self, job: JobState) -> JobState:

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
+from crewledger.server.http.amp_errors import AmpError, is_amp
 from crewledger.server.http.routing import Route
 
 Json = dict[str, Any]
@@ -31,7 +32,7 @@ class Refusal(BaseModel):
 
 def document(routes: Sequence[Route]) -> Json:
     routes = [route for route in routes if route.roles != "public"]
-    models: list[tuple[type[BaseModel], JsonSchemaMode]] = [(Refusal, "serialization")]
+    models: list[tuple[type[BaseModel], JsonSchemaMode]] = [(Refusal, "serialization"), (AmpError, "serialization")]
     for route in routes:
         models += [(route.body, "validation")] if route.body else []
         models += [(model, "serialization") for model in (route.response, *route.other_responses.values()) if model]
@@ -55,7 +56,7 @@ def _operation(route: Route, references: dict[Any, Json]) -> Json:
     def content(schema: Json) -> Json:
         return {"application/json": {"schema": schema}}
 
-    refusal = references[Refusal, "serialization"]
+    refusal = references[AmpError if is_amp(route.path) else Refusal, "serialization"]
     answer: Json = {media_type: {} for media_type in route.media_types}
     if route.response:
         answer |= content(references[route.response, "serialization"])

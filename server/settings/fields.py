@@ -1,6 +1,8 @@
 """Every setting, once. A field's description is its help text and its row in docs/server.md."""
 
+import base64
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -35,6 +37,27 @@ def _known_operations(names: tuple[str, ...]) -> tuple[str, ...]:
     if not names or not set(names) <= set(INPUTS):
         raise ValueError(f"it takes one or more of {', '.join(INPUTS)}")
     return names
+
+
+def _webhook_url(url: str) -> str:
+    from crewledger.flows.model.addresses import Address
+
+    return Address.parse(url.strip(), "it").url
+
+
+def _webhook_hosts(entries: tuple[str, ...]) -> tuple[str, ...]:
+    from crewledger.flows.model.addresses import listed_host
+
+    return tuple(map(listed_host, entries))
+
+
+def _webhook_secrets(secrets: tuple[str, ...]) -> tuple[str, ...]:
+    """The signing library skips what is not base64, so a password in place of a key would make a short one."""
+    with suppress(ValueError):
+        keys = [secret.removeprefix("whsec_").rstrip("=") for secret in secrets]
+        if all(len(base64.b64decode(key + "=" * (-len(key) % 4), validate=True)) >= 16 for key in keys):
+            return secrets
+    raise ValueError("it must be 16 or more random bytes in base64, such as whsec_$(openssl rand -base64 32)")
 
 
 # No shell expands the `~` of a variable in a service file, or of `--flag=~/folder`.
@@ -92,6 +115,15 @@ class GivenSettings(BaseSettings):
         "How long a finished job [keeps its content](operating.md#retention); 0 is for ever",
         ge=0,
         le=MAX_RETENTION_DAYS,
+    )
+    webhook_url: Annotated[str, AfterValidator(_webhook_url)] | None = _setting(
+        None, "Where every job's [webhooks](webhooks.md) go", repr=False
+    )
+    webhook_secret: Annotated[_Names, AfterValidator(_webhook_secrets)] = _setting(
+        (), "The key that signs webhooks: `whsec_` and base64. Several, with commas between, all sign", repr=False
+    )
+    webhook_allowed_hosts: Annotated[_Names, AfterValidator(_webhook_hosts)] = _setting(
+        (), "Each `host` or `host:port` that a request may name for its webhooks, with commas between"
     )
     log_format: Annotated[Literal["auto", "json", "text"], BeforeValidator(str.lower)] = _setting(
         "auto", "`json` or `text`; `auto` is text on a terminal and JSON elsewhere"

@@ -44,6 +44,9 @@ def _refuse_conflicts(given: GivenSettings) -> None:
         raise BadSetting("TEMPORAL_ADDRESS", f"needs {PREFIX}DATABASE_URL, since nodes cannot share SQLite files")
     if "train" in given.allowed_operations and not given.training_dir:
         raise BadSetting("TRAINING_DIR", "is required when the train operation is allowed")
+    for name in ("webhook_url", "webhook_allowed_hosts"):
+        if getattr(given, name) and not given.webhook_secret:
+            raise BadSetting("WEBHOOK_SECRET", f"is required with {PREFIX}{name.upper()}, as no webhook goes unsigned")
     if given.bearer_token is not None and given.bearer_token_file:
         raise BadSetting("BEARER_TOKEN", f"and {PREFIX}BEARER_TOKEN_FILE are both set; keep one")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from crewledger.flows.model.addresses import require_allowed
 from crewledger.flows.model.errors import Conflict, Forbidden, QueueFull, UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.principal import Principal, Role
@@ -14,6 +15,7 @@ from crewledger.flows.store.stores import Stores
 
 #: For each kind of id, what it names and how to find the crew that this belongs to.
 OWNED_BY_A_CREW: dict[str, tuple[str, Callable[[Stores, str], str | None]]] = {
+    "crew_id": ("crew", lambda _, crew_id: crew_id),
     "action_id": ("job", lambda stores, action_id: stores.states.crew_of("action_id", action_id)),
     "state_id": ("Flow state", lambda stores, state_id: stores.states.crew_of("state_id", state_id)),
     "receipt_id": ("receipt", lambda stores, receipt_id: stores.ledger.get(receipt_id).crew_id),
@@ -31,6 +33,11 @@ class Offer:
     eval_llms: Collection[str] | None = None
     #: For each crew.
     max_queued_jobs: int | None = None
+    #: Where a request may have its webhooks sent.
+    webhook_hosts: Collection[str] | None = None
+
+    def require_receiver(self, url: str, name: str) -> None:
+        require_allowed(url, self.webhook_hosts, name)
 
     def require_crew(self, who: Principal, crew_id: str) -> None:
         if (self.crews is not None and crew_id not in self.crews) or not who.reaches(crew_id):
@@ -46,6 +53,8 @@ class Offer:
             raise Forbidden(f"this eval_llm is off; AIP_CREWAI_ALLOWED_EVAL_LLMS allows {', '.join(self.eval_llms)}")
         self.require_crew(who, request.crew_id)
         _require_own_operation(who, request.operation)
+        for name, url in request.receivers().items():
+            self.require_receiver(url, name)
 
     def require_runnable(self, who: Principal, job: JobState) -> None:
         if self.crews is not None and job.crew_id not in self.crews:

@@ -62,13 +62,18 @@ def work(channel: socket.socket, output: list[Connection], settings: Settings) -
         with pipe:
             os.dup2(pipe.fileno(), descriptor)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for secret in ("BEARER_TOKEN", "DATABASE_URL"):
-        os.environ.pop(PREFIX + secret, None)
-    os.environ[f"{PREFIX}STATE_DIR"] = str(settings.state_dir)
-    os.environ[f"{PREFIX}TRAINING_DIR"] = str(settings.training_dir or "")
+    set_environment(settings)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     configure_logging(settings.log_format, own_log)
     _Worker(channel, settings).serve()
+
+
+def set_environment(settings: Settings) -> None:
+    """What the registry's code finds of the settings: the folders, and none of the secrets."""
+    for secret in ("BEARER_TOKEN", "DATABASE_URL", "WEBHOOK_SECRET", "WEBHOOK_URL"):
+        os.environ.pop(PREFIX + secret, None)
+    os.environ[f"{PREFIX}STATE_DIR"] = str(settings.state_dir)
+    os.environ[f"{PREFIX}TRAINING_DIR"] = str(settings.training_dir or "")
 
 
 def _detach_child(channel: socket.socket) -> None:

@@ -30,6 +30,7 @@ from crewledger.server.http.routing import Routes
 log = logging.getLogger("crewledger")
 routes = Routes()
 
+KEEP_ALIVE = b": keep-alive\n\n"
 KEEP_ALIVE_SECONDS = 10
 # These bound the memory of one reader, however far behind it is. A larger event is sent alone.
 _EVENTS_AT_FIRST = 8
@@ -67,7 +68,7 @@ class EventsPage(BaseModel):
 )
 async def job_events(request: web.Request, query: EventsQuery) -> web.StreamResponse:
     """A job's events from the cursor on: a page, or with `Accept: text/event-stream` a stream to the job's end."""
-    streaming = "text/event-stream" in request.headers.get("Accept", "").lower()
+    streaming = wants_stream(request)
     cursor = first_unseen(request, query.cursor) if streaming else query.cursor
     job = await ask(request, JobService.brief, request.match_info["action_id"])
     if streaming:
@@ -79,6 +80,10 @@ async def job_events(request: web.Request, query: EventsQuery) -> web.StreamResp
     )
     body = f'{head[:-1]},"events":[{",".join(event.to_json() for event in events)}]}}'
     return web.Response(text=body, content_type="application/json")
+
+
+def wants_stream(request: web.Request) -> bool:
+    return "text/event-stream" in request.headers.get("Accept", "").lower()
 
 
 def first_unseen(request: web.Request, default: int = 0) -> int:
@@ -96,6 +101,10 @@ async def stream_events(request: web.Request, job: JobState, cursor: int) -> web
     _check_cursor(job, cursor)
     # A stream does not need the output, and a stalled reader would keep its copy alive.
     job.output = None
+    return await send_stream(request, _follow(request.app[CONTEXT], principal(request), job, cursor))
+
+
+async def send_stream(request: web.Request, stream: AsyncIterator[bytes]) -> web.StreamResponse:
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     response = web.StreamResponse(headers=headers)
     if request.method == "HEAD":
@@ -104,7 +113,7 @@ async def stream_events(request: web.Request, job: JobState, cursor: int) -> web
     # Once the headers are sent, an error can only end the stream before its last event.
     with suppress(Closing, ConnectionError, Refused, UnknownId):
         try:
-            async for frames in _follow(request.app[CONTEXT], principal(request), job, cursor):
+            async for frames in stream:
                 # A stream can outlast its token.
                 await authenticate(request)
                 await response.write(frames)
@@ -131,7 +140,7 @@ async def _follow(context: Context, who: Principal, job: JobState, cursor: int) 
                 job = await watcher.read(context.service.brief, who, job.action_id)
             if time.monotonic() - last_write > KEEP_ALIVE_SECONDS:
                 last_write = time.monotonic()
-                yield b": keep-alive\n\n"
+                yield KEEP_ALIVE
             if not more and job.status == "running":
                 await watcher.wait()
 

@@ -102,6 +102,8 @@ async def get_timeline(request: web.Request) -> Timeline:
 async def get_flow_state(request: web.Request) -> StoredState:
     """The stored state of a job's Flow."""
     job, state = await ask(request, JobService.flow_state, request.match_info["state_id"])
+    # The address may hold a secret.
+    job.options = job.options.model_copy(update={"callback_url": None})
     return StoredState(**dict(job), flow_state=state)
 
 

@@ -1,0 +1,1 @@
+"""Sending the webhooks that the store has queued."""
