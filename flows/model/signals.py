@@ -19,3 +19,10 @@ def checked_signal_name(name: str) -> str:
             f"{repr(name)[:300]} is not"
         )
     return name
+
+
+def checked_signal_id(signal_id: str) -> str:
+    """An id must survive being sent in a header."""
+    if not isinstance(signal_id, str) or not re.fullmatch(r"[!-~]([ -~]{0,510}[!-~])?", signal_id):
+        raise InvalidRequest("a signal's id is 1 to 512 printable ASCII characters, with no space around them")
+    return signal_id

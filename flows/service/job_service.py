@@ -11,6 +11,7 @@ from crewledger.flows.service.commands.operating import Operating
 from crewledger.flows.service.commands.outline import Outlines
 from crewledger.flows.service.commands.reading import Reading
 from crewledger.flows.service.commands.running import Running
+from crewledger.flows.service.commands.signalling import Signalling
 from crewledger.flows.service.commands.webhooks import Webhooks
 
 
@@ -22,6 +23,7 @@ class JobService(
     Outlines,
     Reading,
     Running,
+    Signalling,
     Webhooks,
 ):
     """A `job_id` is an action id or a state id. Commands store their change; running a job is up to the caller."""

@@ -11,8 +11,7 @@ from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict, QueueFull, TooLarge
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import WAITING
-from crewledger.flows.model.request import checked_id
-from crewledger.flows.model.signals import MAX_SIGNAL_BYTES, MAX_UNREAD_SIGNALS, checked_signal_name
+from crewledger.flows.model.signals import MAX_SIGNAL_BYTES, MAX_UNREAD_SIGNALS, checked_signal_id, checked_signal_name
 from crewledger.flows.service import recovery
 from crewledger.flows.store import signals, waits
 from crewledger.flows.store.records import Record
@@ -27,7 +26,7 @@ _FIRST_ROW = 10**9
 def send(stores: Stores, seen: JobState, name: str, payload: Any, signal_id: str | None) -> JobState:
     """Keep the signal, and give it to a wait for it. One that is sent again changes nothing, even after the end."""
     checked_signal_name(name)
-    key = f"sig_{uuid.uuid4().hex}" if signal_id is None else checked_id(signal_id, "signal_id")
+    key = f"sig_{uuid.uuid4().hex}" if signal_id is None else checked_signal_id(signal_id)
     gateway_json.require_json(payload, "payload")
     if (size := gateway_json.size(payload)) > MAX_SIGNAL_BYTES:
         raise TooLarge(f"the signal {name!r} is {size} bytes of JSON, and the limit is {MAX_SIGNAL_BYTES}")

@@ -47,7 +47,9 @@ async def authorize(request: web.Request, roles: Sequence[Role], *, all_crews: b
     # Every command checks these again. Here they refuse a request before its body is read.
     require_role(who, roles, all_crews=all_crews)
     if who.crews is not None:
-        await asyncio.to_thread(require_own, request.app[CONTEXT].jobs, who, **request.match_info)
+        # A signal's name is the one part of a path that belongs to no crew.
+        ids = {kind: value for kind, value in request.match_info.items() if kind != "name"}
+        await asyncio.to_thread(require_own, request.app[CONTEXT].jobs, who, **ids)
     return who
 
 
