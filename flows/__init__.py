@@ -6,10 +6,21 @@ from typing import TYPE_CHECKING
 from crewledger.flows.engine.contact import databases as _databases
 
 if TYPE_CHECKING:
+    from crewledger.flows.api.following import JobEvent
+    from crewledger.flows.api.server_errors import ServerUnavailable
+    from crewledger.flows.client import Client
     from crewledger.flows.current import current_job
     from crewledger.flows.declarations import effect, idempotency_key, read_only, resumable
     from crewledger.flows.engine.memory.transient import transient
-    from crewledger.flows.model.errors import Conflict, InvalidRequest, NoRunInScope, RegistryError, UnknownId
+    from crewledger.flows.model.errors import (
+        Conflict,
+        Forbidden,
+        InvalidRequest,
+        NoRunInScope,
+        QueueFull,
+        RegistryError,
+        UnknownId,
+    )
     from crewledger.flows.model.policy import Policy
     from crewledger.flows.model.retry import Retry
     from crewledger.flows.model.views import Job
@@ -21,15 +32,20 @@ if TYPE_CHECKING:
 _databases.install()
 
 __all__ = [
+    "Client",
     "Conflict",
     "Entry",
+    "Forbidden",
     "InvalidRequest",
     "Job",
+    "JobEvent",
     "NoRunInScope",
     "Policy",
+    "QueueFull",
     "RegistryError",
     "Retry",
     "Runtime",
+    "ServerUnavailable",
     "UnknownId",
     "current_job",
     "effect",
@@ -40,9 +56,20 @@ __all__ = [
     "transient",
 ]
 _MODULES = {
+    ".api.following": ("JobEvent",),
+    ".api.server_errors": ("ServerUnavailable",),
+    ".client": ("Client",),
     ".current": ("current_job",),
     ".declarations": ("effect", "idempotency_key", "read_only", "resumable"),
-    ".model.errors": ("Conflict", "InvalidRequest", "NoRunInScope", "RegistryError", "UnknownId"),
+    ".model.errors": (
+        "Conflict",
+        "Forbidden",
+        "InvalidRequest",
+        "NoRunInScope",
+        "QueueFull",
+        "RegistryError",
+        "UnknownId",
+    ),
     ".model.job": ("Job",),
     ".model.policy": ("Policy",),
     ".model.retry": ("Retry",),

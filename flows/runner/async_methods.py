@@ -37,6 +37,12 @@ def raise_if_cancelled() -> None:
         raise asyncio.CancelledError
 
 
+def sleep(seconds: float) -> None:
+    """As `time.sleep`, but in the thread of an async method it ends as soon as the task is cancelled."""
+    _cancelled.get(threading.Event()).wait(max(seconds, 0))
+    raise_if_cancelled()
+
+
 def async_method(method: Callable[Parameters, Result]) -> Callable[Parameters, Coroutine[Any, Any, Result]]:
     @functools.wraps(method)
     async def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

@@ -13,7 +13,7 @@ from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.views import Job
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.runner.async_methods import raise_if_cancelled
+from crewledger.flows.runner.async_methods import in_thread, raise_if_cancelled
 from crewledger.flows.runner.attempts import Attempts
 from crewledger.flows.service.jobs import Jobs
 
@@ -24,9 +24,17 @@ class LocalRunner:
     def __init__(self, jobs: Jobs, registry: Registry, observer: Observer | None, max_held_jobs: int) -> None:
         self._jobs, self._registry, self._observer = jobs, registry, observer
         self._attempts = Attempts(max_held_jobs)
+        self._submitted: dict[str, Future[Job]] = {}
 
     def close(self) -> None:
         self._attempts.close()
+
+    def submit(self, job: JobState) -> None:
+        """Run a queued job without waiting for it."""
+        running = self._submitted.get(job.action_id)
+        if job.phase in ("queued", *OWNED) and (running is None or running.done()):
+            running = self._submitted[job.action_id] = in_thread(lambda: self.run(job))
+            running.add_done_callback(lambda _: self._submitted.pop(job.action_id, None))
 
     def at_rest(self, job: JobState) -> JobState:
         """The job once any stop has finished. If its attempt has died it is failed, so that it can be resumed."""

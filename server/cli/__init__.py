@@ -13,10 +13,14 @@ from crewledger.server.cli.display import Exit, harmless
 #: Where each command is, inside `commands`. Only the one that runs is imported. It may return its exit code.
 COMMANDS = {
     "start": "run:start",
+    "submit": "following:submit",
+    "wait": "following:wait",
+    "events": "following:events",
     "resume": "run:resume",
     "fork": "run:fork",
     "feedback": "feedback:feedback",
     "inspect": "jobs:inspect",
+    "input": "jobs:show_input",
     "list": "jobs:list_jobs",
     "resolve": "jobs:resolve",
     "approvals": "approvals:approvals",
@@ -48,7 +52,7 @@ _SHARED_FLAGS = {
 }
 #: The commands that never ask a server, and what to do in place of that.
 _NO_SERVER = {
-    "start": "it runs the job itself; send POST /jobs to a server, or write --input url=URL for an input",
+    "start": "it runs the job itself; give a server one with `submit`, or write --input url=URL for an input",
     "token": "no token may make or revoke another; give the server's --state-dir or --database-url",
 }
 

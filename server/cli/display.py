@@ -9,9 +9,14 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from enum import IntEnum
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Document = dict[str, Any]
 
 _STYLES = {
     **dict.fromkeys(("ok", "completed", "applied", "approved", "recovered", "replayed"), "green"),
@@ -32,7 +37,12 @@ class Exit(IntEnum):
     REFUSED = 2
     CRASHED = 3
     UNCHECKED = 4
+    STILL_RUNNING = 5
     INTERRUPTED = 130
+
+
+def exit_for(status: str) -> Exit:
+    return Exit.FAILED if status in ("failed", "cancelled") else Exit.DONE
 
 
 def harmless(value: object, *, lines: bool = False) -> str:
@@ -87,8 +97,13 @@ def print_fields(fields: Mapping[str, object]) -> None:
     print_table(("", ""), ((name, value) for name, value in fields.items() if value is not None))
 
 
-def print_json(document: Any) -> None:
-    click.echo(json.dumps(document, indent=2), file=_reserved[0] if _reserved else None)
+def document(answer: BaseModel) -> Document:
+    """An answer in the shape that the HTTP API gives it."""
+    return answer.model_dump(mode="json")
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2), file=_reserved[0] if _reserved else None)
 
 
 def reserve_stdout() -> None:

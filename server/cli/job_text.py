@@ -5,12 +5,9 @@ from __future__ import annotations
 import re
 import shlex
 from pathlib import Path
-from typing import Any
 
 from crewledger import flows, receipts
-from crewledger.server.cli.display import brief, local_time, print_fields, print_table, say
-
-Document = dict[str, Any]
+from crewledger.server.cli.display import Document, brief, local_time, print_fields, print_table, say
 
 _ENGINE = "|".join(
     [
@@ -98,8 +95,10 @@ def print_next_steps(job: Document) -> None:
         for effect in doubts
     ]
     for entry in job["waiting_for"]:
-        answer = f"feedback {action_id} TEXT" if entry["kind"] == "feedback" else f"approve {entry['request_id']}"
-        steps.append(f"crewledger {answer}")
+        if entry["kind"] == "feedback":
+            steps.append(f"crewledger feedback {action_id} TEXT")
+        elif entry["kind"] == "approval":
+            steps.append(f"crewledger approve {entry['request_id']}")
     hopeless = job["phase"] == "rejected" or (job["error"] or {}).get("type") in ("PayloadConflict", "InvalidRequest")
     if job.get("interrupted") or (job["status"] == "failed" and not hopeless and not job["content_removed"]):
         steps.append(f"crewledger resume {action_id}")

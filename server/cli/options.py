@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import urlsplit
 
 import click
 from click.core import ParameterSource
 
+from crewledger.flows.model.loopback import is_loopback
 from crewledger.server.cli.store import Store
 from crewledger.server.settings import DEFAULT_STATE_DIR, PREFIX
 from crewledger.server.settings.bearer_token import read_token
 from crewledger.server.settings.flags import Command, setting_option
-from crewledger.server.settings.startup import is_loopback, state_directory
+from crewledger.server.settings.startup import state_directory
 
 if TYPE_CHECKING:
-    from crewledger.server.cli.remote_client import RemoteClient
+    from crewledger.flows import Client, Runtime
 
 Callback = Callable[..., Any]
+
+#: A person would rather hear at once that the server is down.
+_RETRY_SECONDS = 1
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
 
@@ -29,6 +35,11 @@ class Word(click.Choice[str]):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         return super().convert(str(value).replace("-", "_"), param, ctx)
+
+
+def combined(*options: Callable[[Callback], Callback]) -> Callable[[Callback], Callback]:
+    """Several decorators as one, in the order in which the help lists them."""
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 def store_options(command: Callback) -> Callback:
@@ -74,29 +85,45 @@ def server_address_options(command: Callback) -> Callback:
     return with_remote
 
 
-def remote_client(address: str, token: str | None, token_file: Path | None, state_dir: Path) -> RemoteClient:
-    from crewledger.server.cli.remote_client import RemoteClient, checked_url
+def remote_client(url: str, token: str | None, token_file: Path | None, state_dir: Path) -> Client:
+    from crewledger.flows import Client
 
-    url, own = checked_url(address), state_dir / "token"
-    if token is None and not token_file and is_loopback(url.host) and own.exists():
-        token_file = own
-    return RemoteClient(url, read_token(token, token_file))
+    with suppress(ValueError):
+        own = state_dir / "token"
+        if token is None and not token_file and is_loopback(urlsplit(url.strip()).hostname or "") and own.exists():
+            token_file = own
+    client = Client(url, read_token(token, token_file), retry_seconds=_RETRY_SECONDS)
+    return click.get_current_context().with_resource(client)
 
 
-def client_options(command: Callback) -> Callback:
-    """Gives the command `client`, for work that a server could do as well."""
+def local_client(store: Store, *, create: bool = False, wanted: str | None = None) -> Runtime:
+    """It has no registry, so it runs no job."""
+    from crewledger.flows import Runtime
+
+    return Runtime({}, store.open(create=create, wanted=wanted))
+
+
+def client_options(command: Callback, *, without_store: Literal["refuse", "none", "create"] = "refuse") -> Callback:
+    """Gives the command `client`: a `Client` for `--url`, and otherwise a `Runtime` on the store."""
 
     @store_options
     @server_address_options
     @functools.wraps(command)
-    def with_client(*, store: Store, remote: RemoteClient | None, **others: Any) -> Any:
-        if remote:
+    def with_client(*, store: Store, remote: Client | None, **others: Any) -> Any:
+        if remote or (without_store == "none" and not store.exists()):
             return command(client=remote, **others)
-        from crewledger.server.cli.client import LocalClient
-
-        return command(client=LocalClient(store), **others)
+        local = local_client(store, create=without_store == "create", wanted=others.get("job_id"))
+        return command(client=local, **others)
 
     return with_client
+
+
+#: For a listing, which is empty where there is no store: `client` is then None.
+listing_client_options = functools.partial(client_options, without_store="none")
+
+
+def uses_server() -> bool:
+    return click.get_current_context().params.get("url") is not None
 
 
 def page_options(*, most: int) -> Callable[[Command], Command]:

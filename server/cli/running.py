@@ -7,22 +7,26 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from crewledger.flows import Job, Runtime, seams
 from crewledger.flows.engine.scopes.boundary import Boundary
+from crewledger.flows.model.errors import Forbidden
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.service.inspection import inspect_job
 from crewledger.flows.service.jobs import Jobs
 from crewledger.server.cli import job_text, registries
 from crewledger.server.cli.crashing import Crash, crash_option
-from crewledger.server.cli.display import Exit, print_json, reserve_stdout, say
+from crewledger.server.cli.display import Document, Exit, document, exit_for, print_json, reserve_stdout, say
 from crewledger.server.cli.options import Callback, json_option, store_options
 from crewledger.server.cli.progress import live_progress
 from crewledger.server.cli.store import Store
 from crewledger.server.settings import PREFIX
+
+if TYPE_CHECKING:
+    from crewledger.flows import Client
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,17 @@ class Runner:
         jobs.close()
         return self._run(reference, lambda _: act)
 
-    def elsewhere(self, run: Callable[[], job_text.Document]) -> Exit:
+    def elsewhere(self, client: Client, run: Callable[[], Job]) -> Exit:
         """Report on a job that a server runs."""
         if self.crash_at:
             raise click.UsageError("--crash-at kills this command's own process, so it cannot be used with --url")
-        self._print(job := run())
-        return _exit(job["status"])
+        job = run()
+        try:
+            self._print(document(client.inspect(job.action_id)))
+        except Forbidden:
+            # Only an operator may see a job's history.
+            self._print(document(job) | {"interrupted": False, "state": None, "timeline": [], "receipts": []})
+        return exit_for(job.status)
 
     def _run(self, reference: str, prepare: Callable[[Registry], Callable[[Runtime], Job]]) -> Exit:
         if self.as_json:
@@ -88,7 +97,7 @@ class Runner:
         if crash:
             say(f"crewledger: the job never reached {self.crash_at}, so nothing was killed", err=True)
         self._report(jobs, job.state_id)
-        return _exit(job.status)
+        return exit_for(job.status)
 
     def _load(self, reference: str) -> Registry:
         os.environ[f"{PREFIX}STATE_DIR"] = str(self.store.directory)
@@ -98,9 +107,9 @@ class Runner:
         return Registry.load(reference)
 
     def _report(self, jobs: Jobs, state_id: str, crashed_at: str | None = None) -> None:
-        self._print(inspect_job(jobs, jobs.find(state_id)).model_dump(mode="json"), crashed_at)
+        self._print(document(inspect_job(jobs, jobs.find(state_id))), crashed_at)
 
-    def _print(self, job: job_text.Document, crashed_at: str | None = None) -> None:
+    def _print(self, job: Document, crashed_at: str | None = None) -> None:
         if crashed_at:
             say(f"Killed the job's process at {crashed_at}.", err=self.as_json)
         if self.as_json:
@@ -122,10 +131,6 @@ def silence_crewai() -> None:
     silence()
     for name in ("crewai", "crewledger"):
         logging.getLogger(name).addHandler(logging.NullHandler())
-
-
-def _exit(status: str) -> Exit:
-    return Exit.FAILED if status in ("failed", "cancelled") else Exit.DONE
 
 
 def runner_options(command: Callback) -> Callback:

@@ -10,6 +10,8 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from crewledger.flows.model.errors import Conflict, Forbidden, InvalidRequest, QueueFull, TooLarge, UnknownId
+from crewledger.flows.model.headers import ERROR_HEADER
+from crewledger.flows.model.views import receipt_view
 from crewledger.receipts import (
     AlreadySettled,
     ApprovalConflict,
@@ -90,7 +92,8 @@ async def _explain_refusals(request: web.Request, handler: Handler) -> web.Strea
         refusal = _as_refusal(request, error)
         if is_amp(request.path):
             return amp_refusal(refusal)
-        return reply({"detail": refusal.detail}, refusal.status, refusal.headers)
+        about = {"receipt": receipt_view(error.receipt)} if isinstance(error, AlreadySettled) else {}
+        return reply({"detail": refusal.detail, **about}, refusal.status, refusal.headers)
 
 
 def _as_refusal(request: web.Request, error: Exception) -> Refused:
@@ -109,6 +112,6 @@ def _as_refusal(request: web.Request, error: Exception) -> Refused:
     if status := next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), None):
         if status >= 500:
             log.error("%s", error)
-        return Refused(status, str(error))
+        return Refused(status, str(error), {ERROR_HEADER: type(error).__name__})
     log.error("%s %s met a fault in crewledger", request.method, request.match_info.route.resource, exc_info=error)
     return Refused(500, f"crewledger met a fault of its own ({type(error).__name__}); see the server's log")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ipaddress
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from crewledger.flows.model.loopback import is_loopback
 from crewledger.server.settings.bearer_token import make_token_file, read_token
 from crewledger.server.settings.fields import PREFIX, BadSetting, GivenSettings, Settings
 
@@ -67,9 +66,3 @@ def _folder(name: str, path: Path, purpose: str) -> Path:
         return private_directory(path.absolute(), purpose)
     except StoreError as error:
         raise BadSetting(name, f"is unusable: {error}") from None
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

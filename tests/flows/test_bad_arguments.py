@@ -75,7 +75,9 @@ def job_that(do):
 #: For each method, arguments with which it would succeed.
 GOOD = {
     "start": lambda _: {"crew_id": "desk"},
+    "submit": lambda runtime: runtime.pause("desk") and {"crew_id": "desk"},
     **dict.fromkeys(("resume", "recover", "fork", "inspect", "approvals"), job_that(None)),
+    **dict.fromkeys(("get", "wait", "input", "erase"), job_that(None)),
     "cancel": job_that("pay"),
     "feedback": lambda runtime: job_that("ask")(runtime) | {"feedback": "yes"},
     "resolve": lambda runtime: {
@@ -83,12 +85,17 @@ GOOD = {
         "outcome": "applied",
     },
     **dict.fromkeys(("approve", "reject"), approval_of),
-    **dict.fromkeys(("list", "pause", "unpause"), lambda _: {}),
+    **dict.fromkeys(("list", "list_page", "approvals_page", "receipts", "audit"), lambda _: {}),
+    **dict.fromkeys(("pause", "unpause", "pauses"), lambda _: {}),
+    "prune": lambda _: {"days": 1},
+    "approval": lambda runtime: {"approval_id": approval_of(runtime)["approval_id"]},
+    "receipt": lambda runtime: {"receipt_id": GOOD["resolve"](runtime)["receipt_id"]},
 }
 
 
 def test_every_method_is_tried():
-    assert {name.removesuffix("_async") for name in vars(Runtime) if name.endswith("_async")} == GOOD.keys()
+    methods = {name.removesuffix("_async") for name in dir(Runtime) if name.endswith("_async")}
+    assert methods - {"close", "events", "back_up"} == GOOD.keys()
 
 
 @pytest.mark.parametrize("method", GOOD)

@@ -54,10 +54,23 @@ class Question(Flow):
         return f"You said {self.ask('Which colour?')}"
 
 
+@effect
+def send_unheard(order: str) -> str:
+    stock_crews.effect(order)
+    raise TimeoutError("no reply")
+
+
+class LostReply(Flow):
+    @start()
+    def send(self) -> str:
+        return send_unheard(self.state["order"])
+
+
 crews = {
     **stock_crews.crews(),
     "gated": gated_crews.crew,
     "speech": Speech,
     "transfer": Transfer,
     "question": Question,
+    "lost-reply": LostReply,
 }

@@ -5,18 +5,26 @@ from __future__ import annotations
 import json
 import shlex
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
-from crewledger.server.cli.display import brief, local_time, print_fields, print_json, print_table, say
-from crewledger.server.cli.options import Callback, client_options, json_option, page_options
+from crewledger.server.cli.display import (
+    Document,
+    brief,
+    document,
+    local_time,
+    print_fields,
+    print_json,
+    print_table,
+    say,
+)
+from crewledger.server.cli.options import client_options, combined, json_option, page_options
 from crewledger.server.cli.registries import unused_registry_options
 
 if TYPE_CHECKING:
-    from crewledger.server.cli.client import Client, Document
+    from crewledger.flows.api.job_api import JobApi
 
 
 @click.command()
@@ -27,9 +35,9 @@ if TYPE_CHECKING:
 @client_options
 @unused_registry_options
 @json_option
-def approvals(client: Client, approval_id: str | None, as_json: bool, **filters: Any) -> None:
+def approvals(client: JobApi, approval_id: str | None, as_json: bool, **filters: Any) -> None:
     """List the effects that wait for approval, or show one with its whole payload."""
-    answer = client.approval(approval_id) if approval_id else client.approvals(**filters)
+    answer = document(client.approval(approval_id) if approval_id else client.approvals_page(**filters))
     if as_json:
         print_json(answer)
     elif approval_id:
@@ -48,21 +56,17 @@ def approvals(client: Client, approval_id: str | None, as_json: bool, **filters:
             say(f"There are more; add --cursor {answer['next_cursor']}", err=True)
 
 
-def _decision_options(command: Callback) -> Callback:
-    options: list[Callable[[Callback], Callback]] = [
-        click.argument("approval_id"),
-        click.argument("hash_argument", metavar="[PAYLOAD_HASH]", required=False),
-        click.option("--payload-hash", "--hash", help="The hash of the payload that you have read."),
-        click.option("--note", help="Why."),
-        click.option("--approver", "--as", help="Who decides. With --url, the token says that."),
-        click.option("--yes", "-y", is_flag=True, help="Do not ask at the terminal."),
-        client_options,
-        unused_registry_options,
-        json_option,
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+_decision_options = combined(
+    click.argument("approval_id"),
+    click.argument("hash_argument", metavar="[PAYLOAD_HASH]", required=False),
+    click.option("--payload-hash", "--hash", help="The hash of the payload that you have read."),
+    click.option("--note", help="Why."),
+    click.option("--approver", "--as", help="Who decides. With --url, the token says that."),
+    click.option("--yes", "-y", is_flag=True, help="Do not ask at the terminal."),
+    client_options,
+    unused_registry_options,
+    json_option,
+)
 
 
 @click.command()
@@ -81,7 +85,7 @@ def reject(**given: Any) -> None:
 
 def _decide(
     verdict: Verdict,
-    client: Client,
+    client: JobApi,
     approval_id: str,
     hash_argument: str | None,
     payload_hash: str | None,
@@ -96,11 +100,13 @@ def _decide(
     asks = not (hashes or yes or as_json) and sys.stdin.isatty()
     if not hashes:
         # An approval's payload never changes, so its id names the payload as well.
-        hashes = {(shown := client.approval(approval_id))["payload_hash"]}
+        hashes = {(shown := document(client.approval(approval_id)))["payload_hash"]}
         if asks and shown["status"] == "pending":
             _print_approval(shown)
             click.confirm("Approve this?" if verdict == "approved" else "Reject this?", abort=True)
-    approval = client.decide(approval_id, verdict, hashes.pop().strip(), note, approver)
+    decide = client.approve if verdict == "approved" else client.reject
+    decide(approval_id, hashes.pop().strip(), note=note, approver=approver, wait=False)
+    approval = document(client.approval(approval_id))
     if as_json:
         print_json(approval)
         return

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from crewledger.server.cli.display import local_time, print_json, print_table, say
+from crewledger.server.cli.display import document, local_time, print_json, print_table, say
 from crewledger.server.cli.options import client_options, json_option, page_options
 from crewledger.server.cli.registries import unused_registry_options
 
 if TYPE_CHECKING:
-    from crewledger.server.cli.client import Client
+    from crewledger.flows.api.job_api import JobApi
 
 
 @click.command()
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 @client_options
 @unused_registry_options
 @json_option
-def audit(client: Client, as_json: bool, **filters: Any) -> None:
+def audit(client: JobApi, as_json: bool, **filters: Any) -> None:
     """Show who did what, newest first, to one job or to all."""
-    page = client.audit(**filters)
+    page = document(client.audit(**filters))
     if as_json:
         print_json(page)
         return

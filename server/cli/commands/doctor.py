@@ -16,6 +16,7 @@ import click
 
 from crewledger.flows import seams
 from crewledger.flows.model.errors import Refusal
+from crewledger.flows.model.loopback import is_loopback
 from crewledger.flows.registry.entries import Registry
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import require_cluster_extra
@@ -26,7 +27,7 @@ from crewledger.server.cli.store import Store
 from crewledger.server.http.tls import tls_context
 from crewledger.server.settings import DEFAULT_STATE_DIR, PREFIX, BadSetting, GivenSettings
 from crewledger.server.settings.flags import server_options
-from crewledger.server.settings.startup import is_loopback, prepare, state_directory
+from crewledger.server.settings.startup import prepare, state_directory
 
 Verdict = tuple[Literal["ok", "warning", "failed"], str]
 

@@ -8,17 +8,15 @@ from typing import TYPE_CHECKING
 import click
 
 from crewledger.flows.model.errors import Conflict
-from crewledger.flows.model.principal import local_principal
-from crewledger.flows.service.job_service import JobService
 from crewledger.server.cli import job_text
-from crewledger.server.cli.display import Exit, print_json, say
+from crewledger.server.cli.display import Document, Exit, document, print_json, say
 from crewledger.server.cli.job_ids import job_argument
-from crewledger.server.cli.options import server_address_options
+from crewledger.server.cli.options import local_client, server_address_options
 from crewledger.server.cli.running import Runner, runner_options
 from crewledger.server.cli.store import Store
 
 if TYPE_CHECKING:
-    from crewledger.server.cli.remote_client import RemoteClient
+    from crewledger.flows import Client
 
 
 @click.command()
@@ -31,7 +29,7 @@ if TYPE_CHECKING:
 @server_address_options
 def feedback(
     runner: Runner,
-    remote: RemoteClient | None,
+    remote: Client | None,
     job_id: str,
     words: tuple[str, ...],
     request_id: str | None,
@@ -53,20 +51,19 @@ def feedback(
     if len(said) != 1 or re.fullmatch(r"(fb|appr)_[0-9a-f]{32}", said[0].strip()):
         raise click.UsageError("give the feedback as one quoted text, or --accept")
     if remote:
-        _print(remote.feedback(job_id, request_id, said[0]), as_json=runner.as_json)
+        _print(document(remote.feedback(job_id, said[0], request_id=request_id, wait=False)), as_json=runner.as_json)
         return Exit.DONE
-    service, who = JobService(runner.store.open()), local_principal()
-    job = service.answer(who, service.find(who, job_id, to_continue=True).action_id, said[0], request_id)
+    job = local_client(runner.store).feedback(job_id, said[0], request_id=request_id, wait=False)
     served = _has_server(runner.store)
     if job.phase == "queued" and runner.registry and not served:
         return runner.go_on(job_id, lambda runtime: runtime.recover(job_id))
-    _print(job.view().model_dump(mode="json"), as_json=runner.as_json)
+    _print(document(job), as_json=runner.as_json)
     if job.phase == "queued" and not served:
         say("The answer is stored. Start a server, or run `crewledger resume` with --registry, to go on.", err=True)
     return Exit.DONE
 
 
-def _print(job: job_text.Document, *, as_json: bool) -> None:
+def _print(job: Document, *, as_json: bool) -> None:
     if as_json:
         print_json(job)
     else:

@@ -1,21 +1,29 @@
-"""`crewledger inspect`, `list` and `resolve`. None of them runs a job, or imports CrewAI."""
+"""`crewledger inspect`, `input`, `list` and `resolve`. None of them runs a job, or imports CrewAI."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from crewledger.flows.model.phases import OWNED, Phase, Status
+from crewledger.flows.model.phases import OWNED
 from crewledger.server.cli import job_text
-from crewledger.server.cli.display import local_time, print_fields, print_json, print_table, say
+from crewledger.server.cli.display import Document, document, local_time, print_fields, print_json, print_table, say
+from crewledger.server.cli.filters import job_filter_options
 from crewledger.server.cli.inputs import parse_json
 from crewledger.server.cli.job_ids import job_argument
-from crewledger.server.cli.options import Word, client_options, json_option, page_options
+from crewledger.server.cli.options import (
+    Word,
+    client_options,
+    json_option,
+    listing_client_options,
+    page_options,
+    uses_server,
+)
 from crewledger.server.cli.registries import unused_registry_options
 
 if TYPE_CHECKING:
-    from crewledger.server.cli.client import Client
+    from crewledger.flows.api.job_api import JobApi
 
 
 _OUTCOME = Word(["applied", "not_applied"])
@@ -26,9 +34,9 @@ _OUTCOME = Word(["applied", "not_applied"])
 @client_options
 @unused_registry_options
 @json_option
-def inspect(client: Client, job_id: str, as_json: bool) -> None:
+def inspect(client: JobApi, job_id: str, as_json: bool) -> None:
     """Show a job's state, timeline and effects. JOB_ID is its action id or state id."""
-    job = client.inspect(job_id)
+    job = document(client.inspect(job_id))
     if as_json:
         print_json(job)
         return
@@ -41,18 +49,25 @@ def inspect(client: Client, job_id: str, as_json: bool) -> None:
     job_text.print_next_steps(job)
 
 
-@click.command("list")
-@click.option("--status", type=Word(get_args(Status)), help="Only jobs with this status.")
-@click.option("--phase", type=Word(get_args(Phase)), help="Only jobs in this phase.")
-@click.option("--crew", "--crew-id", "crew_id", help="Only jobs of this crew or Flow.")
-@click.option("--version", help="Only jobs that run on this version of their registry entry.")
-@page_options(most=100_000)
+@click.command("input")
+@job_argument
 @client_options
 @unused_registry_options
 @json_option
-def list_jobs(client: Client, as_json: bool, **filters: Any) -> None:
+def show_input(client: JobApi, job_id: str, as_json: bool) -> None:
+    """Print the inputs that a job was started with, as JSON."""
+    print_json(client.input(job_id))
+
+
+@click.command("list")
+@job_filter_options
+@page_options(most=100_000)
+@listing_client_options
+@unused_registry_options
+@json_option
+def list_jobs(client: JobApi | None, as_json: bool, **filters: Any) -> None:
     """List jobs, newest first."""
-    page = client.list_jobs(**filters | {"crew_id": filters["crew_id"] and filters["crew_id"].strip()})
+    page = document(client.list_page(**filters)) if client else {"jobs": [], "next_cursor": None}
     if as_json:
         print_json(page)
         return
@@ -62,7 +77,7 @@ def list_jobs(client: Client, as_json: bool, **filters: Any) -> None:
             (
                 job["action_id"],
                 job["crew_id"],
-                "interrupted" if _interrupted(client, job) else job["status"],
+                "interrupted" if client and _interrupted(client, job) else job["status"],
                 job["phase"],
                 local_time(job["created_at"]),
                 job["state_id"],
@@ -87,7 +102,7 @@ def list_jobs(client: Client, as_json: bool, **filters: Any) -> None:
 @unused_registry_options
 @json_option
 def resolve(
-    client: Client, receipt_id: str, result: str | None, note: str | None, as_json: bool, **said: str | bool | None
+    client: JobApi, receipt_id: str, result: str | None, note: str | None, as_json: bool, **said: str | bool | None
 ) -> None:
     """Say whether an uncertain effect happened. RECEIPT_ID may also be its operation id."""
     outcomes = {name if value is True else value for name, value in said.items() if value}
@@ -96,20 +111,16 @@ def resolve(
     applied = outcomes == {"applied"}
     if result is not None and not applied:
         raise click.UsageError("an effect that was not applied has no --result")
-    receipt = client.resolve(receipt_id, "applied" if applied else "not_applied", _result(result), note)
+    receipt = document(client.resolve(receipt_id, "applied" if applied else "not_applied", _result(result), note))
     if as_json:
         print_json(receipt)
     else:
         print_fields({"Receipt": receipt["receipt_id"], "Effect": receipt["name"], "Status": receipt["status"]})
 
 
-def _interrupted(client: Client, job: job_text.Document) -> bool:
+def _interrupted(client: JobApi, job: Document) -> bool:
     """A job whose process died is stored as running. A server takes such jobs over by itself."""
-    from crewledger.server.cli.client import LocalClient
-
-    if job["phase"] not in OWNED or not isinstance(client, LocalClient):
-        return False
-    return not client.jobs.database.owners.alive(client.jobs.find(job["action_id"]).owner)
+    return job["phase"] in OWNED and not uses_server() and client.inspect(job["action_id"]).interrupted
 
 
 def _result(text: str | None) -> Any:

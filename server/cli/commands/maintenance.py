@@ -8,17 +8,38 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from crewledger.receipts.receipt import Status
 from crewledger.server.cli import job_text
-from crewledger.server.cli.display import brief, harmless, local_time, print_fields, print_json, print_table, say
+from crewledger.server.cli.display import (
+    Document,
+    brief,
+    document,
+    harmless,
+    local_time,
+    print_fields,
+    print_json,
+    print_table,
+    say,
+)
+from crewledger.server.cli.filters import filter_options
 from crewledger.server.cli.job_ids import job_argument
-from crewledger.server.cli.options import Word, client_options, json_option, page_options
+from crewledger.server.cli.options import (
+    Word,
+    client_options,
+    json_option,
+    listing_client_options,
+    page_options,
+    uses_server,
+)
 from crewledger.server.cli.registries import unused_registry_options
 from crewledger.server.settings.flags import setting_option
 
 if TYPE_CHECKING:
-    from crewledger.server.cli.client import Client, Document
+    from crewledger.flows.api.job_api import JobApi
+
+_CANCEL_SECONDS = 15
 
 
 @click.command()
@@ -27,24 +48,29 @@ if TYPE_CHECKING:
 @client_options
 @unused_registry_options
 @json_option
-def cancel(client: Client, job_id: str, reason: str | None, as_json: bool) -> None:
+def cancel(client: JobApi, job_id: str, reason: str | None, as_json: bool) -> None:
     """Stop a job, and wait until its work has stopped."""
-    (print_json if as_json else job_text.print_job)(client.cancel(job_id, reason))
+    (print_json if as_json else job_text.print_job)(document(client.cancel(job_id, reason, timeout=_CANCEL_SECONDS)))
 
 
 @click.command()
 @click.argument("receipt_id", required=False)
 @click.option("--status", type=Word(get_args(Status)), help="Only receipts with this status.")
+@filter_options
+@click.option("--job", "--action-id", "action_id", help="Only those of the job with this action id.")
 @page_options(most=100_000)
-@client_options
+@listing_client_options
 @unused_registry_options
 @json_option
-def receipts(client: Client, receipt_id: str | None, as_json: bool, **filters: Any) -> None:
+def receipts(client: JobApi | None, receipt_id: str | None, as_json: bool, **filters: Any) -> None:
     """List effects, newest first, or show one. RECEIPT_ID may also be its operation id."""
     if receipt_id is None:
-        (print_json if as_json else _print_receipts)(client.list_receipts(**filters))
+        page = document(client.receipts(**filters)) if client else {"receipts": [], "next_cursor": None}
+        (print_json if as_json else _print_receipts)(page)
+    elif client:
+        (print_json if as_json else _print_receipt)(document(client.receipt(receipt_id)))
     else:
-        (print_json if as_json else _print_receipt)(client.receipt(receipt_id))
+        raise click.UsageError(f"the id {receipt_id!r} is unknown: no job is stored; name the state with --state-dir")
 
 
 @click.command()
@@ -53,11 +79,11 @@ def receipts(client: Client, receipt_id: str | None, as_json: bool, **filters: A
 @client_options
 @unused_registry_options
 @json_option
-def erase(client: Client, job_id: str, yes: bool, as_json: bool) -> None:
+def erase(client: JobApi, job_id: str, yes: bool, as_json: bool) -> None:
     """Remove the content of a finished job, and of its forks, for good. Ids and hashes stay."""
     if not yes and sys.stdin.isatty():
         click.confirm(f"Erase the content of {harmless(job_id)} and of its forks for good?", abort=True, err=True)
-    erased = client.erase(job_id)
+    erased = document(client.erase(job_id))
     if as_json:
         print_json(erased)
         return
@@ -72,11 +98,11 @@ def erase(client: Client, job_id: str, yes: bool, as_json: bool) -> None:
 @client_options
 @unused_registry_options
 @json_option
-def backup(client: Client, destination: Path | None, output: Path | None, as_json: bool) -> None:
+def backup(client: JobApi, destination: Path | None, output: Path | None, as_json: bool) -> None:
     """Copy the state into a new folder, while the server runs. To restore, use the copy as the state directory."""
     if not (folder := destination or output) or (destination and output):
         raise click.UsageError("name one new folder to back up into")
-    made = client.back_up(folder) | {"path": str(folder.absolute())}
+    made = document(client.back_up(folder)) | {"path": str(folder.absolute())}
     if as_json:
         print_json(made)
     else:
@@ -88,9 +114,11 @@ def backup(client: Client, destination: Path | None, output: Path | None, as_jso
 @client_options
 @unused_registry_options
 @json_option
-def prune(client: Client, retention_days: float, as_json: bool) -> None:
+def prune(client: JobApi, retention_days: float, as_json: bool) -> None:
     """Take the content out of old finished jobs. A server does this by itself."""
-    answer = client.prune(retention_days)
+    # This shell's default must not cut short what a server is set to keep.
+    typed = click.get_current_context().get_parameter_source("retention_days") is ParameterSource.COMMANDLINE
+    answer = document(client.prune(retention_days if typed or not uses_server() else None))
     if as_json:
         print_json(answer)
     else:

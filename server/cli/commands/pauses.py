@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from crewledger.server.cli.display import local_time, print_json, print_table
-from crewledger.server.cli.options import Callback, client_options, json_option
+from crewledger.server.cli.display import document, local_time, print_json, print_table, say
+from crewledger.server.cli.options import Callback, client_options, json_option, uses_server
 from crewledger.server.cli.registries import unused_registry_options
 
 if TYPE_CHECKING:
-    from crewledger.server.cli.client import Client
+    from crewledger.flows.api.job_api import JobApi
 
 
 def _switch_options(command: Callback) -> Callback:
@@ -36,12 +36,16 @@ def unpause(**given: Any) -> None:
 
 
 def _switch(
-    client: Client, paused: bool, crew_id: str | None, crew_option: str | None, every: bool, as_json: bool
+    client: JobApi, paused: bool, crew_id: str | None, crew_option: str | None, every: bool, as_json: bool
 ) -> None:
     named = {crew for crew in (crew_id, crew_option) if crew is not None}
     if len(named) + every > 1:
         raise click.UsageError("name one crew, or none for all")
-    answer = client.set_paused(next(iter(named), None), paused=paused)
+    crew_id = next(iter(named), None)
+    answer = {"pauses": list(map(document, (client.pause if paused else client.unpause)(crew_id)))}
+    # A store knows no registry, and pausing a mistyped crew must not look as if it had stopped anything.
+    if paused and crew_id and not uses_server() and not client.list(crew_id=crew_id, limit=1):
+        say(f"No job of a crew {crew_id!r} is stored; check that the name is right.", err=True)
     if as_json:
         print_json(answer)
         return

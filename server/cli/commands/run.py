@@ -11,15 +11,15 @@ from crewledger.server.cli.inputs import FREE_FLAGS, input_options
 from crewledger.server.cli.job_ids import job_argument
 from crewledger.server.cli.options import server_address_options
 from crewledger.server.cli.running import Runner, runner_options
+from crewledger.server.cli.start_flags import start_options
 
 if TYPE_CHECKING:
-    from crewledger.server.cli.remote_client import RemoteClient
+    from crewledger.flows import Client
 
 
 @click.command(context_settings=FREE_FLAGS)
 @input_options
-@click.option("--action-id", help="Names the job. The same id and inputs give the same job again.")
-@click.option("--timeout-ms", type=click.IntRange(min=1), help="Stop the job after this long. There is no default.")
+@start_options(short_names=False)
 @runner_options
 def start(runner: Runner, crew_id: str | None, inputs: dict[str, Any], **options: Any) -> Exit:
     """Run a crew or a Flow until it ends or waits for a person.
@@ -36,10 +36,10 @@ def start(runner: Runner, crew_id: str | None, inputs: dict[str, Any], **options
 @click.option("--accept-changes", is_flag=True, help="Go on with code that differs from the journal.")
 @runner_options
 @server_address_options
-def resume(runner: Runner, remote: RemoteClient | None, job_id: str, accept_changes: bool) -> Exit:
+def resume(runner: Runner, remote: Client | None, job_id: str, accept_changes: bool) -> Exit:
     """Go on with an interrupted or failed job. JOB_ID is its action id or state id."""
     if remote:
-        return runner.elsewhere(lambda: remote.go_on("resume", job_id, accept_changes=accept_changes))
+        return runner.elsewhere(remote, lambda: remote.resume(job_id, accept_changes=accept_changes))
     return runner.go_on(job_id, lambda runtime: runtime.resume(job_id, accept_changes=accept_changes))
 
 
@@ -49,8 +49,8 @@ def resume(runner: Runner, remote: RemoteClient | None, job_id: str, accept_chan
 @click.option("--action-id", help="Names the new job.")
 @runner_options
 @server_address_options
-def fork(runner: Runner, remote: RemoteClient | None, job_id: str, **options: Any) -> Exit:
+def fork(runner: Runner, remote: Client | None, job_id: str, **options: Any) -> Exit:
     """Run a new job that keeps the work and the receipts of JOB_ID."""
     if remote:
-        return runner.elsewhere(lambda: remote.go_on("fork", job_id, **options))
+        return runner.elsewhere(remote, lambda: remote.fork(job_id, **options))
     return runner.go_on(job_id, lambda runtime: runtime.fork(job_id, **options))

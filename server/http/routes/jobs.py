@@ -31,6 +31,8 @@ _PLAIN = r"^[^\x00]*$"
 
 class JobsQuery(JobFilter):
     cursor: str | None = Field(None, pattern=_PLAIN)
+    #: The last job of the previous page, by either id, in place of a cursor.
+    before: Id | None = None
     limit: int = Field(50, ge=1, le=1000)
 
 

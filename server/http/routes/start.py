@@ -11,6 +11,7 @@ from aiohttp import web
 from pydantic import BaseModel, Field, RootModel
 
 from crewledger.flows.engine.scopes.control import GRACE_SECONDS
+from crewledger.flows.model.headers import ACTION_ID_AS_KEY
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.operation_inputs import CONTROL_OPERATIONS, INPUTS
 from crewledger.flows.model.principal import CALLERS, Principal
@@ -68,9 +69,7 @@ _KEY = {"Idempotency-Key": "Required. Part of the request that the action id is 
 async def start_job(request: web.Request, body: StartBody) -> web.Response:
     """Start a job and wait for its output."""
     context = request.app[CONTEXT]
-    respond_async = bool(
-        re.search(r"(^|,)\s*respond-async\s*($|[,;])", ",".join(request.headers.getall("Prefer", [])), re.I)
-    )
+    respond_async = _prefers(request, "respond-async")
     wanted = _checked(request, body, respond_async=respond_async, stream=respond_async)
     with context.changes.watch(wanted.action_id) as watcher:
         job = await _admit(request, wanted)
@@ -106,8 +105,8 @@ def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stre
     wanted = Request(
         **fields,
         options=options,
-        attended=not respond_async,
-        idempotency_key=key.decode("latin-1"),
+        attended=not respond_async or _prefers(request, "attended"),
+        idempotency_key="" if key == ACTION_ID_AS_KEY.encode() else key.decode("latin-1"),
         default_timeout_ms=DEFAULT_TIMEOUT_MS,
         clock="executing" if respond_async else "wall",
         stream=stream,
@@ -124,6 +123,10 @@ def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stre
         raise Refused(400, f"the Idempotency-Key must be at most {MAX_KEY_BYTES} bytes, without control characters")
     validated(INPUTS[body.operation], body.input, "body", "input")
     return wanted
+
+
+def _prefers(request: web.Request, preference: str) -> bool:
+    return bool(re.search(rf"(^|,)\s*{preference}\s*($|[,;])", ",".join(request.headers.getall("Prefer", [])), re.I))
 
 
 def _trace_context(request: web.Request) -> dict[str, str]:

@@ -2,10 +2,8 @@
 
 import json
 
-import click
 import pytest
 
-from crewledger.server.cli.remote_client import checked_url
 from support.sidecar import free_port
 from support.waiting import wait_until
 from support.world import script
@@ -90,10 +88,24 @@ def test_refusals_are_one_line(operated, remote):
     assert "only with --url" in operated.cli("list", "--token", "any", code=2)
 
 
-@pytest.mark.parametrize("address", ["http://crews.invalid", "127.0.0.1:8090", "http://me:word@127.0.0.1", ""])
-def test_an_address_that_is_unfit_for_a_token_is_refused_unsent(address):
-    with pytest.raises(click.UsageError, match="--url"):
-        checked_url(address)
+def test_submit_wait_and_events(operated, remote, tag):
+    job = remote("submit", "transfer", "--order", tag, "--action-id", tag, "--tag", f"run={tag}", "--priority", "2")
+    assert (job["status"], job["tags"], job["priority"]) == ("running", {"run": tag}, 2)
+    assert remote("wait", tag)["status"] == "completed"
+    lines = operated.cli("events", tag, "--json", "--url", operated.url).splitlines()
+    assert [json.loads(line)["data"] for line in lines] == [event["data"] for event in operated.events(tag)]
+    assert [found["action_id"] for found in remote("list", "--tag", f"run={tag}", "--since", "1h")["jobs"]] == [tag]
+    assert [found["action_id"] for found in remote("receipts", "--tag", f"run={tag}")["receipts"]] == [tag]
+    assert remote("input", tag) == {"order": tag}
+
+
+def test_a_job_submitted_to_the_directory_is_run_by_its_server(operated, tag):
+    flags = ("--order", tag, "--action-id", tag)
+    operated.cli("submit", "not-served", *flags)
+    assert "is still" in operated.cli("wait", tag, "--timeout", "0", code=5)
+    operated.cli("cancel", tag)
+    assert f"{tag}-now" in operated.cli("submit", "transfer", "--order", tag, "--action-id", f"{tag}-now", "--wait")
+    assert operated.settled(f"{tag}-now")["status"] == "completed"
 
 
 def test_the_shell_completes_job_ids_that_need_no_quoting(operated, tag, monkeypatch):

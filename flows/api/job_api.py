@@ -1,0 +1,20 @@
+"""The one interface of `Runtime` and `Client`."""
+
+from crewledger.flows.api.deciding import Deciding
+from crewledger.flows.api.following import Following
+from crewledger.flows.api.operating import Operating
+from crewledger.flows.api.reading import Reading
+from crewledger.flows.api.running import Running
+
+
+class JobApi(
+    Deciding,
+    Following,
+    Operating,
+    Reading,
+    Running,
+):
+    """A `job_id` is an action id or a state id. Each method has a form for event loops, such as `start_async`.
+
+    A method that makes a job run returns when the job has ended or waits, or with `wait=False` at once.
+    """

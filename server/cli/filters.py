@@ -1,0 +1,30 @@
+"""The flags that choose jobs or receipts. A command gets them as the keyword arguments of `list` and `receipts`."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+import click
+
+from crewledger.flows.model.failure_classes import FailureClass
+from crewledger.flows.model.phases import Phase, Status
+from crewledger.server.cli.options import Word, combined
+
+_WHEN = "a time with its zone, or an age such as 15m, 2h or 7d"
+
+filter_options = combined(
+    click.option("--crew", "--crew-id", "crew_id", help="Only those of this crew or Flow."),
+    click.option("--tag", "tags", multiple=True, metavar="NAME=VALUE", help="Only those with this tag."),
+    click.option("--since", metavar="WHEN", help=f"Only those made since then: {_WHEN}."),
+    click.option("--until", metavar="WHEN", help="Only those made before then."),
+    click.option("--search", metavar="TEXT", help="Only those with this in an id, a tag, an input or a payload."),
+)
+
+job_filter_options = combined(
+    click.option("--status", type=Word(get_args(Status)), help="Only jobs with this status."),
+    click.option("--phase", type=Word(get_args(Phase)), help="Only jobs in this phase."),
+    click.option("--failure-class", type=Word(get_args(FailureClass)), help="Only jobs that failed in this way."),
+    click.option("--version", help="Only jobs that run on this version of their registry entry."),
+    filter_options,
+    click.option("--ended-since", metavar="WHEN", help="Only jobs that have ended since then."),
+)
