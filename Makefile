@@ -44,12 +44,12 @@ test-crewai: $(READY)
 
 # The oldest CrewAI on the oldest Python, the newest on the newest, and the locked one without the speed seams.
 # uv finds the interpreters, unless OLDEST_PYTHON and NEWEST_PYTHON name them.
-test-releases: $(READY)
+test-releases: $(READY) .venv/crewai-tools
 	tests/releases/install
 	.venv/releases/oldest/bin/pytest $(RECOVERY_TESTS) $(ARGS)
 	.venv/releases/newest/bin/pytest $(RECOVERY_TESTS) $(ARGS)
 	CREWLEDGER_SPEED_SEAMS=off $(BIN)/pytest $(RECOVERY_TESTS) --ignore tests/flows/seams/speed $(ARGS)
-	$(BIN)/pytest -q -n 2 -m releases tests/releases $(ARGS)
+	$(BIN)/pytest -q -n 2 -m releases tests/releases tests/server/webhooks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -78,4 +78,9 @@ $(INSTALLED): requirements.lock pyproject.toml
 # And what its tests and linters need.
 $(READY): $(INSTALLED) requirements-dev.lock
 	$(BIN)/pip install --quiet --no-deps --require-hashes -r requirements-dev.lock
+	touch $@
+
+# CrewAI's own client of the AMP API, apart from the locked packages.
+.venv/crewai-tools: tests/server/webhooks/requirements.txt | $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ -r $<
 	touch $@

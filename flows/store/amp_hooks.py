@@ -11,6 +11,7 @@ from crewledger.flows.model.amp import AmpHooks, HookType
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.store import deliveries
+from crewledger.receipts import audit
 from crewledger.receipts.db.database import Database, Row, Transaction
 
 _READ = "SELECT hooks_json FROM amp_hooks WHERE state_id = ?"
@@ -27,10 +28,12 @@ def read_hooks(database: Database, state_id: str) -> AmpHooks | None:
     return _parse(database.read(_READ, [state_id]))
 
 
-def change_urls(database: Database, job: JobState, urls: dict[HookType, str]) -> None:
+def change_urls(database: Database, job: JobState, urls: dict[HookType, str], actor: str) -> None:
     def write(transaction: Transaction) -> None:
-        if hooks := _parse(transaction.execute(_READ, [job.id]).fetchall()):
+        hooks = _parse(transaction.execute(_READ, [job.id]).fetchall())
+        if hooks and hooks.urls | urls != hooks.urls:
             save_hooks(transaction, job.id, hooks.model_copy(update={"urls": hooks.urls | urls}))
+            audit.record(transaction, actor, "changed_webhooks", action_id=job.action_id, crew_id=job.crew_id)
 
     database.write(write, lock_key=job.action_id)
 

@@ -64,6 +64,21 @@ def test_a_bad_setting_is_named(start, name, value):
     assert f"AIP_CREWAI_{name}" in start(**{name: value})
 
 
+@pytest.mark.parametrize(
+    ("named", "settings"),
+    [
+        ("SECRET", {"URL": "https://hooks.example/private"}),
+        ("SECRET", {"ALLOWED_HOSTS": "hooks.example"}),
+        *(("SECRET", {"SECRET": value}) for value in ("whsec_", "private", "a private password that is not base64")),
+        *(("URL", {"URL": value}) for value in ("hooks.example/private", "https://user:private@hooks.example")),
+        *(("ALLOWED_HOSTS", {"ALLOWED_HOSTS": value}) for value in ("*", "https://hooks.example", "hooks.example:0")),
+    ],
+)
+def test_a_bad_webhook_setting_is_named_and_no_secret_is_shown(start, named, settings):
+    refusal = start(**{f"WEBHOOK_{name}": value for name, value in settings.items()})
+    assert f"AIP_CREWAI_WEBHOOK_{named}" in refusal and "private" not in refusal
+
+
 def test_training_needs_its_folder(start):
     assert "AIP_CREWAI_TRAINING_DIR" in start(ALLOWED_OPERATIONS="run, train")
 

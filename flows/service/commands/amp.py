@@ -26,4 +26,4 @@ class Amp(Commands):
             self.offer.require_receiver(url, FIELD_NAMES[kind])
         if not job.has_amp_hooks:
             raise InvalidRequest(f"job {action_id!r} was not started by a kickoff, so it takes none of its webhooks")
-        amp_hooks.change_urls(self._jobs.database, job, urls)
+        amp_hooks.change_urls(self._jobs.database, job, urls, who.name)

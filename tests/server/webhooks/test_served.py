@@ -1,15 +1,13 @@
 """Webhooks, the event feed and CrewAI AMP's API, on one running server."""
 
-import json
-import os
-import subprocess
-import sys
+import importlib
 import uuid
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 from httpx_sse import connect_sse
+from pydantic import Field
 
 from crewledger.flows.service.jobs import Jobs
 from support.receiver import SECRET, Receiver
@@ -64,7 +62,7 @@ def refusal(response):
 def test_a_page_a_stream_and_the_webhooks_tell_the_same(server, hooks, tag):
     cursor = server.http.get("/events?cursor=&limit=1000").json()["next_cursor"]
     with connect_sse(server.http, "GET", "/events", params={"cursor": cursor}) as source:
-        stream = (event for event in source.iter_sse() if event.json()["data"]["action_id"] == tag)
+        stream = (event for event in source.iter_sse() if tag in event.data)
         server.submit(tag, {}, "question", callback_url=f"{hooks.url}/{tag}?key=s3cret")
         [question] = (waiting := next(stream)).json()["data"]["waiting_for"]
         server.http.post(f"/jobs/{tag}/feedback", json={"request_id": question["request_id"], "feedback": "red"})
@@ -112,6 +110,7 @@ def test_a_refused_webhook_is_sent_again_and_goes_with_its_job(server, hooks, ta
     assert not failed() and not server.stores(path) and path not in (server.folder / "sidecar.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_crew_s_inputs_are_its_placeholders_and_a_flow_s_its_state(server):
     def inputs(crew):
         return server.http.get(f"/crews/{crew}/inputs")
@@ -174,11 +173,13 @@ def test_disapproval_has_the_task_done_again_and_approval_accepts_it(server, hoo
     [end] = hooks.wait(f"/{tag}-end")
     assert (approved.json()["status"], end.body["result"], "Authorization" in end.headers) == ("resumed", second, False)
     assert refusal(resume(server, "reviewed", kickoff_id, "draft", "", True)) == 400
+    assert "changed_webhooks" in server.http.get("/audit", params={"action_id": kickoff_id}).text
     server.http.post(f"/jobs/{kickoff_id}/erase").raise_for_status()
     assert not server.stores(f"token-{tag}")
     assert refusal(server.http.get(f"/crews/reviewed/status/{kickoff_id}")) == 404
 
 
+@pytest.mark.slow
 def test_a_resume_answers_a_flow_s_question_and_approves_no_effect(server, world, tag):
     asks = kickoff(server, "question", {}).json()["kickoff_id"]
     [question] = wait_until(lambda: status(server, "question", asks)["waiting_for"])
@@ -216,28 +217,17 @@ def test_a_kickoff_is_its_crew_s_and_its_key_s_and_is_audited(server, token, tag
     assert [(entry["actor"], entry["action"]) for entry in entries] == [(tag, "started")]
 
 
-INVOKE = """
-import json, sys
-from crewai_tools.tools.invoke_crewai_automation_tool.invoke_crewai_automation_tool import InvokeCrewAIAutomationTool
-from pydantic import Field
-tool = InvokeCrewAIAutomationTool(*sys.argv[1:3], "clerk", "Settles", crew_inputs={"a": Field(description="Work")})
-print(json.dumps([tool.run(a=work) for work in sys.argv[3:]]))
-"""
-
-
 @pytest.mark.releases
-def test_crewai_s_own_client_gets_a_result_and_a_failure(server, world, tag):
-    tools = Path(__file__).parents[3] / ".venv/crewai-tools"
-    assert tools.is_dir(), "run `make .venv/crewai-tools` first"
-    arguments = [
-        f"{server.url}/crews/one",
-        TOKEN,
-        script(tag),
-        script(f"{tag}-bad", tool="pay_then_time_out", pay=tag, fail=1),
-    ]
-    printed = subprocess.check_output(
-        [sys.executable, "-c", INVOKE, *arguments], env=os.environ | {"PYTHONPATH": str(tools), "no_proxy": "*"}
+def test_crewai_s_own_client_gets_a_result_and_a_failure(server, world, tag, monkeypatch):
+    # Its file alone, because the package imports every tool and their dependencies.
+    files = list((Path(__file__).parents[3] / ".venv/crewai-tools").rglob("invoke_crewai_automation_tool.py"))
+    assert files, "run `make .venv/crewai-tools` first"
+    monkeypatch.syspath_prepend(files[0].parent)
+    monkeypatch.setenv("no_proxy", "*")
+    tool = importlib.import_module(files[0].stem).InvokeCrewAIAutomationTool(
+        f"{server.url}/crews/one", TOKEN, "clerk", "Settles accounts", crew_inputs={"a": Field(description="The work")}
     )
-    result, failure = json.loads(printed.splitlines()[-1])
+    result = tool.run(a=script(tag))
     assert world.answers[tag][0] in result and not result.startswith("Error")
-    assert failure.startswith("Error: Crew task failed")
+    failing = script(f"{tag}-bad", tool="pay_then_time_out", pay=tag, fail=1)
+    assert tool.run(a=failing).startswith("Error: Crew task failed")
