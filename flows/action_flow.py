@@ -25,8 +25,10 @@ class ActionFlow(InternalFlow):
 
     @start()
     async def claim(self) -> None:
-        """Only a queued job whose time is not up may run. Claiming it takes the next fencing number."""
-        if job := recovery.claim(self.attempt.stores, self.attempt.action_id, self.attempt.owner):
+        """A queued job runs if it has time left and its limits allow. Claiming it takes the next fencing number."""
+        if job := recovery.claim(
+            self.attempt.stores, self.attempt.action_id, self.attempt.owner, self.registry.limits_of
+        ):
             self.adopt(job)
             self.attempt.open(job)
 

@@ -20,6 +20,7 @@ from crewledger.flows.model.phases import (
     stage_of,
     status_and_phase,
 )
+from crewledger.flows.model.plans import ConcurrencyLimits
 from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.model.views import Job, JobError, Removal, UncertainEffect, Usage, moment
 from crewledger.flows.model.waits import ListedWait, Wait, phase_of
@@ -61,6 +62,8 @@ class JobState(BaseModel):
     attended: bool = True
     #: Whether it has a row in `amp_hooks`, so that no other job need look for one.
     has_amp_hooks: bool = False
+    #: Its crew's limits at its last claim, for a process without the registry that wakes it.
+    concurrency_limits: ConcurrencyLimits | None = None
 
     #: Only `move` changes these two.
     status: Status = Field(default="running", frozen=True)
@@ -157,6 +160,16 @@ class JobState(BaseModel):
         seconds = None if self.timeout_ms is None else self.timeout_ms / 1000
         self.seconds_left = seconds if self.clock == "executing" else None
         self.deadline = time.time() + seconds if seconds and self.clock == "wall" else None
+
+    def enter_queue(self) -> list[Event]:
+        """Start the clock of a job that is new or resumed, unless it must first wait for its `start_at`."""
+        events, start_at = [self.queued_event()], self.options.start_at
+        if self.attempt or not start_at or start_at.timestamp() <= time.time():
+            self.start_clock()
+            return events
+        self.move("waiting")
+        self.waiting_for = [Wait.of("timer", "start_at", due_at=start_at.isoformat())]
+        return [*events, self.waiting_event()]
 
     @property
     def timed_out(self) -> bool:

@@ -20,7 +20,8 @@ OWNED = ("executing", "cancelling")
 #: The stages that a job may go to from each. `JobState.move` refuses any other change.
 TRANSITIONS: Mapping[Stage, frozenset[Stage]] = {
     # A queued job is cancelling only if it still has the owner that it waited with.
-    "queued": frozenset({"executing", "cancelling", "cancelled", "failed", "rejected", "needs_review"}),
+    # It goes to waiting when it is admitted with a `start_at`.
+    "queued": frozenset({"waiting", "executing", "cancelling", "cancelled", "failed", "rejected", "needs_review"}),
     "executing": frozenset({"queued", *WAITING, "cancelling", "completed", "failed", "rejected", "needs_review"}),
     **dict.fromkeys(
         WAITING,

@@ -9,12 +9,14 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from crewledger.flows.model.errors import RegistryError
+from crewledger.flows.model.plans import ConcurrencyLimits
 from crewledger.flows.model.prices import list_price
 from crewledger.flows.model.retry import Retry
 
 DEFAULT_APPROVAL_TTL = 24 * 3600.0
 LONGEST_APPROVAL_TTL = 365 * 24 * 3600
 _Count = Annotated[int, Field(ge=0, strict=True)]
+_Limit = Annotated[int, Field(ge=1, strict=True)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _MILLION = 1_000_000
 
@@ -56,6 +58,11 @@ class Policy(BaseModel):
     #: Pause the crew for `pause_seconds` after this many transient failures with no completed job between them.
     pause_after: Annotated[int, Field(ge=1, strict=True)] | None = None
     pause_seconds: Annotated[float, Field(gt=0, le=365 * 24 * 3600)] = 60.0
+    #: How many of the crew's jobs may execute at once over all processes: in all, and with one `concurrency_key`.
+    max_concurrency: _Limit | None = None
+    max_concurrency_per_key: _Limit | None = None
+    #: By model. The requests of all crews count.
+    requests_per_minute: dict[Annotated[str, Field(pattern=r"^\S+( \S+)*$")], _Limit] = Field(default_factory=dict)
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -74,6 +81,11 @@ class Policy(BaseModel):
     @classmethod
     def _in_seconds(cls, ttl: Any) -> Any:
         return ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
+
+    @property
+    def concurrency_limits(self) -> ConcurrencyLimits | None:
+        per_crew, per_key = self.max_concurrency, self.max_concurrency_per_key
+        return ConcurrencyLimits(per_crew=per_crew, per_key=per_key) if per_crew or per_key else None
 
     def gates(self, *names: str) -> bool:
         """Case and punctuation do not count: a name that missed by those would let its tool run unasked."""

@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 
 from crewledger.flows.model.errors import InvalidRequest, RegistryError, UnknownId
 from crewledger.flows.model.operation_inputs import ARTIFACT_NAME
+from crewledger.flows.model.plans import ConcurrencyLimits, CrewPlan
 from crewledger.flows.model.policy import DEFAULT_POLICY, Policy
 from crewledger.flows.model.request import checked_id
 from crewledger.flows.registry.crew_copy import fresh_copy, unshared
@@ -111,6 +112,13 @@ class Registry:
         if crew_id not in self.entries:
             raise UnknownId(f"no crew has the id {crew_id!r}; the registry has {', '.join(self.entries) or 'none'}")
         return self.entries[crew_id]
+
+    def limits_of(self, crew_id: str) -> ConcurrencyLimits | None:
+        """Those of the current version, which count the jobs of all versions."""
+        return self.entries[crew_id].policy.concurrency_limits if crew_id in self.entries else None
+
+    def plans(self) -> dict[str, CrewPlan]:
+        return {crew_id: CrewPlan(limits=self.limits_of(crew_id)) for crew_id in self.entries}
 
     def with_entry(self, crew_id: str, entry: Entry) -> Registry:
         other = copy.copy(self)

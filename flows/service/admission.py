@@ -25,8 +25,8 @@ from crewledger.receipts import Receipt
 from crewledger.receipts.db.database import Transaction, ordered_id
 
 
-def admit(stores: Stores, request: Request) -> JobState:
-    """Queue a job, or return the one that this same request started before."""
+def admit(stores: Stores, request: Request, also: Callable[[Transaction], None] | None = None) -> JobState:
+    """Queue a job, or return the one that this same request started before. A new `run` is written with `also`."""
     job = JobState(
         id=ordered_id(),
         action_id=_admissible(stores, request.action_id),
@@ -44,7 +44,7 @@ def admit(stores: Stores, request: Request) -> JobState:
     if hooks := request.amp_hooks:
         return _insert(stores, job, request.input, lambda transaction: save_hooks(transaction, job.id, hooks))
     return _insert(
-        stores, job, request.input, _copy_replay_source(stores, job, request) if job.operation == "replay" else None
+        stores, job, request.input, _copy_replay_source(stores, job, request) if job.operation == "replay" else also
     )
 
 
@@ -102,8 +102,7 @@ def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> J
         job.waived += filter(None, [job.under_review])
         job.under_review, job.stopping, job.no_progress_attempts = None, None, 0
         job.failed_tries, job.retries_spent = 0, False
-        job.start_clock()
-        return [job.queued_event()]
+        return job.enter_queue()
 
     return stores.states.change(action_id, "resume", reopen)
 
@@ -170,7 +169,6 @@ def _insert(
     stores: Stores, job: JobState, caller_input: dict[str, Any], also: Callable[[Transaction], None] | None = None
 ) -> JobState:
     job.created_at = time.time()
-    job.start_clock()
     job.started_by = list(dict.fromkeys([*job.started_by, current_actor()]))
     record = audit_entry("started", job, subject=job.forked_from)
 
@@ -179,7 +177,7 @@ def _insert(
         if also:
             also(transaction)
 
-    stored = stores.states.insert(job, caller_input, [job.queued_event()], with_it)
+    stored = stores.states.insert(job, caller_input, job.enter_queue(), with_it)
     if stored.request_hash != job.request_hash:
         raise Conflict(f"action {job.action_id!r} is bound to a different request; use a new action id")
     if stored.content_removed:

@@ -10,9 +10,10 @@ from functools import partial
 from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.job import Event, JobState, Stop
 from crewledger.flows.model.phases import OWNED, WAITING
+from crewledger.flows.model.plans import ConcurrencyLimits
 from crewledger.flows.model.request import checked_note
 from crewledger.flows.model.views import JobError
-from crewledger.flows.store.pauses import is_paused
+from crewledger.flows.store.queue import may_execute
 from crewledger.flows.store.stores import Stores, audit_entry
 from crewledger.receipts.db.database import Transaction
 
@@ -20,23 +21,26 @@ from crewledger.receipts.db.database import Transaction
 MAX_ATTEMPTS_WITHOUT_PROGRESS = 3
 
 
-def claim(stores: Stores, action_id: str, owner: str) -> JobState | None:
-    """Begin the next attempt at a queued job, unless its crew is paused."""
+def claim(
+    stores: Stores, action_id: str, owner: str, limits_of: Callable[[str], ConcurrencyLimits | None] = lambda _: None
+) -> JobState | None:
+    """Begin the next attempt at a queued job, unless a pause, a limit of its crew or its session holds it."""
     claimed = False
 
     def begin(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
         nonlocal claimed
         claimed = job.phase == "queued" and not job.overdue()
-        if claimed and is_paused(transaction, job.crew_id):
+        if claimed and not may_execute(transaction, job, limits := limits_of(job.crew_id)):
             claimed = False
             return None
         if claimed and job.owner:
-            # It was answered during a pause, and goes back to the attempt that waited.
+            # It was answered while it could not go on, and goes back to the attempt that waited.
             claimed = False
             job.wake()
             return []
         if claimed:
             job.begin_attempt(owner)
+            job.concurrency_limits = limits
             # The release in memory, which an upgrade of the files does not change.
             if (release := getattr(sys.modules.get("crewai"), "__version__", None)) and [
                 release

@@ -15,7 +15,7 @@ from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.job_filter import JobFilter
 from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.waits import keys_of
-from crewledger.flows.store import finding, outbox, waits
+from crewledger.flows.store import finding, outbox, session_turns, waits
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
 from crewledger.flows.store.state_json import brief_json, checked_json, parse, parse_for_listing
@@ -99,14 +99,6 @@ class States:
     def held(self) -> list[str]:
         return [row["action_id"] for row in self.database.read("SELECT action_id FROM jobs WHERE held IS NOT NULL")]
 
-    def has_queued(self, crew_id: str, count: int) -> bool:
-        """Whether the crew has so many queued jobs. The first query, over all crews, is a cheap way out."""
-        sql = "SELECT 1 FROM jobs WHERE phase = 'queued' {} LIMIT 1 OFFSET ?"
-        return bool(
-            self.database.read(sql.format(""), [count - 1])
-            and self.database.read(sql.format("AND crew_id || '' = ?"), [crew_id, count - 1])
-        )
-
     def listing_as_uncertain(self, receipt_id: str) -> list[str]:
         """The action ids of the jobs that list this effect as uncertain, or once did."""
         sql = "SELECT action_id FROM doubts JOIN jobs USING (state_id) WHERE receipt_id = ?"
@@ -131,6 +123,9 @@ class States:
             "state_id": job.id,
             "crew_id": job.crew_id,
             "created_ms": int(job.created_at * 1000),
+            "priority": job.options.priority,
+            "caller": job.started_by[-1] if job.started_by else "",
+            "concurrency_key": job.options.concurrency_key or "",
             "revision": 0,
         }
 
@@ -143,6 +138,8 @@ class States:
                 if row := transaction.execute(f"{_SELECT} WHERE action_id = ?", [job.action_id]).fetchone():
                     return parse(row)
                 raise _archived(job.action_id)
+            if job.options.session_id:
+                session_turns.join_session(transaction, job)
             if job.forked_from:
                 note_copy(transaction, job, job.forked_from)
             transaction.execute(
@@ -153,6 +150,8 @@ class States:
             transaction.execute("INSERT INTO inputs (state_id, input_json) VALUES (?, ?)", (job.id, input_json))
             finding.save_tags(transaction, job)
             append_events(transaction, job.id, 0, events)
+            waits.save_open(transaction, job)
+            outbox.note_transition(transaction, job, events)
             if also:
                 also(transaction)
             return job
@@ -242,6 +241,7 @@ def note_copy(transaction: Transaction, job: JobState, source_id: str) -> None:
 def delete_content(transaction: Transaction, state_id: str) -> None:
     for table in ("inputs", "events", "journal", "doubts", "waits", "signals", "tags"):
         transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [state_id])
+    transaction.execute("UPDATE jobs SET concurrency_key = '', session_id = NULL WHERE state_id = ?", [state_id])
     outbox.forget_content(transaction, state_id)
 
 
@@ -271,11 +271,15 @@ def _save(
 ) -> bool:
     """Without `reindex` the indexed columns are left out, since merely naming one rewrites that index's page."""
     columns = (_changing_columns(job) if reindex else {}) | {"version": job.version}
+    if in_session := reindex and job.options.session_id:
+        session_turns.lock_session(transaction, job)
     if not transaction.execute(
         f"UPDATE jobs SET {' = ?, '.join(columns)} = ?, revision = revision + 1 WHERE action_id = ? AND {guard} = ?",
         (*columns.values(), job.action_id, expected),
     ).rowcount:
         return False
+    if in_session:
+        session_turns.pass_turn(transaction, job)
     transaction.execute(
         "UPDATE flow_states SET method_name = ?, timestamp = ?, brief_json = ?, state_json = ? WHERE flow_uuid = ?",
         (step, _now(), brief_json(job, state_json), state_json, job.id),

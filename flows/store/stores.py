@@ -13,6 +13,7 @@ from crewledger.flows.model.principal import SYSTEM, current_actor
 from crewledger.flows.store import waits
 from crewledger.flows.store.events import StoredEvent, read_events
 from crewledger.flows.store.pauses import Pauses
+from crewledger.flows.store.queue import Queue
 from crewledger.flows.store.records import Record, read_records
 from crewledger.flows.store.states import States
 from crewledger.flows.store.tokens import Tokens
@@ -25,6 +26,7 @@ class Stores:
         self.database = database
         self.ledger = ledger
         self.states = States(database)
+        self.queue = Queue(database)
         self.pauses = Pauses(database)
         self.tokens = Tokens(database)
 

@@ -16,7 +16,7 @@ from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.model.waits import BY_PEOPLE, KINDS, Wait, WaitKind, keys_of, phase_of
 from crewledger.flows.store import signals
-from crewledger.flows.store.pauses import is_paused
+from crewledger.flows.store.queue import may_execute
 from crewledger.flows.store.records import allow_repeat_of_format_1, finish_waiting_record
 from crewledger.receipts.db.database import Database, Transaction
 
@@ -81,11 +81,11 @@ def may_be_ready(job: JobState, listed_before: Collection[str] = ()) -> bool:
 
 
 def wake(job: JobState, transaction: Transaction) -> None:
-    """Give a job back to its owner. While its crew is paused it is queued instead, and keeps that owner."""
-    if is_paused(transaction, job.crew_id):
-        job.move("queued")
-    else:
+    """Give a job back to its owner. While a pause or a limit holds it, it is queued instead and keeps that owner."""
+    if may_execute(transaction, job, job.concurrency_limits):
         job.wake()
+    else:
+        job.move("queued")
 
 
 def stop_waiting(job: JobState, transaction: Transaction) -> list[Event]:
@@ -95,6 +95,9 @@ def stop_waiting(job: JobState, transaction: Transaction) -> list[Event]:
         wake(job, transaction)
         return []
     job.move("queued")
+    if not job.attempt:
+        # It has waited for its `start_at`.
+        job.start_clock()
     # Format 1 has no record of contact, and its rule was that code which was left in order to wait is entered again.
     allow_repeat_of_format_1(transaction, job.id)
     return [job.queued_event()]

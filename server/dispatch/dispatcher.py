@@ -1,19 +1,16 @@
-"""Feeds the local queue, and polls the store for what no request tells of: deadlines, dead owners, other processes."""
+"""Fills this machine's free slots from the store's queue, and polls the store for what no request tells of."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable
 
 from typing_extensions import Self
 
-from crewledger.flows.model.errors import UnknownId
-from crewledger.flows.model.job import JobState
-from crewledger.flows.model.phases import OWNED
+from crewledger.flows.service.due_work import DueWork
 from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.picker import Pick
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.local_queue import BACK_OFF_SECONDS, LocalQueue
@@ -22,41 +19,41 @@ from crewledger.server.settings import Settings
 
 log = logging.getLogger("crewledger")
 
-#: How often jobs that are held by another process are checked for a dead owner.
-_CHECK_HELD_SECONDS = 30.0
-
 
 class Dispatcher:
-    """The dispatcher of a single machine. A subclass may override `submit` and these three attributes."""
+    """The dispatcher of a single machine. A subclass may override these two attributes, `_room` and `_hand_over`."""
 
     poll_seconds = 0.1
     #: How often jobs that execute in another process are checked for a dead owner.
     check_owners_seconds = 0.0
-    #: Whether a poll submits the queued jobs that it finds in the store.
-    takes_queued_jobs = True
 
     def __init__(self, settings: Settings, jobs: Jobs, supervisor: Supervisor, changes: Changes) -> None:
         self.settings, self.jobs, self.supervisor, self._changes = settings, jobs, supervisor, changes
-        self.queue = LocalQueue(settings.max_concurrency, jobs, supervisor, changes)
-        self._last_checked_held = self._last_checked_owners = float("-inf")
+        self._may_have_work = asyncio.Event()
+        self.queue = LocalQueue(settings.max_concurrency, jobs, supervisor, changes, self._may_have_work.set)
+        self._due = DueWork(
+            jobs, supervisor.plans, auto_resume=settings.auto_resume, check_owners_seconds=self.check_owners_seconds
+        )
+        self._picked: dict[str, Pick] = {}
         supervisor.on_queued = self.submit
 
     async def __aenter__(self) -> Self:
         # Before any new job, so that those which were interrupted keep their place.
-        await self._poll()
+        await self._guarded(self._poll)
         self.queue.open()
-        self._polling = asyncio.create_task(self._keep_polling())
+        self._loops = [asyncio.create_task(self._keep_polling()), asyncio.create_task(self._keep_feeding())]
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.queue.drain()
-        self._polling.cancel()
-        await asyncio.gather(self._polling, return_exceptions=True)
+        for loop in self._loops:
+            loop.cancel()
+        await asyncio.gather(*self._loops, return_exceptions=True)
 
     def submit(self, action_id: str) -> None:
         """The job has been queued, or answered."""
-        if not self.supervisor.nudge(action_id):
-            self.queue.add(action_id)
+        self.supervisor.nudge(action_id)
+        self._may_have_work.set()
 
     def interrupt(self, action_id: str) -> None:
         """The job has been asked to stop."""
@@ -68,59 +65,44 @@ class Dispatcher:
         while True:
             await asyncio.sleep(self.poll_seconds)
             await self.queue.retry_full_disk()
-            try:
-                await self._poll()
-            except Exception:
-                # Every timeout depends on this loop.
-                log.exception("polling the store met a fault in crewledger")
-                await asyncio.sleep(BACK_OFF_SECONDS)
+            await self._guarded(self._poll)
 
-    async def _poll(self) -> None:
-        ours = {*self.queue.running, *self.supervisor.running}
-        wants_work = self.takes_queued_jobs and not self.queue.waiting
+    async def _keep_feeding(self) -> None:
+        while await self._may_have_work.wait():
+            self._may_have_work.clear()
+            await self._guarded(self._feed)
+
+    async def _guarded(self, step: Callable[[], Awaitable[None]]) -> None:
+        """Every job and every timeout depends on the two loops, so no error may end them."""
         try:
-            changed, stopping, queued = await asyncio.to_thread(self._survey, ours, wants_work)
+            await step()
         except StoreError as error:
             self.queue.report(error)
-            return
-        for action_id in changed:
+        except Exception:
+            log.exception("polling the store met a fault in crewledger")
+            await asyncio.sleep(BACK_OFF_SECONDS)
+
+    async def _poll(self) -> None:
+        found = await asyncio.to_thread(self._due.catch_up, {*self.queue.running, *self.supervisor.running})
+        for action_id in found.changed:
             self._changes.notify(action_id)
             self.supervisor.nudge(action_id)
-        for action_id in stopping:
+        for action_id in found.stopping:
             self.supervisor.stop(action_id)
-        for action_id in queued:
-            if action_id not in self.queue.running:
-                self.submit(action_id)
+        if found.any_queued:
+            self._may_have_work.set()
 
-    def _survey(self, ours: set[str], wants_work: bool) -> tuple[list[str], list[str], list[str]]:
-        """The jobs that this has changed, those that must stop, and those that are ready to run."""
-        jobs, crews = self.jobs, self.supervisor.crews
-        changed = jobs.states.overdue(crews)
-        for action_id in changed:
-            self._try(partial(jobs.request_stop, action_id, "timeout"))
-        changed += [job.action_id for job in jobs.decisions.catch_up()]
-        changed += jobs.settle_all_due_waits()
-        owned = {phase: jobs.states.in_phase(phase, crews) for phase in OWNED}
-        if time.monotonic() - self._last_checked_held > _CHECK_HELD_SECONDS:
-            self._last_checked_held = time.monotonic()
-            for action_id in set(jobs.states.held()) - ours:
-                self._try(partial(jobs.recover, action_id, auto_resume=self.settings.auto_resume))
-        requeued, elsewhere = [], []
-        if time.monotonic() - self._last_checked_owners >= self.check_owners_seconds:
-            self._last_checked_owners = time.monotonic()
-            elsewhere = [key for ids in owned.values() for key in ids if key not in ours]
-        for action_id in elsewhere:
-            job = self._try(partial(jobs.recover, action_id, auto_resume=self.settings.auto_resume))
-            if job and job.phase not in OWNED:
-                changed.append(action_id)
-                requeued += [action_id] if job.phase == "queued" else []
-        free = jobs.pauses.free(crews) if wants_work else []
-        return changed, owned["cancelling"], requeued + (jobs.states.in_phase("queued", free) if free else [])
+    async def _feed(self) -> None:
+        """Jobs are picked only for slots that are free now, so that an urgent job finds no others ahead of it."""
+        if (room := await self._room()) > 0:
+            for pick in await asyncio.to_thread(self._due.pick, room, [*self._picked.values()], self.queue.in_hand()):
+                self._picked[pick.action_id] = pick
+                self._hand_over(pick)
 
-    def _try(self, change: Callable[[], JobState]) -> JobState | None:
-        """One job that cannot be read or written must not hold up the others."""
-        try:
-            return change()
-        except (StoreError, UnknownId) as error:
-            self.queue.report(error)
-            return None
+    async def _room(self) -> int:
+        """Forget the picks that are over, and say how many more are wanted."""
+        self._picked = {action_id: pick for action_id, pick in self._picked.items() if action_id in self.queue}
+        return self.queue.room
+
+    def _hand_over(self, pick: Pick) -> None:
+        self.queue.add(pick.action_id)

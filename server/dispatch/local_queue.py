@@ -1,12 +1,15 @@
-"""The queued jobs that this machine knows of, started in order as slots come free. The store has the whole queue."""
+"""The jobs that have been handed to this machine, one to a slot. The store has the whole queue."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import time
+from collections.abc import Callable
 
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.store.state_json import DamagedState
 from crewledger.receipts import StoreError
 from crewledger.receipts.support.errors import StoreFull
 from crewledger.server.changes import Changes
@@ -15,10 +18,16 @@ from crewledger.server.dispatch.supervisor import Supervisor
 log = logging.getLogger("crewledger")
 
 BACK_OFF_SECONDS = 1.0
+#: A job that comes back still queued keeps its slot for this long, so that picking it again is never a busy loop.
+_STILL_QUEUED_SECONDS = 0.05
+#: A job whose state cannot be read is passed over for this long.
+_DAMAGED_SECONDS = 30.0
 
 
 class LocalQueue:
-    def __init__(self, slots: int, jobs: Jobs, supervisor: Supervisor, changes: Changes) -> None:
+    def __init__(
+        self, slots: int, jobs: Jobs, supervisor: Supervisor, changes: Changes, on_room: Callable[[], None]
+    ) -> None:
         self.waiting: dict[str, None] = {}
         self.running: dict[str, asyncio.Task[None]] = {}
         self.is_open = False
@@ -28,13 +37,21 @@ class LocalQueue:
         #: While the disk is full no attempt begins, since each would die and count towards a crash loop.
         self._disk_is_full = False
         self._reported: set[str] = set()
+        self._on_room = on_room
+        self._damaged_until: dict[str, float] = {}
 
     def __contains__(self, action_id: str) -> bool:
         return action_id in self.running or action_id in self.waiting
 
     @property
-    def is_busy(self) -> bool:
-        return len(self.running) >= self._slots
+    def room(self) -> int:
+        return self._slots - len(self.running) - len(self.waiting) if self.is_open and not self._disk_is_full else 0
+
+    def in_hand(self) -> set[str]:
+        """The jobs that must not be handed to this machine now."""
+        now = time.monotonic()
+        self._damaged_until = {action_id: until for action_id, until in self._damaged_until.items() if until > now}
+        return {*self.running, *self.waiting, *self._damaged_until}
 
     def open(self) -> None:
         self.is_open = True
@@ -73,7 +90,7 @@ class LocalQueue:
             log.error("%s", error)
 
     def _fill(self) -> None:
-        while self.is_open and not self._disk_is_full and not self.is_busy:
+        while self.is_open and not self._disk_is_full and len(self.running) < self._slots:
             if not (action_id := next((queued for queued in self.waiting if queued not in self.running), None)):
                 break
             del self.waiting[action_id]
@@ -88,21 +105,22 @@ class LocalQueue:
                 await asyncio.to_thread(self._jobs.check)
             if ending in ("broken", "failed_to_start") and self.is_open:
                 await asyncio.sleep(BACK_OFF_SECONDS)
-            # The dispatcher finds a paused job again once its pause is over.
-            if (
-                ending != "held"
-                and job.phase == "queued"
-                and not await asyncio.to_thread(self._jobs.pauses.holds, job.crew_id)
-            ):
-                self.waiting = {action_id: None} | self.waiting
+            elif job.phase == "queued" and self.is_open:
+                # It may be a held job that was answered while a pause or a limit kept it from going on.
+                self._supervisor.nudge(action_id)
+                await asyncio.sleep(_STILL_QUEUED_SECONDS)
         except UnknownId:
             pass
         except StoreFull as error:
             self.report(error)
-            self._disk_is_full, self.waiting = True, {action_id: None} | self.waiting
+            self._disk_is_full = True
+        except DamagedState as error:
+            self.report(error)
+            self._damaged_until[action_id] = time.monotonic() + _DAMAGED_SECONDS
         except StoreError as error:
             self.report(error)
             await asyncio.sleep(BACK_OFF_SECONDS)
         finally:
             del self.running[action_id]
             self._fill()
+            self._on_room()

@@ -33,6 +33,7 @@ class Supervisor:
         self.on_queued: Callable[[str], None] = lambda _: None
         self._settings, self._jobs, self._changes = settings, jobs, changes
         self._pool = Pool(settings)
+        self.plans = self._pool.plans
         self._stopping: set[Assignment] = set()
         #: Shared by attempts and by the further items of batches.
         self._slots = asyncio.Semaphore(settings.max_concurrency)
@@ -43,7 +44,8 @@ class Supervisor:
 
     async def __aenter__(self) -> Self:
         keep_crewai_offline()
-        self.crews = await self._pool.start()
+        await self._pool.start()
+        self.crews = list(self.plans)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -104,7 +104,7 @@ class GivenSettings(BaseSettings):
     training_dir: _Path | None = _setting(None, "Where training artifacts go; required with `train`")
     max_concurrency: int = _setting(4, "Jobs that execute at once, up to 1,024. The rest queue", ge=1, le=1024)
     workers: int = _setting(8, "Worker processes, up to 1,024. Further jobs share them", ge=1, le=1024)
-    max_queued_jobs: _Limit = _setting(10_000, "Queued jobs of one crew. Further new starts and forks get 429")
+    max_queued_jobs: _Limit = _setting(10_000, "Queued jobs of one crew, caller and key. Further ones get 429")
     max_held_jobs: int = _setting(100, "Jobs that [wait in a worker](waiting.md). The oldest leave first", ge=0)
     max_worker_growth_mb: _Limit = _setting(512, "A worker whose memory has grown by more is replaced")
     max_printed_mb: _Limit = _setting(10, "What one attempt may print or log, with the programs that it starts")

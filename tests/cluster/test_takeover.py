@@ -121,7 +121,10 @@ def test_a_stall_of_the_database_takes_nothing_from_a_live_owner(postgres, conne
 
 
 def refusal_of_activity(jobs, running):
-    settings, supervisor = SimpleNamespace(auto_resume=True, max_concurrency=1), SimpleNamespace(crews=["crew"])
+    settings, supervisor = (
+        SimpleNamespace(auto_resume=True, max_concurrency=1),
+        SimpleNamespace(crews=["crew"], plans={}),
+    )
     dispatcher = TemporalDispatcher(settings, jobs, supervisor, None, None)
     dispatcher.queue.is_open, dispatcher.queue.running = True, dict.fromkeys(running)
     with pytest.raises(ApplicationError) as refusal:

@@ -22,6 +22,9 @@ OWNED_BY_A_CREW: dict[str, tuple[str, Callable[[Stores, str], str | None]]] = {
     "approval_id": ("approval", lambda stores, approval_id: stores.ledger.approvals.get(approval_id).crew_id),
 }
 
+#: Over all its concurrency keys, a caller may queue so many times `max_queued_jobs`.
+_FULL_KEYS_PER_CALLER = 10
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -31,7 +34,7 @@ class Offer:
     operations: Collection[str] | None = None
     #: The models that the `test` operation may be scored by.
     eval_llms: Collection[str] | None = None
-    #: For each crew.
+    #: For each crew, caller and concurrency key.
     max_queued_jobs: int | None = None
     #: Where a request may have its webhooks sent.
     webhook_hosts: Collection[str] | None = None
@@ -62,12 +65,21 @@ class Offer:
         self.require_operation(job.operation)
         _require_own_operation(who, job.operation)
 
-    def require_room(self, stores: Stores, crew_id: str, action_id: str | None) -> None:
-        """Refuse a new job while its crew's queue is full. A request that is sent again still gets its job."""
-        states, most = stores.states, self.max_queued_jobs
-        if most and states.has_queued(crew_id, most) and not (action_id and states.crew_of("action_id", action_id)):
+    def require_room(
+        self, stores: Stores, who: Principal, crew_id: str, key: str | None, action_id: str | None
+    ) -> None:
+        """Refuse a new job of a customer whose queue is full. A request that is sent again still gets its job."""
+        if not (most := self.max_queued_jobs) or not stores.queue.has_queued(most, crew_id, who.name):
+            return
+        if stores.queue.has_queued(most, crew_id, who.name, key or ""):
+            full = f"{most} jobs of crew {crew_id!r} queued{' with this concurrency_key' if key else ''}"
+        elif stores.queue.has_queued(most := most * _FULL_KEYS_PER_CALLER, crew_id, who.name):
+            full = f"{most} jobs of crew {crew_id!r} queued over all concurrency keys"
+        else:
+            return
+        if not (action_id and stores.states.crew_of("action_id", action_id)):
             raise QueueFull(
-                f"crew {crew_id!r} has {most} jobs queued, so this one was not stored; send it again later, "
+                f"{who.name!r} has {full}, so this one was not stored; send it again later, "
                 "or raise AIP_CREWAI_MAX_QUEUED_JOBS"
             )
 

@@ -40,7 +40,7 @@ class Running(Commands):
         require_valid(request.operation, request.input)
         self.offer.require_startable(who, request)
         require_own_states(self._jobs, who, request)
-        self.offer.require_room(self._jobs, request.crew_id, request.action_id)
+        self.offer.require_room(self._jobs, who, request.crew_id, request.options.concurrency_key, request.action_id)
         return self._jobs.admit(request)
 
     @command(CALLERS_AND_OPERATORS)
@@ -57,7 +57,7 @@ class Running(Commands):
         for name, value in (("action_id", action_id), ("from_step", from_step)):
             if value is not None:
                 checked_id(value, name)
-        self.offer.require_room(self._jobs, source.crew_id, action_id)
+        self.offer.require_room(self._jobs, who, source.crew_id, source.options.concurrency_key, action_id)
         return self._jobs.fork(source.action_id, action_id, from_step)
 
     @command(CALLERS_AND_OPERATORS)

@@ -1,9 +1,13 @@
-"""The queue of several machines. Temporal picks the node; on that node a job is dispatched as on a single machine."""
+"""The queue of several machines. A node with a free slot picks the next job, and Temporal finds it a node.
+
+Only picked jobs have a workflow, so the order is the store's and not that of Temporal's task queue.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 
 from temporalio import activity
@@ -13,6 +17,7 @@ from typing_extensions import Self
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.phases import OWNED
 from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.picker import Pick
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.cluster.temporal import Temporal
@@ -25,37 +30,54 @@ log = logging.getLogger("crewledger")
 
 _HEARTBEAT_SECONDS = 0.5
 _LOOK_SECONDS = 0.5
-#: How many queued jobs are checked for a workflow. The others' turn comes as the queue moves.
-_OLDEST = 100
+#: A job that no node has claimed after this long is picked again, since Temporal may have lost its workflow.
+_OFFER_SECONDS = 2.0
+#: How often a node looks whether another has claimed the jobs that it offered.
+_CHECK_OFFERS_SECONDS = 0.05
 
 
 class TemporalDispatcher(Dispatcher):
     poll_seconds = 0.25
     #: Temporal notices a lost node too. This check is for the case that it has lost the workflow.
     check_owners_seconds = 3.0
-    takes_queued_jobs = False
 
     def __init__(
         self, settings: Settings, jobs: Jobs, supervisor: Supervisor, changes: Changes, temporal: Temporal
     ) -> None:
         super().__init__(settings, jobs, supervisor, changes)
         self._temporal = temporal
+        #: When each pick that has yet to reach a node was given to Temporal.
+        self._offered: dict[str, float] = {}
+        self._next_check: asyncio.TimerHandle | None = None
 
     async def __aenter__(self) -> Self:
         await super().__aenter__()
         self._temporal.start_working(self._supervise, self.settings.max_concurrency)
-        self._starting_workflows = asyncio.create_task(self._keep_starting_workflows())
         return self
 
     async def __aexit__(self, *details: object) -> None:
-        self._starting_workflows.cancel()
         self._temporal.stop_working()
         await super().__aexit__(*details)
         await self._temporal.close()
 
-    def submit(self, action_id: str) -> None:
-        if not self.supervisor.nudge(action_id):
-            self._temporal.announce(action_id)
+    async def _room(self) -> int:
+        if self._offered:
+            queued = await asyncio.to_thread(self.jobs.queue.still_queued, list(self._offered))
+            recent = time.monotonic() - _OFFER_SECONDS
+            self._offered = {key: at for key, at in self._offered.items() if key in queued and at > recent}
+            self._check_offers_soon()
+        self._picked = {key: pick for key, pick in self._picked.items() if key in self._offered or key in self.queue}
+        return 0 if self._temporal.is_behind else self.queue.room - len(self._offered)
+
+    def _hand_over(self, pick: Pick) -> None:
+        self._offered[pick.action_id] = time.monotonic()
+        self._temporal.offer(pick.action_id, again=not pick.is_new)
+        self._check_offers_soon()
+
+    def _check_offers_soon(self) -> None:
+        if self._next_check:
+            self._next_check.cancel()
+        self._next_check = asyncio.get_running_loop().call_later(_CHECK_OFFERS_SECONDS, self._may_have_work.set)
 
     @activity.defn(name=SUPERVISE)
     async def _supervise(self, action_id: str) -> None:
@@ -63,7 +85,8 @@ class TemporalDispatcher(Dispatcher):
         beating = asyncio.create_task(_keep_beating())
         try:
             if await self._needs_attempt(action_id):
-                super().submit(action_id)
+                self.queue.add(action_id)
+            self._offered.pop(action_id, None)
             while action_id in self.queue:
                 if not self.queue.is_open and action_id not in self.queue.running:
                     raise _try_again("the node is shutting down")
@@ -98,22 +121,6 @@ class TemporalDispatcher(Dispatcher):
         if job.phase in OWNED:
             raise _try_again("the job's owner may be alive")
         return job.phase == "queued"
-
-    async def _keep_starting_workflows(self) -> None:
-        """Start workflows for queued jobs that have none, as after a command, a crash, or a loss of Temporal's data."""
-        seen: set[str] = set()
-        while True:
-            try:
-                free = await asyncio.to_thread(self.jobs.pauses.free, self.supervisor.crews)
-                queued = await asyncio.to_thread(self.jobs.states.in_phase, "queued", free, _OLDEST) if free else []
-            except StoreError as error:
-                self.queue.report(error)
-            else:
-                # On a busy node jobs wait anyway, so only the oldest is checked: later ones may be overtaking it.
-                first = queued[: 1 if self.queue.is_busy else None]
-                self._temporal.ensure([action_id for action_id in first if action_id in seen])
-                seen = set(queued)
-            await asyncio.sleep(_LOOK_SECONDS)
 
 
 async def _keep_beating() -> None:

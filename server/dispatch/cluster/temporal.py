@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -25,7 +24,6 @@ log = logging.getLogger("crewledger")
 
 _CALL_TIMEOUT = timedelta(seconds=3)
 _RETRY_SECONDS = 0.5
-_ENSURE_AGAIN_SECONDS = 2.0
 _SENDERS = 8
 
 
@@ -56,7 +54,6 @@ class Temporal:
         self._task_queue = f"crewledger-{store_id}"
         #: Action ids, and whether a workflow that is running must be told as well.
         self._outbox: asyncio.Queue[tuple[str, bool]] = asyncio.Queue()
-        self._ensured: dict[str, float] = {}
         self._senders = [asyncio.create_task(self._keep_sending()) for _ in range(_SENDERS)]
         self._stop = asyncio.Event()
         self._unreachable = False
@@ -66,19 +63,13 @@ class Temporal:
             return await self._client.service_client.check_health(timeout=_CALL_TIMEOUT)
         return False
 
-    def announce(self, action_id: str) -> None:
-        """The job has been queued."""
-        self._outbox.put_nowait((action_id, True))
+    @property
+    def is_behind(self) -> bool:
+        return not self._outbox.empty()
 
-    def ensure(self, action_ids: list[str]) -> None:
-        """Give each of these jobs a workflow if it has none."""
-        now = time.monotonic()
-        self._ensured = {key: at for key, at in self._ensured.items() if now - at < _ENSURE_AGAIN_SECONDS}
-        if self._outbox.empty():
-            for action_id in action_ids:
-                if action_id not in self._ensured:
-                    self._ensured[action_id] = now
-                    self._outbox.put_nowait((action_id, False))
+    def offer(self, action_id: str, *, again: bool) -> None:
+        """Give the job a workflow if it has none. `again` is for a job whose last workflow may be just ending."""
+        self._outbox.put_nowait((action_id, again))
 
     def start_working(self, supervise: Callable[[str], Awaitable[None]], slots: int) -> None:
         self._working = asyncio.create_task(self._keep_working(supervise, slots))
@@ -100,7 +91,7 @@ class Temporal:
             self._outbox.task_done()
 
     async def _start(self, action_id: str, signal: bool) -> None:
-        """A start that fails is not retried here. Every node looks in the store for queued jobs that lack one."""
+        """A start that fails is not retried here. The job stays queued, and so is picked again."""
         digest = hashlib.sha256(f"{self._store_id} {action_id}".encode()).hexdigest()
         try:
             await self._client.start_workflow(

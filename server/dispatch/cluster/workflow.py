@@ -18,7 +18,7 @@ _RETRIES = RetryPolicy(
 
 @workflow.defn(name="crewledger-action", sandboxed=False)
 class ActionWorkflow:
-    """Runs while its job is queued or executing. A job that ends, or waits for a person, holds nothing here."""
+    """Runs from when its job is picked until the attempt ends. A job that waits holds nothing here."""
 
     def __init__(self) -> None:
         self._wanted = True

@@ -25,7 +25,7 @@ Ending = Literal[
 
 #: From a worker: the first three are about itself, and the others come with a ticket.
 Report = Literal[
-    "ready",  # With the crew ids of the registry.
+    "ready",  # With the `CrewPlan` of each entry of the registry.
     "refused",  # With the reason why it cannot run jobs.
     "spent",  # With the reason why it should take no more.
     "events",  # The job has stored new events.

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crewledger.flows.model.errors import RegistryError
+from crewledger.flows.model.plans import CrewPlan
 from crewledger.server.dispatch.workers.fork_server import processes
 from crewledger.server.dispatch.workers.killing import kill_tree
 from crewledger.server.dispatch.workers.messages import Ending, Order
@@ -49,7 +50,7 @@ class Assignment:
 
 
 class Worker:
-    def __init__(self, settings: Settings, on_pid: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, on_pid: Callable[[], None], plans: dict[str, CrewPlan]) -> None:
         self.assignments: dict[int, Assignment] = {}
         #: A retired worker takes no more jobs, and is killed as soon as no healthy job is on it.
         self.retired = False
@@ -58,7 +59,7 @@ class Worker:
         self.answered = asyncio.Event()
         self.pid: int | None = None
         self.output = OutputRelay(settings.max_printed_mb)
-        self._on_pid = on_pid
+        self._on_pid, self._plans = on_pid, plans
         self._killed = False
         self._writer: asyncio.StreamWriter | None = None
         self._unsent: list[bytes] = []
@@ -123,7 +124,8 @@ class Worker:
             while (line := await reader.readline()).endswith(b"\n"):
                 report, subject = json.loads(line)
                 if report == "ready":
-                    self.crews = subject
+                    self.crews = list(subject)
+                    self._plans.update({name: CrewPlan.model_validate(plan) for name, plan in subject.items()})
                     self.answered.set()
                 elif report == "refused":
                     self.refusal = subject
@@ -165,11 +167,13 @@ def _load(worker: Worker) -> tuple[int, int]:
 class Pool:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        #: By crew, as the newest worker found them in the registry.
+        self.plans: dict[str, CrewPlan] = {}
         self._workers: list[Worker] = []
         self._reaper = Reaper()
 
-    async def start(self) -> list[str]:
-        """Start the first worker, and return the crew ids of the registry that it loaded."""
+    async def start(self) -> None:
+        """Start the first worker, and wait until it has loaded the registry."""
         worker = self._spawn()
         try:
             await worker.answered.wait()
@@ -178,7 +182,6 @@ class Pool:
                 await self.close()
         if worker.crews is None:
             raise RegistryError(worker.refusal)
-        return worker.crews
 
     def assign(self, action_id: str, on_events: Callable[[], None]) -> Assignment:
         """A job has a worker to itself up to the limit on workers, and beyond that shares the least busy one."""
@@ -200,7 +203,7 @@ class Pool:
         self._reaper.close()
 
     def _spawn(self) -> Worker:
-        worker = Worker(self._settings, self._tell_reaper)
+        worker = Worker(self._settings, self._tell_reaper, self.plans)
         self._workers.append(worker)
         worker.life.add_done_callback(lambda _: self._workers.remove(worker))
         return worker

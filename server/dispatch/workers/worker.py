@@ -112,7 +112,7 @@ class _Worker:
         except (Refusal, StoreError) as refusal:
             self._send("refused", str(refusal))
             return
-        self._send("ready", list(registry.entries))
+        self._send("ready", {name: plan.model_dump(mode="json") for name, plan in registry.plans().items()})
         for order, ticket, action_id in iter(self._orders.get, None):
             if order == "run" and self._report_if_spent():
                 self._send("ended", ticket)

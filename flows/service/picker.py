@@ -1,0 +1,128 @@
+"""Who goes next: the highest priority, and within that crews, then callers, then concurrency keys take turns.
+
+Turns are taken in rounds. A round lists all that have a job queued, oldest first, and gives each one turn. The picker
+only proposes: the claim enforces the limits, so any number of processes can each have a picker.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from crewledger.flows.model.plans import CrewPlan
+from crewledger.flows.store.queue import Path
+from crewledger.flows.store.stores import Stores
+
+_LANE_LENGTH = 4
+
+
+class Pick(NamedTuple):
+    action_id: str
+    crew_id: str
+    concurrency_key: str = ""
+    #: Whether no attempt has had the job yet.
+    is_new: bool = True
+
+
+class Picker:
+    """For one thread at a time."""
+
+    def __init__(self, stores: Stores, plans: Mapping[str, CrewPlan]) -> None:
+        self._queue, self._pauses, self._plans = stores.queue, stores.pauses, plans
+        #: Those who have yet to take their turn in each round that is under way.
+        self._rounds: dict[Path, deque[str]] = {}
+
+    def pick(self, count: int, taken: Collection[Pick] = (), skip: Collection[str] = ()) -> list[Pick]:
+        """Up to `count` jobs that can start now. `taken` are earlier picks, which may not have been claimed yet."""
+        priorities = {row["name"]: row["priority"] for row in self._queue.branches(())}
+        if not priorities:
+            self._rounds.clear()
+            return []
+        free = self._pauses.free([crew_id for crew_id in priorities if crew_id in self._plans])
+        priorities = {crew_id: priorities[crew_id] for crew_id in free}
+        load = _Load(self._plans, skip)
+        for pick in taken:
+            load.add(pick)
+        if any(self._plans[crew_id].limits for crew_id in free):
+            for row in self._queue.owned():
+                load.add(Pick(row["action_id"], row["crew_id"], row["concurrency_key"]))
+        picks: list[Pick] = []
+        while len(picks) < count and (found := self._next(priorities, load)):
+            picks.append(found)
+            load.add(found)
+        return picks
+
+    def _next(self, priorities: dict[str, int], load: _Load) -> Pick | None:
+        """`priorities` has each crew's highest that is worth a look, and is lowered as each proves to have nothing."""
+        while crews := [crew_id for crew_id in priorities if not load.is_full(crew_id)]:
+            top = max(priorities[crew_id] for crew_id in crews)
+            crews = [crew_id for crew_id in crews if priorities[crew_id] == top]
+            if pick := self._among_crews(crews, top, load):
+                return pick
+            for crew_id in crews:
+                if (lower := self._queue.priority_below(crew_id, top, load.full_keys(crew_id))) is None:
+                    del priorities[crew_id]
+                else:
+                    priorities[crew_id] = lower
+        return None
+
+    def _among_crews(self, crews: list[str], priority: int, load: _Load) -> Pick | None:
+        return self._take_turns(
+            (priority,), lambda: crews, lambda name: self._under((name, priority), load) if name in crews else None
+        )
+
+    def _under(self, path: Path, load: _Load) -> Pick | None:
+        if len(path) < _LANE_LENGTH:
+            return self._take_turns(
+                path,
+                lambda: (row["name"] for row in self._queue.branches(path)),
+                lambda name: self._under((*path, name), load),
+            )
+        crew_id, key = str(path[0]), str(path[-1])
+        if key in load.full_keys(crew_id):
+            return None
+        # Few of the jobs that are spoken for are still queued, so a short read is nearly always enough.
+        for count in (4, len(load.spoken_for) + 1):
+            for row in (rows := self._queue.oldest(path, count)):
+                if row["action_id"] not in load.spoken_for:
+                    return Pick(row["action_id"], crew_id, key, is_new=row["fence"] == 0)
+            if len(rows) < count:
+                break
+        return None
+
+    def _take_turns(
+        self, path: Path, new_round: Callable[[], Iterable[str]], pick_from: Callable[[str], Pick | None]
+    ) -> Pick | None:
+        """Go on with the round, and if that has nothing, with one new round."""
+        tried = set()
+        for is_new in (False, True):
+            waiting = deque(new_round()) if is_new else self._rounds.pop(path, deque())
+            while waiting:
+                if (name := waiting.popleft()) not in tried and (pick := pick_from(name)):
+                    if waiting:
+                        self._rounds[path] = waiting
+                    return pick
+                tried.add(name)
+        return None
+
+
+class _Load:
+    """The jobs that execute or are about to."""
+
+    def __init__(self, plans: Mapping[str, CrewPlan], skip: Collection[str]) -> None:
+        self.spoken_for = set(skip)
+        self._plans = plans
+        self._keys: dict[str, dict[str, str]] = {}
+
+    def add(self, job: Pick) -> None:
+        self.spoken_for.add(job.action_id)
+        self._keys.setdefault(job.crew_id, {})[job.action_id] = job.concurrency_key
+
+    def is_full(self, crew_id: str) -> bool:
+        limits = self._plans[crew_id].limits
+        return limits is not None and limits.is_full([*self._keys.get(crew_id, {}).values()])
+
+    def full_keys(self, crew_id: str) -> set[str]:
+        limits = self._plans[crew_id].limits
+        return limits.full_keys([*self._keys.get(crew_id, {}).values()]) if limits else set()
