@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from crewledger.flows.current import current_job
     from crewledger.flows.declarations import effect, idempotency_key, read_only, resumable
     from crewledger.flows.engine.memory.transient import transient
+    from crewledger.flows.model.children import ChildFailed
     from crewledger.flows.model.errors import (
         Conflict,
         Forbidden,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _databases.install()
 
 __all__ = [
+    "ChildFailed",
     "Client",
     "Conflict",
     "Entry",
@@ -61,6 +63,7 @@ _MODULES = {
     ".client": ("Client",),
     ".current": ("current_job",),
     ".declarations": ("effect", "idempotency_key", "read_only", "resumable"),
+    ".model.children": ("ChildFailed",),
     ".model.errors": (
         "Conflict",
         "Forbidden",

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
+from crewledger.flows.engine.calls.maps import map_call
 from crewledger.flows.engine.calls.waits import wait
 from crewledger.flows.engine.contact.threads import scope_in_force
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.scopes.unwinding import skip_handlers
+from crewledger.flows.model.children import DEFAULT_CONCURRENCY
 from crewledger.flows.model.errors import InvalidRequest, NoRunInScope
 from crewledger.flows.model.signals import checked_signal_name
 from crewledger.receipts.support.procedure import Procedure, drive, drive_async
 
+Json = dict[str, Any]
 Duration = float | timedelta
 LONGEST_WAIT_DAYS = 36_500
 
@@ -42,6 +46,18 @@ class CurrentJob:
 
     async def wait_for_async(self, name: str, timeout: Duration | None = None) -> Any:
         return await drive_async(_wait_for(name, timeout))
+
+    def map(self, crew_id: str, inputs: Iterable[Json], *, concurrency: int = DEFAULT_CONCURRENCY) -> list[Json]:
+        """Run a child job of this crew for each input, so many at a time, and return each one's `output`, in order.
+
+        If any does not complete, the others still run, and then `ChildFailed` is raised.
+        """
+        return drive(_map(crew_id, inputs, concurrency))
+
+    async def map_async(
+        self, crew_id: str, inputs: Iterable[Json], *, concurrency: int = DEFAULT_CONCURRENCY
+    ) -> list[Json]:
+        return await drive_async(_map(crew_id, inputs, concurrency))
 
 
 def current_job() -> CurrentJob:
@@ -80,6 +96,12 @@ def _wait_for(name: str, timeout: Duration | None) -> Procedure[Any]:
         name=name,
     )
     return (yield from _in_job_code(scope, waiting))["payload"]
+
+
+def _map(crew_id: str, inputs: Iterable[Json], concurrency: int) -> Procedure[list[Json]]:
+    scope = _recorded_scope("map()")
+    outputs: list[Json] = yield from _in_job_code(scope, map_call(scope, crew_id, inputs, concurrency))
+    return outputs
 
 
 def _seconds(duration: object, what: str) -> float:

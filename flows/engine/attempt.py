@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn, ParamSpec
 
 from crewledger.flows.engine import output, spans
 from crewledger.flows.engine.calls import outcomes
-from crewledger.flows.engine.failures import chain, classify
+from crewledger.flows.engine.failures import chain, classify, deciding
 from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.engine.journal.recorder import Recorder
 from crewledger.flows.engine.memory.watch import Memory
@@ -25,6 +25,7 @@ from crewledger.flows.engine.scopes.run import Run, label
 from crewledger.flows.engine.scopes.scope import Scope, root_scope
 from crewledger.flows.engine.scopes.slots import Slots
 from crewledger.flows.engine.waiter import Waiter
+from crewledger.flows.model.children import ChildFailed
 from crewledger.flows.model.errors import Refusal
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.views import JobError
@@ -95,7 +96,7 @@ class Attempt:
             recorder.emit("resumed", {"status": job.status, "attempt": job.attempt, "discard": cut_short})
         self._input = self.stores.states.input(job)
         self._run = Run(recorder, journal, self.stores.ledger, self.control, Memory(), self._observer)
-        self._run.is_dry = dry
+        self._run.is_dry, self._run.states = dry, self.stores.states
 
     def perform(self, body: Body) -> None:
         self.user_context.run(self._trace, body)
@@ -135,6 +136,9 @@ class Attempt:
                 ending, error = self._raised(outcome, receipts), self.error
             else:
                 ending, error, self.output = "completed", None, outcome
+        if ending == "failed" and isinstance(outcome, BaseException) and isinstance(deciding(outcome), ChildFailed):
+            # The children have had their own retries, and have counted towards their own crew's pause.
+            return ending
         self._cool_off_if_failing(error)
         return self._retry_or_fail(outcome) if ending == "failed" and isinstance(outcome, BaseException) else ending
 
@@ -210,6 +214,8 @@ class Attempt:
             str(outcome) if isinstance(outcome, Refusal) else f"the job raised {name}; its timeline has the details"
         )
         self.error = JobError(type=name, message=message, failure_class=classify(outcome))
+        if isinstance(cause := deciding(outcome), ChildFailed):
+            self.error = self.error.model_copy(update={"message": str(cause), "resumable": cause.resumable})
         if expired := run.expired_waits.get(id(outcome)):
             # The code has said how long to wait, so only a person may give it longer.
             self.error = JobError(type=name, message=str(outcome), failure_class="permanent")

@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 from math import isfinite
 from typing import Any
 
+from crewledger.flows.model.children import ChildFailed
 from crewledger.flows.model.failure_classes import CLASS_OF_TYPE, FailureClass
 
 _BY_STATUS: dict[int, FailureClass] = {
@@ -97,6 +98,8 @@ def _headers(error: BaseException) -> Iterator[dict[str, str]]:
 
 
 def _own_class(error: BaseException) -> FailureClass | None:
+    if isinstance(error, ChildFailed):
+        return error.failure_class
     code, response = getattr(error, "code", None), getattr(error, "response", None)
     statuses = [code, getattr(error, "status_code", None), getattr(response, "status_code", None)]
     # botocore's errors hold a dict. One that came inside a stream has a code and no status.

@@ -31,8 +31,6 @@ _NAMES: dict[FailureClass, str] = {
         EmptyLLMResponseError StoreError ServiceRequestError ServiceResponseError IncompleteReadError ProtocolError
         ClientPayloadError ChunkedEncodingError
         """,
-    # A signal that did not come in time is a recorded outcome, which a retry would only be given again.
-    "permanent": "SignalTimeout",
     "unacceptable_content": """
         ContentFilterFinishReasonError ContentPolicyViolationError ConverterError OutputParserError
         """,

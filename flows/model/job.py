@@ -22,7 +22,7 @@ from crewledger.flows.model.phases import (
 )
 from crewledger.flows.model.plans import ConcurrencyLimits
 from crewledger.flows.model.start_options import StartOptions
-from crewledger.flows.model.views import Job, JobError, Removal, UncertainEffect, Usage, moment
+from crewledger.flows.model.views import Children, Job, JobError, Removal, Spent, UncertainEffect, Usage, moment
 from crewledger.flows.model.waits import ListedWait, Wait, phase_of
 
 SCHEMA_VERSION = 2
@@ -53,6 +53,12 @@ class JobState(BaseModel):
     version: str | None = None
     #: Who started it, or any job that it is forked from. None of them may approve its effects.
     started_by: list[str] = Field(default_factory=list)
+    #: The crews that its starter is limited to, and so its children are. None is all.
+    caller_crews: list[str] | None = None
+    #: The action id of the job whose `map` started it, and how many such jobs are above it.
+    parent: str | None = None
+    depth: int = 0
+    children: Children | None = None
     #: Whether model calls are asked to stream their tokens.
     stream: bool = False
     #: The caller's W3C `traceparent` and `tracestate`.
@@ -155,6 +161,31 @@ class JobState(BaseModel):
         self.usage.add(usage)
         self.cost = round(self.cost + (cost or 0), 12)
         self.has_unknown_cost |= cost is None
+
+    def spent(self) -> Spent:
+        return Spent(usage=self.usage.model_copy(), cost=self.cost, has_unknown_cost=self.has_unknown_cost)
+
+    def count_children(self, children: Children) -> None:
+        """Replace the children's share of the job's usage and cost. Doing so twice changes nothing."""
+        spent = self.spent().plus(children.spent).minus(self.children.spent if self.children else Spent())
+        self.usage, self.cost, self.has_unknown_cost = spent.usage, spent.cost, spent.has_unknown_cost
+        self.children = children
+
+    @property
+    def own_tokens(self) -> int:
+        """Without its children's, for totals in which those count by themselves."""
+        return self.usage.total_tokens - (self.children.spent.usage.total_tokens if self.children else 0)
+
+    @property
+    def own_cost(self) -> float:
+        return round(self.cost - (self.children.spent.cost if self.children else 0), 12)
+
+    def may_reach(self, crew_id: str) -> bool:
+        return self.caller_crews is None or crew_id in self.caller_crews
+
+    @property
+    def can_be_resumed(self) -> bool:
+        return self.stage in ("failed", "needs_review") and self.replayable
 
     def start_clock(self) -> None:
         seconds = None if self.timeout_ms is None else self.timeout_ms / 1000

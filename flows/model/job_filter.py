@@ -76,6 +76,8 @@ class JobFilter(Filter):
     status: Status | None = None
     phase: Phase | None = None
     version: Label | None = None
+    #: The action id of the job whose children they are.
+    parent: Label | None = None
     #: Only failed jobs have one.
     failure_class: FailureClass | None = None
     ended_since: TimeOrAge | None = None
@@ -100,6 +102,7 @@ class JobKeywords(_Keywords, total=False):
     status: Status | None
     phase: Phase | None
     version: str | None
+    parent: str | None
     failure_class: FailureClass | None
     ended_since: datetime | timedelta | str | None
 

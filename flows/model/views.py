@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any, Literal, overload
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.failure_classes import CLASS_OF_TYPE, RESUMABLE, FailureClass
@@ -30,6 +30,32 @@ class Usage(BaseModel):
     def add(self, counts: Mapping[str, int]) -> None:
         for name, count in counts.items():
             setattr(self, name, getattr(self, name) + count)
+
+
+class Spent(BaseModel):
+    usage: Usage = Field(default_factory=Usage)
+    #: Of the model calls whose cost is known.
+    cost: float = 0.0
+    has_unknown_cost: bool = False
+
+    def plus(self, other: Spent, times: int = 1) -> Spent:
+        usage = Usage(**{name: count + times * getattr(other.usage, name) for name, count in self.usage})
+        cost = round(self.cost + times * other.cost, 12)
+        return Spent(usage=usage, cost=cost, has_unknown_cost=self.has_unknown_cost or other.has_unknown_cost)
+
+    def minus(self, other: Spent) -> Spent:
+        return self.plus(other, -1)
+
+
+class Children(BaseModel):
+    """The child jobs of all a job's maps. The rest of the `total` have yet to get their turn."""
+
+    total: int
+    running: int
+    completed: int
+    failed: int
+    #: It is part of the parent's own usage and cost too.
+    spent: Spent
 
 
 class JobError(BaseModel):
@@ -87,6 +113,9 @@ class Job(BaseModel):
     #: The `version` of the registry entry that it runs on.
     version: str | None
     content_removed: Removal | None
+    #: The action id of the job whose `map` started it.
+    parent: str | None = None
+    children: Children | None = None
     tags: dict[str, str] = {}
     priority: int = 0
     concurrency_key: str | None = None

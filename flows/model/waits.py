@@ -33,7 +33,7 @@ KINDS: Mapping[WaitKind, Kind] = {
     "feedback": Kind("awaiting_feedback", due_detail="expires_at"),
     "signal": Kind("waiting", due_detail="due_at", urgent=True),
     "timer": Kind("waiting", due_detail="due_at", urgent=True),
-    "jobs": Kind("waiting", due_detail="due_at", urgent=True),
+    "jobs": Kind("waiting", due_detail="due_at", journaled=False, urgent=True),
     "retry": Kind("waiting", due_detail="due_at", journaled=False, urgent=True),
 }
 BY_PEOPLE: tuple[WaitKind, ...] = ("approval", "feedback")

@@ -10,7 +10,7 @@ from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.scopes.control import TAKEN
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.service import recovery
+from crewledger.flows.service import children, recovery
 
 
 def execute(attempt: Attempt, registry: Registry) -> None:
@@ -39,6 +39,8 @@ def execute(attempt: Attempt, registry: Registry) -> None:
                 owners.give_back(owner)
             else:
                 owner.end()
+        if attempt.saved:
+            children.advance_around(attempt.stores, attempt.saved)
     finally:
         attempt.control.end()
 

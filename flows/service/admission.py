@@ -8,15 +8,18 @@ from contextlib import suppress
 from typing import Any
 
 from crewledger.flows.engine.recovery import uncertainty
+from crewledger.flows.model.children import map_id_of
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.model.job import Event, JobState
-from crewledger.flows.model.principal import current_actor
+from crewledger.flows.model.principal import SYSTEM, acting_as, current_actor
 from crewledger.flows.model.request import Request, checked_action_id
+from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.service import forks, replay_source
 from crewledger.flows.service.access.decisions import Decisions
 from crewledger.flows.store import waits
 from crewledger.flows.store.amp_hooks import save_hooks
 from crewledger.flows.store.events import reopen_log
+from crewledger.flows.store.family import Family
 from crewledger.flows.store.records import write_records
 from crewledger.flows.store.states import note_copy
 from crewledger.flows.store.stores import Stores, audit_entry
@@ -25,8 +28,17 @@ from crewledger.receipts import Receipt
 from crewledger.receipts.db.database import Transaction, ordered_id
 
 
-def admit(stores: Stores, request: Request, also: Callable[[Transaction], None] | None = None) -> JobState:
-    """Queue a job, or return the one that this same request started before. A new `run` is written with `also`."""
+def admit(
+    stores: Stores,
+    request: Request,
+    also: Callable[[Transaction], None] | None = None,
+    *,
+    crews: Sequence[str] | None = None,
+) -> JobState:
+    """Queue a job, or return the one that this same request started before. A new `run` is written with `also`.
+
+    `crews` are those that the caller, and so the job's children, are limited to.
+    """
     job = JobState(
         id=ordered_id(),
         action_id=_admissible(stores, request.action_id),
@@ -39,6 +51,7 @@ def admit(stores: Stores, request: Request, also: Callable[[Transaction], None] 
         clock=request.clock,
         options=request.options,
         attended=request.attended,
+        caller_crews=None if crews is None else list(crews),
         has_amp_hooks=request.amp_hooks is not None,
     )
     if hooks := request.amp_hooks:
@@ -48,8 +61,35 @@ def admit(stores: Stores, request: Request, also: Callable[[Transaction], None] 
     )
 
 
-def fork(stores: Stores, source_id: str, action_id: str | None = None, from_step: str | None = None) -> JobState:
-    """Queue a new job that keeps the source's work before `from_step`, or all of it."""
+def admit_child(stores: Stores, parent: JobState, crew_id: str, action_id: str, inputs: dict[str, Any]) -> JobState:
+    """A child is started in the name of its parent's caller. Its timeout counts only the time that it executes."""
+    options = parent.options
+    job = JobState(
+        **parent.model_dump(include={"started_by", "caller_crews", "trace_context", "timeout_ms"}),
+        id=ordered_id(),
+        action_id=action_id,
+        crew_id=crew_id,
+        request_hash=Request(crew_id, action_id, {"parent": parent.id}, "child").digest(),
+        parent=parent.action_id,
+        depth=parent.depth + 1,
+        clock="executing",
+        options=StartOptions(priority=options.priority, concurrency_key=options.concurrency_key, tags=options.tags),
+        attended=False,
+    )
+    with acting_as(parent.started_by[-1] if parent.started_by else SYSTEM):
+        return _insert(stores, job, inputs)
+
+
+def fork(
+    stores: Stores,
+    source_id: str,
+    action_id: str | None = None,
+    from_step: str | None = None,
+    *,
+    crews: Sequence[str] | None = None,
+    parent: JobState | None = None,
+) -> JobState:
+    """Queue a new job that keeps the source's work before `from_step`, or all of it. It may be a `parent`'s child."""
     source = stores.states.get(source_id)
     receipts = _settled_receipts(stores, source)
     state_id = ordered_id()
@@ -62,15 +102,36 @@ def fork(stores: Stores, source_id: str, action_id: str | None = None, from_step
         forked_from=source.action_id,
         options=source.options.model_copy(update={"start_at": None, "session_id": None}),
         attended=source.attended,
+        caller_crews=source.caller_crews if crews is None else list(filter(source.may_reach, crews)),
+        parent=parent.action_id if parent else None,
+        depth=source.depth,
     )
     records = forks.inherit(stores.records(source), receipts, from_step, source, job)
     rows = [record.row(job.id) for record in records]
-    return _insert(stores, job, stores.states.input(source), lambda transaction: write_records(transaction, rows))
+    # A map that has returned is replayed from its record. Any other goes on from the children that it had.
+    maps = [record.key for record in records if record.kind == "wait" and record.status in ("started", "raised")]
+
+    def write(transaction: Transaction) -> None:
+        write_records(transaction, rows)
+        if source.children:
+            theirs, own = Family(transaction, source), Family(transaction, job.model_copy())
+            for key in maps:
+                if (map_id := map_id_of(source, key)) in theirs.maps:
+                    own.copy(theirs, map_id, map_id_of(job, key))
+            own.save()
+
+    return _insert(stores, job, stores.states.input(source), write)
 
 
 def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> JobState:
     """Queue a failed job again, or one that waits to retry. Any other that is running or completed is left as it is."""
-    _require_journal(seen := stores.states.get(action_id))
+    return resume_seen(stores, stores.states.get(action_id), accept_changes=accept_changes)
+
+
+def resume_seen(stores: Stores, seen: JobState, *, accept_changes: bool = False, in_bulk: bool = False) -> JobState:
+    """Nothing happens if the job has moved on since it was seen. `in_bulk` says that nobody has looked at it."""
+    action_id = seen.action_id
+    _require_journal(seen)
     if retry := seen.retry_wait:
         return _retry_now(stores, seen, retry.key, accept_changes)
     if seen.status in ("running", "completed"):
@@ -80,6 +141,8 @@ def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> J
         raise Conflict(f"job {action_id!r} was {ending} and cannot be resumed; fork it or start a new action")
     if open_receipts := uncertainty.uncertain([stores.ledger.get(receipt_id) for receipt_id in seen.stopped_by]):
         raise Conflict(uncertainty.unresolved(open_receipts).message)
+    if in_bulk:
+        require_nothing_to_review(stores, seen)
     effects = uncertainty.listed(uncertainty.uncertain(stores.ledger.of_job(seen.id)))
 
     # Approvals that were requested before the failure may have expired since; the next attempt asks anew.
@@ -102,9 +165,22 @@ def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> J
         job.waived += filter(None, [job.under_review])
         job.under_review, job.stopping, job.no_progress_attempts = None, None, 0
         job.failed_tries, job.retries_spent = 0, False
+        if job.children:
+            Family(transaction, job).run_unfinished_again(in_bulk=in_bulk)
         return job.enter_queue()
 
     return stores.states.change(action_id, "resume", reopen)
+
+
+def require_nothing_to_review(stores: Stores, job: JobState) -> None:
+    """Refuse a failed job unless recovery after a crash could go on with it, so that resuming it waives nothing."""
+    kind = job.error.type if job.error else ""
+    # Resolving its effects is all the review that such a job needs, and one that was only interrupted needs none.
+    is_reviewed = kind == "Interrupted" or (bool(job.stopped_by) and kind != "Restored")
+    if job.under_review or (job.phase == "needs_review" and not is_reviewed):
+        raise Conflict(f"job {job.action_id!r} needs review ({kind}); look at it, then resume it by itself")
+    if reason := uncertainty.assess(stores.records(job), stores.ledger.of_job(job.id)).reason():
+        raise Conflict(f"job {job.action_id!r} is resumed only by itself, as {reason}")
 
 
 def _retry_now(stores: Stores, seen: JobState, key: str, accept_changes: bool) -> JobState:

@@ -10,7 +10,7 @@ from typing_extensions import Self
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import WAITING
-from crewledger.flows.service import admission, recovery, resolving
+from crewledger.flows.service import admission, children, recovery, resolving
 from crewledger.flows.service.access.decisions import Decisions
 from crewledger.flows.service.maintenance.restore import stop_if_restored
 from crewledger.flows.store.directory import open_directory
@@ -55,7 +55,7 @@ class Jobs(Stores):
         )
 
     def settle_all_due_waits(self) -> list[str]:
-        """Returns the action ids of the jobs that had a wait whose time had come."""
+        """Returns the jobs that had a wait whose time had come, or a change among their children."""
         due = jobs_with_due_waits(self.database)
         for action_id in due:
             # One job that cannot be read must not hold up the others.
@@ -64,4 +64,4 @@ class Jobs(Stores):
                     recovery.after_wait(self, self.settle_due_waits(seen))
                 else:
                     self.settle_due_waits(seen)
-        return due
+        return due + children.advance_all(self)

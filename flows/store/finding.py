@@ -37,6 +37,7 @@ def matching(
     # SQLite cannot know which filter is the narrowest. Nearly all jobs complete, so any other state is narrower
     # than a crew. Appending nothing to a column keeps its index from being chosen.
     narrow = {
+        "parent": bool(wanted.parent),
         "tags": bool(wanted.tags),
         "phase": wanted.phase not in (None, "done"),
         "status": status not in (None, "completed"),
@@ -54,6 +55,7 @@ def matching(
             f"{column('phase')} = ?": wanted.phase,
             f"{column('crew_id')} = ?": wanted.crew_id,
             f"{column('crew_id')} IN ?": crews,
+            "parent = ?": wanted.parent,
             "version = ?": wanted.version,
             "failure_class = ?": wanted.failure_class,
             "state_id >= ?": wanted.since and first_id_at(wanted.since.timestamp()),

@@ -15,7 +15,7 @@ from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.job_filter import JobFilter
 from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.waits import keys_of
-from crewledger.flows.store import finding, outbox, session_turns, waits
+from crewledger.flows.store import family_changes, finding, outbox, session_turns, waits
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
 from crewledger.flows.store.state_json import brief_json, checked_json, parse, parse_for_listing
@@ -126,6 +126,7 @@ class States:
             "priority": job.options.priority,
             "caller": job.started_by[-1] if job.started_by else "",
             "concurrency_key": job.options.concurrency_key or "",
+            "parent": job.parent,
             "revision": 0,
         }
 
@@ -183,6 +184,7 @@ class States:
             append_events(transaction, job.id, job.event_count - len(events), events)
             waits.save_open(transaction, job)
             outbox.note_transition(transaction, job, events)
+            family_changes.note_transition(transaction, job, events)
             count_change(transaction, job, step, events, counts)
             also(transaction)
             if waits.may_be_ready(job):
@@ -225,6 +227,7 @@ def _change(action_id: str, step: str, transition: Transition, transaction: Tran
         append_events(transaction, job.id, job.event_count - len(events), events)
         waits.save_open(transaction, job, waited_for)
         outbox.note_transition(transaction, job, events)
+        family_changes.note_transition(transaction, job, events, waited_for)
         count_change(transaction, job, step, events)
         if waits.may_be_ready(job, waited_for):
             return _change(action_id, "settle_wait", waits.settle_ready, transaction)
@@ -239,7 +242,7 @@ def note_copy(transaction: Transaction, job: JobState, source_id: str) -> None:
 
 
 def delete_content(transaction: Transaction, state_id: str) -> None:
-    for table in ("inputs", "events", "journal", "doubts", "waits", "signals", "tags"):
+    for table in ("inputs", "events", "journal", "doubts", "waits", "maps", "map_items", "signals", "tags"):
         transaction.execute(f"DELETE FROM {table} WHERE state_id = ?", [state_id])
     transaction.execute("UPDATE jobs SET concurrency_key = '', session_id = NULL WHERE state_id = ?", [state_id])
     outbox.forget_content(transaction, state_id)
@@ -255,7 +258,7 @@ def _changing_columns(job: JobState) -> dict[str, Any]:
         "held": job.held,
         "ended_ms": None if job.finished_at is None else int(job.finished_at * 1000),
         "failure_class": job.error.failure_class if job.error and job.status == "failed" else None,
-        "cost": None if job.has_unknown_cost else job.cost,
+        "cost": None if job.has_unknown_cost else job.own_cost,
     }
 
 

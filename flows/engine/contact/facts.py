@@ -37,6 +37,9 @@ def may_have_changed_world(journal: Journal, record: Record) -> bool:
         return True
     if record.kind == "effect" and not record.body.get("undeclared"):
         return True
+    if record.kind == "wait":
+        # It has started child jobs.
+        return bool(record.body.get("happened"))
     inside = list(journal.children.get(record.key, {}).values())
     return any(may_have_changed_world(journal, call) for call in inside if call.kind != "read")
 

@@ -47,7 +47,7 @@ class Recorder:
         self.on_record: Callable[[Record], None] | None = None
         self._records: dict[int, Record] = {}
         self._replayed: list[int] = []
-        self._tokens_counted, self._tokens_saved = job.usage.total_tokens, 0
+        self._tokens_counted, self._tokens_saved = job.own_tokens, 0
         self._events: list[Event] = []
         self._open_chunks: dict[str, dict[str, Any]] = {}
         self._saving = threading.Lock()
@@ -111,9 +111,9 @@ class Recorder:
                 self.job = state or self.job
                 self.job.event_count += len(events)
                 job = self.job.model_copy(update={"usage": self.job.usage.model_copy()})
-                spent = job.usage.total_tokens - self._tokens_counted
+                spent = job.own_tokens - self._tokens_counted
                 counts = {("tokens_spent", ""): spent, ("tokens_saved", ""): self._tokens_saved}
-                self._tokens_counted, self._tokens_saved = job.usage.total_tokens, 0
+                self._tokens_counted, self._tokens_saved = job.own_tokens, 0
 
             def write_journal(transaction: Transaction) -> None:
                 write_records(transaction, rows)

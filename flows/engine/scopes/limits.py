@@ -11,6 +11,7 @@ from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.engine.scopes.control import Control, Halt
 from crewledger.flows.engine.scopes.frame import Frame
+from crewledger.flows.model.children import Budget
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.policy import DEFAULT_POLICY
 from crewledger.flows.model.views import JobError
@@ -35,8 +36,14 @@ class Limits:
         with self._lock:
             used = self._calls[budget]
             self._calls[budget] += 1
+        if kind == "model" and self._job.children and self.for_children().max_model_calls is not None:
+            used += self._job.children.spent.usage.successful_requests
         if limit is not None and used >= limit:
             self._exceeded(scope, budget, limit, used)
+
+    def for_children(self) -> Budget:
+        """The default of `max_model_calls` only stops one job that loops, so children count towards it if it is set."""
+        return Budget(**self.policy.model_dump(include=set(Budget.model_fields), exclude_unset=True))
 
     def check_spending(self, scope: Frame, *, will_spend: bool) -> None:
         """What a model call costs is known only afterwards, so the last one may take a job past its budget."""

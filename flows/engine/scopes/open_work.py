@@ -21,6 +21,7 @@ class OpenWork:
         #: The functions that were under way when contact that may have changed the world was made.
         self.made_contact: set[CodeType] = set()
         self.noting_contact = threading.RLock()
+        self.counting_children = threading.Lock()
         #: The effects whose bodies are running.
         self.performing: set[Frame] = set()
         #: By absolute path: the plain code that has read a file or a folder, and in what way.

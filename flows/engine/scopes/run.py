@@ -18,6 +18,7 @@ from crewledger.flows.engine.scopes.open_work import OpenWork
 from crewledger.flows.model import gateway_json
 from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import SKIPPED, Kind, Record, enclosing
+from crewledger.flows.store.states import States
 from crewledger.receipts import Ledger, StoreError
 from crewledger.receipts.support.errors import Fenced
 
@@ -28,6 +29,9 @@ parents_runs: set[Run] = set()
 
 
 class Run:
+    #: The attempt sets this.
+    states: States
+
     def __init__(
         self,
         recorder: Recorder,
@@ -50,6 +54,8 @@ class Run:
         self.ran_to_end = False
         #: Tool names that the registry entry declares read-only.
         self.read_only_tools: frozenset[str] = frozenset()
+        #: The crews in the registry, of which the job may start children.
+        self.crew_ids: tuple[str, ...] = ()
         #: Keys whose records this attempt has written or replayed, and the outcomes among them with no stored form.
         self.seen: set[str] = set()
         self.unstored: dict[str, Any] = {}

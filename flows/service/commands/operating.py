@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import IO
 
-from crewledger.flows.model.errors import Forbidden
+from crewledger.flows.model.errors import Conflict, Forbidden
 from crewledger.flows.model.principal import (
     ANY_ROLE,
     OPERATORS,
@@ -17,6 +17,7 @@ from crewledger.flows.service.access.rules import Offer
 from crewledger.flows.service.commands.base import Commands, command
 from crewledger.flows.service.maintenance import retention
 from crewledger.flows.service.maintenance.backup import write_archive
+from crewledger.flows.store.family import running_descendants
 from crewledger.flows.store.pauses import Pause
 
 
@@ -38,6 +39,8 @@ class Operating(Commands):
     @command(OPERATORS)
     def archive(self, who: Principal, action_id: str) -> None:
         self._require_own(who, action_id=action_id)
+        if running_descendants(self._jobs.database, action_id):
+            raise Conflict(f"children of job {action_id!r} are running; cancel it or let them end before archiving it")
         self._jobs.states.archive(action_id)
 
     @command(OPERATORS)

@@ -19,7 +19,7 @@ from crewledger.flows.model.request import Request, checked_id
 from crewledger.flows.model.views import (
     Job,
 )
-from crewledger.flows.service import feedback, recovery
+from crewledger.flows.service import children, feedback, recovery
 from crewledger.flows.service.access.rules import require_own_states
 from crewledger.flows.service.commands.base import Commands, command
 from crewledger.receipts.support.procedure import Procedure, blocking
@@ -41,7 +41,7 @@ class Running(Commands):
         self.offer.require_startable(who, request)
         require_own_states(self._jobs, who, request)
         self.offer.require_room(self._jobs, who, request.crew_id, request.options.concurrency_key, request.action_id)
-        return self._jobs.admit(request)
+        return self._jobs.admit(request, crews=who.crews)
 
     @command(CALLERS_AND_OPERATORS)
     def resume(self, who: Principal, action_id: str, *, accept_changes: bool = False) -> JobState:
@@ -58,7 +58,7 @@ class Running(Commands):
             if value is not None:
                 checked_id(value, name)
         self.offer.require_room(self._jobs, who, source.crew_id, source.options.concurrency_key, action_id)
-        return self._jobs.fork(source.action_id, action_id, from_step)
+        return self._jobs.fork(source.action_id, action_id, from_step, crews=who.crews)
 
     @command(CALLERS_AND_OPERATORS)
     def answer(self, who: Principal, action_id: str, text: str, request_id: str | None = None) -> JobState:
@@ -87,6 +87,10 @@ class Running(Commands):
                 raise NotYetStopped(job.view(), "a tool is still running")
             yield wait
             job = yield from blocking(partial(self._jobs.states.get, action_id))
+        while job.children and (yield from blocking(partial(children.cancel_descendants, self._jobs, job, who.name))):
+            if time.monotonic() > give_up:
+                raise NotYetStopped(job.view(), "a tool of one of its children is still running")
+            yield wait
         if job.uncertain_outcome and (yield from blocking(partial(recovery.may_still_act, self._jobs, job))):
             raise NotYetStopped(job.view(), "a silent node may still be running a tool")
         return job

@@ -15,6 +15,7 @@ from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.views import Removal
 from crewledger.flows.store import index
+from crewledger.flows.store.family import children_of
 from crewledger.flows.store.states import delete_content
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import Receipt, StoreError, audit
@@ -26,7 +27,7 @@ _JOBS_AT_A_TIME = 200
 _KEPT = frozenset(
     {"id", "schema_version", "action_id", "crew_id", "operation", "request_hash", "forked_from"}
     | {"status", "phase", "created_at", "started_at", "finished_at", "attempt", "fence"}
-    | {"usage", "cost", "has_unknown_cost", "error", "uncertain_outcome", "started_by"}
+    | {"usage", "cost", "has_unknown_cost", "error", "uncertain_outcome", "started_by", "parent", "children"}
 )
 
 
@@ -36,6 +37,10 @@ class Erased(BaseModel):
     forks: list[str]
     #: The job that this one was forked from. It has the same input, and is not touched.
     forked_from: str | None
+    #: Its child jobs, and theirs, which were erased with it.
+    children: list[str] = []
+    #: The job whose child it is. That one made its input and holds its output, and is not touched.
+    parent: str | None = None
 
 
 class Pruned(BaseModel):
@@ -65,7 +70,7 @@ def prune(stores: Stores, days: float, stopped: Callable[[], bool] = lambda: Fal
 
 
 def erase(stores: Stores, job_id: str) -> Erased:
-    """Remove the content of a job and of its forks from both databases, and from the space that they have freed."""
+    """Remove the content of a job, its forks and its children from both databases and from their free space."""
     job = index.entry(stores.database, job_id.strip())
     for member in _with_forks(stores, job):
         _require_settled(stores, member)
@@ -85,8 +90,11 @@ def erase(stores: Stores, job_id: str) -> Erased:
     stores.database.write(record)
     for database in (stores.database, stores.ledger.database):
         database.scrub()
-    forks = [member["action_id"] for member in family[1:]]
-    return Erased(action_id=job["action_id"], forks=forks, forked_from=job["forked_from"])
+    return Erased(
+        **{name: job[name] for name in ("action_id", "forked_from", "parent")},
+        forks=[member["action_id"] for member in family[1:] if not member["parent"]],
+        children=[member["action_id"] for member in family[1:] if member["parent"]],
+    )
 
 
 def _prune_job(stores: Stores, row: Row, cutoff: float) -> bool:
@@ -125,11 +133,13 @@ def _empty(job: JobState, transaction: Transaction, how: Removal) -> Sequence[Ev
 
 
 def _with_forks(stores: Stores, job: Row) -> Iterator[Row]:
-    """Look up a job's forks only after yielding it. Once the caller has emptied a job, it can gain no new fork."""
-    family = [job]
+    """Look up a job's forks and children only after yielding it. Once the caller has emptied it, it gains no more."""
+    family, seen = [job], set()
     for member in family:
-        yield member
-        family += index.forks_of(stores.database, member["action_id"])
+        if (action_id := member["action_id"]) not in seen:
+            seen.add(action_id)
+            yield member
+            family += [*index.forks_of(stores.database, action_id), *children_of(stores.database, action_id)]
 
 
 def _unresolved(stores: Stores, row: Row) -> list[Receipt]:
