@@ -15,7 +15,7 @@ from crewledger.flows.model.headers import ACTION_ID_AS_KEY
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.operation_inputs import CONTROL_OPERATIONS, INPUTS
 from crewledger.flows.model.principal import CALLERS, Principal
-from crewledger.flows.model.request import MAX_ID_LENGTH, Request
+from crewledger.flows.model.request import MAX_ID_LENGTH, MAX_TIMEOUT_MS, Request
 from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.model.views import Job
 from crewledger.flows.service.job_service import JobService
@@ -41,7 +41,12 @@ class StartBody(Body, StartOptions):
     action_id: Id
     operation: str = Field("run", pattern=f"^({'|'.join([*INPUTS, *CONTROL_OPERATIONS])})$")
     input: dict[str, Any] = Field(default_factory=dict)
-    timeout_ms: int | None = Field(None, ge=1, le=3_600_000)
+    #: Over an hour, or null for none, only with `Prefer: respond-async`.
+    timeout_ms: int | None = Field(None, ge=1, le=MAX_TIMEOUT_MS)
+
+
+class _BlockingLimits(BaseModel):
+    timeout_ms: int | None = Field(None, le=3_600_000)
 
 
 class Output(RootModel[dict[str, Any]]):
@@ -100,6 +105,8 @@ async def stream_job(request: web.Request, body: StartBody) -> web.StreamRespons
 def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stream: bool) -> Request:
     """The gateway contract's own checks, in its order. `JobService.admit` makes the rest."""
     key = request.headers.get("Idempotency-Key", "").encode(errors="surrogateescape").strip()
+    if not respond_async:
+        validated(_BlockingLimits, {"timeout_ms": body.timeout_ms}, "body")
     fields = dict(body)
     options = StartOptions.model_construct(**{name: fields.pop(name) for name in StartOptions.model_fields})
     wanted = Request(
@@ -107,7 +114,7 @@ def _checked(request: web.Request, body: StartBody, *, respond_async: bool, stre
         options=options,
         attended=not respond_async or _prefers(request, "attended"),
         idempotency_key="" if key == ACTION_ID_AS_KEY.encode() else key.decode("latin-1"),
-        default_timeout_ms=DEFAULT_TIMEOUT_MS,
+        default_timeout_ms=None if respond_async and "timeout_ms" in body.model_fields_set else DEFAULT_TIMEOUT_MS,
         clock="executing" if respond_async else "wall",
         stream=stream,
         trace_context=_trace_context(request),
