@@ -37,6 +37,7 @@ _POLL_SECONDS = 0.05
 class Runtime(JobApi):
     """Runs the crews and Flows of `registry` against a state directory or a postgresql:// URL, which processes share.
 
+    While it is open it runs due work, `max_concurrency` jobs at a time; without `background`, only its own jobs.
     With an empty registry it runs nothing, and can submit, read and steer the jobs that other processes run.
     Ctrl-C, or cancelling the task of an async method, stops the job that the call is running, ready to resume.
     """
@@ -49,16 +50,21 @@ class Runtime(JobApi):
         training_dir: str | os.PathLike[str] | None = None,
         observer: Observer | None = None,
         max_held_jobs: int = MAX_HELD_JOBS,
+        background: bool = True,
+        max_concurrency: int = 8,
     ) -> None:
-        if type(max_held_jobs) is not int or max_held_jobs < 0:
-            raise InvalidRequest(f"max_held_jobs must be a whole number of at least 0, not {max_held_jobs!r}")
+        for name, value, least in (("max_held_jobs", max_held_jobs, 0), ("max_concurrency", max_concurrency, 1)):
+            if type(value) is not int or value < least:
+                raise InvalidRequest(f"{name} must be a whole number of at least {least}, not {value!r}")
         self._registry = registry if isinstance(registry, Registry) else Registry(registry, training_dir)
         if isinstance(state_dir, Jobs):
             self._jobs = state_dir
         else:
             self._jobs = Jobs.connect(str(state_dir)) if is_url(state_dir) else Jobs.open(Path(state_dir).expanduser())
         self._service = JobService(self._jobs)
-        self._runner = LocalRunner(self._jobs, self._registry, observer, max_held_jobs)
+        self._runner = LocalRunner(self._jobs, self._registry, observer, max_held_jobs, max_concurrency)
+        if background:
+            self._runner.run_due_work()
 
     def get(self, job_id: str) -> Job:
         return self._find(job_id).view()

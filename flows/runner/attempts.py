@@ -1,4 +1,4 @@
-"""The attempts that one `Runtime` has begun. Those whose jobs are held outlive the call that began them."""
+"""The attempts that one `Runtime` has begun. Those that are held, or run in the background, outlive any call."""
 
 from __future__ import annotations
 
@@ -24,12 +24,22 @@ class Attempts:
     def __init__(self, max_held: int) -> None:
         self._max_held = max_held
         self._running: dict[Attempt, Future[None]] = {}
+        self._in_background: WeakSet[Attempt] = WeakSet()
+        self._lock, self._closed = threading.Lock(), False
 
-    def start(self, attempt: Attempt, registry: Registry) -> Future[None]:
-        """A thread of its own keeps the job off the caller's event loop, and leaves the caller free to stop it."""
+    def start(self, attempt: Attempt, registry: Registry, *, in_background: bool = False) -> Future[None] | None:
+        """A thread of its own keeps the job off the caller's event loop, and leaves the caller free to stop it.
+
+        After `close`, nothing starts in the background.
+        """
         _open.add(self)
         attempt.waiter.may_hold = self._max_held > 0
-        ended = self._running[attempt] = in_thread(lambda: execute(attempt, registry))
+        with self._lock:
+            if in_background and self._closed:
+                return None
+            if in_background:
+                self._in_background.add(attempt)
+            ended = self._running[attempt] = in_thread(lambda: execute(attempt, registry))
         ended.add_done_callback(lambda _: self._running.pop(attempt, None))
         return ended
 
@@ -45,11 +55,21 @@ class Attempts:
         for attempt in sorted(held, key=held.__getitem__, reverse=True)[self._max_held :]:
             attempt.waiter.release()
 
+    def close_at_exit(self) -> None:
+        _open.add(self)
+        _close_at_exit()
+
     def close(self) -> None:
-        waited = self._waited()
-        for attempt in waited:
+        with self._lock:
+            self._closed = True
+            unheld = (each for each in self._in_background if not each.waiter.was_held)
+            working = {attempt: ended for attempt in unheld if (ended := self._running.get(attempt))}
+        for attempt in (*self._waited(), *working):
             attempt.control.draining = True
             attempt.waiter.nudge()
+        # Nobody asked this process for these jobs, so none may be cut off in the middle of a call.
+        wait([ended for attempt, ended in working.items() if not attempt.control.abandoned])
+        waited = self._waited()
         wait([ended for attempt, ended in waited.items() if not attempt.control.abandoned], _DRAIN_SECONDS)
         for attempt in waited:
             attempt.control.stop(TAKEN)

@@ -1,10 +1,11 @@
-"""Running a job to its end in the caller's process, for `Runtime`."""
+"""Running jobs in the caller's process, for `Runtime`."""
 
 from __future__ import annotations
 
 import asyncio
 import time
 from concurrent.futures import Future, wait
+from functools import partial
 
 from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.scopes.boundary import Observer
@@ -13,28 +14,39 @@ from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.views import Job
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.runner.async_methods import in_thread, raise_if_cancelled
+from crewledger.flows.runner.async_methods import raise_if_cancelled
 from crewledger.flows.runner.attempts import Attempts
+from crewledger.flows.runner.background import Background
 from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.store import sessions
 
 _POLL_SECONDS = 0.05
 
 
 class LocalRunner:
-    def __init__(self, jobs: Jobs, registry: Registry, observer: Observer | None, max_held_jobs: int) -> None:
+    def __init__(
+        self, jobs: Jobs, registry: Registry, observer: Observer | None, max_held_jobs: int, max_concurrency: int
+    ) -> None:
         self._jobs, self._registry, self._observer = jobs, registry, observer
         self._attempts = Attempts(max_held_jobs)
-        self._submitted: dict[str, Future[Job]] = {}
+        attempt = partial(self._attempt, in_background=True)
+        self._background = Background(jobs, registry.plans(), attempt, max_concurrency)
+        #: Set by the test kit's clock, which cannot skip time while `run` blocks.
+        self.returns_at_every_wait = False
 
-    def close(self) -> None:
-        self._attempts.close()
+    def run_due_work(self) -> None:
+        if self._registry.entries:
+            self._attempts.close_at_exit()
+            self._background.take_all()
 
     def submit(self, job: JobState) -> None:
-        """Run a queued job without waiting for it."""
-        running = self._submitted.get(job.action_id)
-        if job.phase in ("queued", *OWNED) and (running is None or running.done()):
-            running = self._submitted[job.action_id] = in_thread(lambda: self.run(job))
-            running.add_done_callback(lambda _: self._submitted.pop(job.action_id, None))
+        """Run the job in the background from now on, through its waits."""
+        self._attempts.close_at_exit()
+        self._background.follow(job)
+
+    def close(self) -> None:
+        self._background.stop()
+        self._attempts.close()
 
     def at_rest(self, job: JobState) -> JobState:
         """The job once any stop has finished. If its attempt has died it is failed, so that it can be resumed."""
@@ -43,27 +55,52 @@ class LocalRunner:
             time.sleep(_POLL_SECONDS)
         return job
 
-    def run(self, job: JobState) -> Job:
-        """Run the job, or watch whoever does, until it ends, waits or stays queued in a pause."""
-        while True:
-            if job.overdue():
-                self._jobs.request_stop(job.action_id, "timeout")
-            self._jobs.settle_all_due_waits()
-            job = self._jobs.recover(job.action_id, auto_resume=True)
-            if job.phase == "queued" and not self._jobs.pauses.holds(job.crew_id):
-                self._attempt(job.action_id)
-            elif job.phase in OWNED and (ours := self._attempts.held_by(job.owner)):
-                self._watch(*ours)
-            elif job.phase in OWNED:
+    def run(self, job: JobState, *, wait_for_turn: bool = True) -> Job:
+        """Run the job, or watch whoever does, until it ends or waits.
+
+        It stays queued in a pause, and behind a turn of its session that waits.
+        """
+        with self._background.in_foreground(job):
+            while True:
+                if job.overdue():
+                    self._jobs.request_stop(job.action_id, "timeout")
+                self._jobs.settle_all_due_waits()
+                job = self._jobs.recover(job.action_id, auto_resume=True)
+                if job.phase == "queued" and self._background.due.may_start(job):
+                    self._attempt(job.action_id)
+                elif job.phase == "queued" and wait_for_turn and self._wait_for_turn(job):
+                    continue
+                elif job.phase in OWNED and (ours := self._attempts.held_by(job.owner)):
+                    self._watch(*ours)
+                elif job.phase in OWNED:
+                    raise_if_cancelled()
+                    time.sleep(_POLL_SECONDS)
+                else:
+                    return job.view()
+
+    def _wait_for_turn(self, job: JobState) -> bool:
+        """Return True once a job that a limit or its session holds may start. False if that could take days."""
+        jobs = self._jobs
+        self._attempts.close_at_exit()
+        with self._background.clearing_the_way_for(job):
+            while job.phase == "queued" and not (job.overdue() or self._background.due.may_start(job)):
+                if jobs.pauses.holds(job.crew_id):
+                    return False
+                if sessions.has_waiting_turn(jobs.database, job):
+                    self.submit(job)
+                    return False
                 raise_if_cancelled()
                 time.sleep(_POLL_SECONDS)
-            else:
-                return job.view()
+                job = jobs.states.brief(job.action_id)
+        return True
 
-    def _attempt(self, action_id: str) -> None:
+    def _attempt(self, action_id: str, *, in_background: bool = False) -> bool:
+        """Returns whether it could claim the job."""
         attempts = self._attempts
         attempt = Attempt(self._jobs, action_id, observer=self._observer, on_held=attempts.make_room)
-        self._watch(attempt, attempts.start(attempt, self._registry))
+        if ended := attempts.start(attempt, self._registry, in_background=in_background):
+            self._watch(attempt, ended)
+        return attempt.claimed
 
     def _watch(self, attempt: Attempt, ended: Future[None]) -> None:
         """Return when the attempt has ended, or its job is held."""

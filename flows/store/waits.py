@@ -110,8 +110,12 @@ def read_settled(database: Database, state_id: str, key: str) -> Wait | None:
 
 
 def jobs_with_due_waits(database: Database) -> list[str]:
-    sql = "SELECT DISTINCT action_id FROM waits JOIN jobs USING (state_id) WHERE due_at <= ? AND settled_at IS NULL"
-    return [row["action_id"] for row in database.read(sql, [time.time()])]
+    """The longest overdue, and only so many that settling them does not keep the caller from starting jobs."""
+    sql = (
+        "SELECT action_id FROM waits JOIN jobs USING (state_id) WHERE due_at <= ? AND settled_at IS NULL "
+        "ORDER BY due_at LIMIT 1000"
+    )
+    return list(dict.fromkeys(row["action_id"] for row in database.read(sql, [time.time()])))
 
 
 def has_waited_unattended(database: Database, state_id: str) -> bool:

@@ -89,7 +89,7 @@ class Runner:
                         crash(boundary)
 
                 # This process is about to end, so no job can wait in it.
-                job = act(Runtime(registry, jobs, observer=observe, max_held_jobs=0))
+                job = act(Runtime(registry, jobs, observer=observe, max_held_jobs=0, background=False))
         except KeyboardInterrupt:
             for state_id in state_ids:
                 self._report(jobs, state_id)
