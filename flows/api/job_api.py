@@ -5,6 +5,7 @@ from crewledger.flows.api.following import Following
 from crewledger.flows.api.operating import Operating
 from crewledger.flows.api.reading import Reading
 from crewledger.flows.api.running import Running
+from crewledger.flows.api.signalling import Signalling
 
 
 class JobApi(
@@ -13,6 +14,7 @@ class JobApi(
     Operating,
     Reading,
     Running,
+    Signalling,
 ):
     """A `job_id` is an action id or a state id. Each method has a form for event loops, such as `start_async`.
 

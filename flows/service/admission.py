@@ -16,7 +16,7 @@ from crewledger.flows.model.request import Request, checked_action_id
 from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.service import forks, replay_source
 from crewledger.flows.service.access.decisions import Decisions
-from crewledger.flows.store import waits
+from crewledger.flows.store import signals, waits
 from crewledger.flows.store.amp_hooks import save_hooks
 from crewledger.flows.store.events import reopen_log
 from crewledger.flows.store.family import Family
@@ -113,6 +113,7 @@ def fork(
 
     def write(transaction: Transaction) -> None:
         write_records(transaction, rows)
+        signals.copy(transaction, source.id, job.id)
         if source.children:
             theirs, own = Family(transaction, source), Family(transaction, job.model_copy())
             for key in maps:

@@ -19,6 +19,7 @@ COMMANDS = {
     "resume": "run:resume",
     "fork": "run:fork",
     "feedback": "feedback:feedback",
+    "signal": "signal:signal",
     "inspect": "jobs:inspect",
     "input": "jobs:show_input",
     "list": "jobs:list_jobs",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import click
@@ -16,7 +17,8 @@ from crewledger.server.cli.running import Runner, runner_options
 from crewledger.server.cli.store import Store
 
 if TYPE_CHECKING:
-    from crewledger.flows import Client
+    from crewledger.flows import Client, Job
+    from crewledger.flows.api.job_api import JobApi
 
 
 @click.command()
@@ -50,16 +52,23 @@ def feedback(
     # A request id alone must not be taken for the answer.
     if len(said) != 1 or re.fullmatch(r"(fb|appr)_[0-9a-f]{32}", said[0].strip()):
         raise click.UsageError("give the feedback as one quoted text, or --accept")
+    return deliver(
+        runner, remote, "answer", lambda client: client.feedback(job_id, said[0], request_id=request_id, wait=False)
+    )
+
+
+def deliver(runner: Runner, remote: Client | None, what: str, send: Callable[[JobApi], Job]) -> Exit:
+    """Store what a job waits for, and go on with the job if no server will."""
     if remote:
-        _print(document(remote.feedback(job_id, said[0], request_id=request_id, wait=False)), as_json=runner.as_json)
+        _print(document(send(remote)), as_json=runner.as_json)
         return Exit.DONE
-    job = local_client(runner.store).feedback(job_id, said[0], request_id=request_id, wait=False)
+    job = send(local_client(runner.store))
     served = _has_server(runner.store)
     if job.phase == "queued" and runner.registry and not served:
-        return runner.go_on(job_id, lambda runtime: runtime.recover(job_id))
+        return runner.go_on(job.action_id, lambda runtime: runtime.recover(job.action_id))
     _print(document(job), as_json=runner.as_json)
     if job.phase == "queued" and not served:
-        say("The answer is stored. Start a server, or run `crewledger resume` with --registry, to go on.", err=True)
+        say(f"The {what} is stored. Start a server, or run `crewledger resume` with --registry, to go on.", err=True)
     return Exit.DONE
 
 

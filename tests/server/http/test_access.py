@@ -79,7 +79,7 @@ def trail(server, action):
 def test_every_route_refuses_no_token_and_each_role_that_it_does_not_name(server, holder):
     tokens = {role: holder(role, role) for role in ("caller", "operator", "approver")}
     for route in ROUTES:
-        assert set(re.findall(r"\{(\w+)\}", route.path)) <= set(OWNED_BY_A_CREW), route.path
+        assert set(re.findall(r"\{(\w+)\}", route.path)) <= {*OWNED_BY_A_CREW, "name"}, route.path
         path = re.sub(r"\{\w+\}", "x", route.path)
         assert server.http.request(route.method, path, headers={"Authorization": "Bearer crl_x"}).status_code == 401
         for role in set(tokens) - set(route.roles):
@@ -136,7 +136,12 @@ def test_a_token_for_one_crew_finds_nothing_of_another(server, holder, tag):
 
     for route in ROUTES:
         if "{" in route.path:
-            assert server.http.request(route.method, route.path.format(**ids), headers=stranger).status_code == 404
+            assert (
+                server.http.request(
+                    route.method, route.path.format(**{"name": "x"} | ids), headers=stranger
+                ).status_code
+                == 404
+            )
         elif route.method == "GET":
             assert not re.search(f'"{tag}["-]|"one"', server.http.get(route.path, headers=stranger).text), route.path
     assert server.http.post("/jobs", json={"crew_id": "one", "action_id": "x"}, headers=stranger).status_code == 404
