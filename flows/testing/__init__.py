@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from crewledger.flows.testing.clock import Clock
 from crewledger.flows.testing.observed_effects import happened
 from crewledger.flows.testing.report import Outcome, Report, SweepError, SweepFailed
 from crewledger.flows.testing.script import call
@@ -11,7 +12,18 @@ from crewledger.flows.testing.trial import review
 if TYPE_CHECKING:
     from crewledger.flows.testing.model import ScriptedModel
 
-__all__ = ["Outcome", "Report", "ScriptedModel", "SweepError", "SweepFailed", "call", "happened", "review", "sweep"]
+__all__ = [
+    "Clock",
+    "Outcome",
+    "Report",
+    "ScriptedModel",
+    "SweepError",
+    "SweepFailed",
+    "call",
+    "happened",
+    "review",
+    "sweep",
+]
 
 
 def __getattr__(name: str) -> Any:

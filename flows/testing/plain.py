@@ -17,4 +17,7 @@ def output_of(target: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     NoRunInScope.__init__ = lambda *_: os._exit(0)  # type: ignore[method-assign]
     built = Registry({"target": target}).build("target")
     built.stream = False
+    if "message" in inputs and getattr(built, "_is_conversational_enabled", bool)():
+        built._initialize_state(inputs)
+        return describe(built.handle_turn(inputs["message"]))
     return describe(built.kickoff(inputs or None))

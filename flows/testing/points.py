@@ -16,6 +16,7 @@ KINDS = (
     *("before-step", "after-step", "before-model", "after-model"),
     *("before-intent", "after-intent", "after-effect", "after-receipt"),
     *("before-read", "after-read", "before-callback", "after-callback"),
+    *("before-wait", "after-wait"),
     *("before-save", "after-save", "before-settle"),
 )
 _SAME_AS = {"before-effect": "after-intent", "before-receipt": "after-effect"}

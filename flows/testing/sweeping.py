@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from crewledger.flows.model.gateway_json import require_json
 from crewledger.flows.model.request import checked_input
 from crewledger.flows.model.views import Job
 from crewledger.flows.registry.entries import Registry
@@ -32,6 +33,8 @@ def sweep(
     inputs: dict[str, Any] | None = None,
     *,
     points: Choice = "*",
+    signals: Mapping[str, Any] | None = None,
+    crews: Mapping[str, Any] | None = None,
     on_stop: OnStop | None = None,
     setup: Callable[[], object] | None = None,
     copy: Location | Sequence[Location] = (),
@@ -49,7 +52,9 @@ def sweep(
 
     Each run has new processes, new state and a working directory that holds only the files and folders of `copy`.
     `setup` is called once before each run, and both of its processes inherit what that patches.
-    `on_stop(runtime, job)` is called there whenever the job waits or needs review, and may get it going again.
+    Time is skipped over each sleep and retry, and a wait for a name in `signals` is sent its value there. `crews` are
+    the other registry entries, which child jobs name. `on_stop(runtime, job)` is called whenever the job waits for
+    anything else or needs review, and may get it going again. If it does not, the wait for a signal times out.
     `output` picks what to compare of a completed job, and `ignore` names effects that may repeat. `expect` is the
     status or phase in which a clean run ends. With `waits`, the job is also made to wait for a person at each chosen
     point where a job can. With `plain`, the clean run's output is compared with that of plain CrewAI.
@@ -57,7 +62,8 @@ def sweep(
     """
     __tracebackhide__ = True
     began = time.monotonic()
-    Registry({"target": target})
+    crews = {**(crews or {}), "target": target}
+    Registry(crews)
     if patched := mocks_left_behind():
         raise SweepError(
             f"this test has patched {', '.join(patched)}, but a sweep runs in new processes, which would call the "
@@ -68,7 +74,9 @@ def sweep(
     files = tuple(Path(path).resolve() for path in ([copy] if isinstance(copy, str | os.PathLike) else copy))
     if missing := [str(path) for path in files if not path.exists()]:
         raise SweepError(f"there is nothing to copy at {', '.join(missing)}")
-    plan = Plan(target, checked_input({} if inputs is None else inputs), setup, files, on_stop, output, timeout)
+    inputs, signals = checked_input({} if inputs is None else inputs), dict(signals or {})
+    require_json(signals, "signals")
+    plan = Plan(crews, inputs, signals, expect, setup, files, on_stop, output, timeout)
     run = partial(_run, plan, workers or min(os.cpu_count() or 1, 8))
 
     clean, again = (_as_expected(trial, expect) for _, trial in list(run([None, None])))
@@ -117,7 +125,7 @@ def _as_expected(trial: Trial, expect: str) -> Trial:
     if (job := trial.job) is None:
         raise SweepError(f"the clean run did not end:\n{trial.log}")
     if expect not in (job.status, job.phase):
-        why = f"{job.error.message}\n{trial.traceback}" if job.error else "pass on_stop= to answer a job that waits"
+        why = f"{job.error.message}\n{trial.traceback}" if job.error else "pass signals= or on_stop= for its wait"
         raise SweepError(f"the clean run ended {job.status}/{job.phase}, not {expect}: {why}".rstrip())
     return trial
 

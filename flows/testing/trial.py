@@ -19,8 +19,10 @@ from typing import Any
 
 from crewledger.flows.engine.scopes.boundary import Boundary, Observer
 from crewledger.flows.model.views import Job
+from crewledger.flows.model.waits import WaitKind
 from crewledger.flows.runtime import Runtime
 from crewledger.flows.testing import pauses
+from crewledger.flows.testing.clock import Clock
 from crewledger.flows.testing.observed_effects import Fact, Tally
 from crewledger.flows.testing.points import Passes, Point
 from crewledger.flows.testing.processes import exit_code, fork
@@ -29,6 +31,8 @@ from crewledger.receipts import codec
 ACTION_ID = "sweep"
 _MOST_STOPS = 50
 _PATIENCE_SECONDS = 2.0
+#: The waits that end by themselves.
+_TIMED: tuple[WaitKind, ...] = ("timer", "retry")
 
 #: Stands in for the person whom a job has stopped or is waiting for.
 OnStop = Callable[[Runtime, Job], object]
@@ -36,8 +40,11 @@ OnStop = Callable[[Runtime, Job], object]
 
 @dataclass(frozen=True)
 class Plan:
-    target: Any
+    #: The registry. The job is one of the entry "target".
+    crews: dict[str, Any]
     inputs: dict[str, Any]
+    signals: dict[str, Any]
+    expect: str
     setup: Callable[[], object] | None
     copy: tuple[Path, ...]
     on_stop: OnStop | None
@@ -81,7 +88,7 @@ def run_plain(plan: Plan, clean: Job) -> Trial | None:
         from crewledger.flows.testing.plain import output_of
 
         _keep_log(plan, folder)
-        job = clean.model_copy(update={"output": output_of(plan.target, plan.inputs)})
+        job = clean.model_copy(update={"output": output_of(plan.crews["target"], plan.inputs)})
         (folder / "trial").write_bytes(pickle.dumps(Trial(job=job, output=(plan.output or _answers)(job))))
 
     with _own_folder(plan) as folder:
@@ -134,15 +141,14 @@ def _live(plan: Plan, folder: Path, tally: Tally, aim: Point | None, *, first: b
     tally.start()
     unrecorded.watch()
     trial, killer = Trial(), _Killer(tally, aim, rewrites.Rewrites(tally).note)
-    with Runtime({"target": plan.target}, folder / "state", observer=killer) as runtime:
-        job = runtime.start("target", plan.inputs, action_id=ACTION_ID) if first else runtime.recover(ACTION_ID)
-        job = pauses.approve(runtime, job)
-        while plan.on_stop and job.phase not in ("done", "rejected") and len(trial.stops) < _MOST_STOPS:
-            trial.stops.append(job)
-            plan.on_stop(runtime, job)
-            job = pauses.approve(runtime, runtime.recover(ACTION_ID))
-            if job == trial.stops[-1] or _is_stuck(job, trial.stops[-1]):
-                break
+    skipped = folder / "skipped"
+    with (
+        Runtime(plan.crews, folder / "state", observer=killer, background=False) as runtime,
+        Clock(runtime, float(skipped.read_text()) if skipped.exists() else 0) as clock,
+    ):
+        if first:
+            runtime.start("target", plan.inputs, action_id=ACTION_ID)
+        job = _drive(plan, runtime, clock, trial, skipped)
         errors = [entry.error for entry in runtime.inspect(ACTION_ID).timeline if entry.error]
     trial.job, trial.traceback = job, errors[-1].traceback if errors else ""
     trial.disturbed = killer.waited
@@ -151,9 +157,40 @@ def _live(plan: Plan, folder: Path, tally: Tally, aim: Point | None, *, first: b
     (folder / "trial").write_bytes(pickle.dumps(trial))
 
 
+def _drive(plan: Plan, runtime: Runtime, clock: Clock, trial: Trial, skipped: Path) -> Job:
+    """Stand in for time, for the senders of signals and for people, until the job has ended or nothing moves it."""
+    asked: list[Job] = []
+    while True:
+        open_jobs = clock.run_jobs()
+        job = runtime.get(ACTION_ID)
+        if any(pauses.approve(runtime, each.view()).event_count != each.event_count for each in open_jobs):
+            continue
+        if job.phase in ("done", "rejected") or job.phase == plan.expect == "waiting":
+            return job
+        waits = [(each, wait) for each in open_jobs for wait in each.waiting_for]
+        if wanted := [(each, w) for each, w in waits if w.kind == "signal" and w.details["name"] in plan.signals]:
+            each, wait = wanted[0]
+            runtime.signal(each.action_id, name := wait.details["name"], plan.signals[name], signal_id=wait.key)
+            continue
+        needs_help = not waits or any(wait.kind not in (*_TIMED, "jobs") for _, wait in waits)
+        if plan.on_stop and needs_help and len(asked) < _MOST_STOPS and not (asked and _is_stuck(job, asked[-1])):
+            asked.append(job)
+            # A stop relaxes the checks for repeats, which only a person's decision may do.
+            trial.stops += [job] * (job.phase != "waiting")
+            plan.on_stop(runtime, job)
+        elif (seconds := clock.next_due(open_jobs, (*_TIMED, "signal"))) is not None and job.phase != plan.expect:
+            # The process that recovers the job must not go back in time.
+            skipped.write_text(str(clock.skipped + seconds))
+            clock.skipped += seconds
+        else:
+            return job
+
+
 def _is_stuck(job: Job, before: Job) -> bool:
     """A resume that meets the same drift or the same lost value will meet it for ever."""
-    return bool(job.error and job.error == before.error and job.error.type in ("ReplayDrift", "UnstorableValue"))
+    return job == before or bool(
+        job.error and job.error == before.error and job.error.type in ("ReplayDrift", "UnstorableValue")
+    )
 
 
 def _answers(job: Job) -> object:

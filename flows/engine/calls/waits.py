@@ -46,6 +46,8 @@ def wait(
     key, record = yield from scope.locate("wait", stem, label, match=_matcher(given))
     if record and run.journal.replays(record) and not _failed_the_job(scope, record):
         result = outcomes.replay(scope, record)
+        if not record.replays:
+            run.boundary("after-wait", record)
     else:
         # The unfinished wait of a fork's source has the attempt 0, and begins anew.
         if record is None or record.finished or not record.attempt:
