@@ -9,6 +9,7 @@ from crewai.flow.async_feedback.types import HumanFeedbackPending
 
 from crewledger.flows.engine.calls.results import describe
 from crewledger.flows.model.errors import Conflict
+from crewledger.flows.operations import conversation
 from crewledger.flows.operations.state_ids import settle_state_id
 from crewledger.flows.operations.work import Work
 
@@ -22,9 +23,13 @@ def kick_off(work: Work, target: Any, inputs: dict[str, Any], state_id: str | No
     target.stream = False
     if isinstance(target, Crew):
         return target.kickoff(inputs)
-    settle_state_id(work, target, inputs, state_id or work.scope.run.job.id)
-    # Given inputs, even none, CrewAI dumps a typed state and validates it again.
-    result = target.kickoff(inputs or None)
+    state_id = state_id or work.scope.run.job.id
+    if conversation.is_turn(work, target, inputs):
+        result = conversation.take_turn(work, target, inputs, state_id)
+    else:
+        settle_state_id(work, target, inputs, state_id)
+        # Given inputs, even none, CrewAI dumps a typed state and validates it again.
+        result = target.kickoff(inputs or None)
     if isinstance(result, HumanFeedbackPending):
         raise Conflict("the Flow paused for its own feedback provider, which a job cannot wait for")
     return result
