@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -22,6 +23,14 @@ from support.world import World
 
 class WrongAnswer(Exception):
     """A contestant was not timed doing the work that it was given."""
+
+
+class Cost(NamedTuple):
+    """Of doing a case once."""
+
+    seconds: float
+    cpu_seconds: float
+    stored_bytes: float
 
 
 def expect(got: object, wanted: object) -> None:
@@ -49,7 +58,7 @@ class Bench:
 
     @contextmanager
     def server(
-        self, name: str, concurrency: int, *, folder: Path | None = None, under: Sequence[str] = ()
+        self, name: str, concurrency: int, *, folder: Path | None = None, under: Sequence[str] = (), **settings: object
     ) -> Iterator[Sidecar]:
         """Ours has default settings apart from MAX_CONCURRENCY, which is also the size of a peer's thread pool."""
         ours = [str(Path(sys.executable).with_name("aip-crewai-sidecar"))]
@@ -58,9 +67,9 @@ class Bench:
             folder or self.folder(),
             self.world.url,
             shlex.join([*under, *command]),
-            REGISTRY="benchmarks.workloads:REGISTRY",
             ALLOWED_OPERATIONS=None,
             MAX_CONCURRENCY=concurrency,
+            **{"REGISTRY": "benchmarks.workloads:REGISTRY"} | settings,
         ).start()
         try:
             yield server
@@ -69,6 +78,9 @@ class Bench:
 
     def in_process(self, name: str, *cases: str, folder: Path | None = None) -> list[float]:
         """The seconds that each case takes in a new process. in_process.py says how a case is written."""
+        return [cost.seconds for cost in self.costs(name, *cases, folder=folder)]
+
+    def costs(self, name: str, *cases: str, folder: Path | None = None) -> list[Cost]:
         folder = folder or self.folder()
         done = subprocess.run(
             [sys.executable, "-m", "benchmarks.in_process", name, *cases],
@@ -79,7 +91,7 @@ class Bench:
         )
         if done.returncode:
             raise WrongAnswer(f"{name} failed: {done.stderr[-2000:]}")
-        return list(json.loads(done.stdout.splitlines()[-1]))
+        return [Cost(*cost) for cost in json.loads(done.stdout.splitlines()[-1])]
 
 
 Row = Callable[[Bench], Iterator[Figure]]

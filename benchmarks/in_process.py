@@ -1,6 +1,6 @@
 """Times one contestant in a process of its own, in the working directory.
 
-The arguments are the contestant and its cases, each written `method:repeats[:argument...]`. It prints their medians.
+The arguments are the contestant and its cases, each written `method:repeats[:argument...]`. It prints their costs.
 """
 
 from __future__ import annotations
@@ -11,11 +11,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
 from typing import Any, TypedDict
 
 from crewai_core.printer import set_suppress_console_output
 
-from benchmarks.bench import expect
+from benchmarks.bench import Cost, expect
 from benchmarks.load import new_id
 from benchmarks.report import US
 
@@ -96,6 +98,38 @@ class Ours:
 
         runtime = Runtime({"mailing": Mailing}, "state")
         return lambda: expect(runtime.start("mailing").output["raw"], str(rows))
+
+    def queue(self, items: int) -> Once:
+        from crewai.flow.flow import Flow, listen, or_, router, start
+        from pydantic import BaseModel
+
+        from crewledger.flows import Runtime
+
+        class Progress(BaseModel):
+            waiting: list[int] = []
+            seen: set[int] = set()
+            results: dict[int, str] = {}
+
+        class Working(Flow[Progress]):
+            _skip_auto_memory = True
+            max_method_calls: int = items + 1
+
+            @start()
+            def begin(self) -> None:
+                self.state.waiting = list(range(items))
+
+            @listen(or_(begin, "again"))
+            def work(self) -> None:
+                item = self.state.waiting.pop(0)
+                self.state.seen.add(item)
+                self.state.results[item] = f"result {item}"
+
+            @router(work)
+            def decide(self) -> Any:
+                return "again" if self.state.waiting else str(len(self.state.seen & self.state.results.keys()))
+
+        runtime = Runtime({"working": Working}, "state")
+        return lambda: expect(runtime.start("working").output["raw"], str(items))
 
     def effect(self) -> Once:
         from crewledger.receipts import Ledger
@@ -224,22 +258,34 @@ class LangGraph:
 CONTESTANTS = {US: Ours, "@persist": Persist, "DBOS": Dbos, "LangGraph": LangGraph, "no persistence": NoPersistence}
 
 
-def _median_seconds(once: Once, repeats: int) -> float:
-    times = []
-    for _ in range(1 + repeats):
-        began = time.perf_counter()
+def _cost(once: Once, repeats: int) -> Cost:
+    once()
+    times, cpu_times, stored = [], [], _stored_bytes()
+    for _ in range(repeats):
+        began, cpu = time.perf_counter(), time.process_time()
         times.append(once() or time.perf_counter() - began)
-    return statistics.median(times[1:])
+        cpu_times.append(time.process_time() - cpu)
+    return Cost(statistics.median(times), statistics.median(cpu_times), (_stored_bytes() - stored) / repeats)
+
+
+def _stored_bytes() -> int:
+    total = 0
+    for path in Path().glob("state/*.sqlite3"):
+        with closing(sqlite3.connect(path)) as database:
+            total += database.execute(
+                "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            ).fetchone()[0]
+    return total
 
 
 def main(name: str, *cases: str) -> None:
     # Nobody is timed drawing panels.
     set_suppress_console_output(True)
     contestant = CONTESTANTS[name]()
-    medians = []
+    costs = []
     for method, repeats, *arguments in (case.split(":") for case in cases):
-        medians.append(_median_seconds(getattr(contestant, method)(*map(int, arguments)), int(repeats)))
-    print(json.dumps(medians))
+        costs.append(_cost(getattr(contestant, method)(*map(int, arguments)), int(repeats)))
+    print(json.dumps(costs))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import random
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -82,6 +83,23 @@ def streamed(world: World, words: int) -> Request:
     return request
 
 
+def waiting(flow: str, number: float = 0) -> Request:
+    """A job of waiting_flows.py. Gives the seconds from its start, or from its signal, to the step after its wait."""
+
+    async def request(session: aiohttp.ClientSession) -> float:
+        began, action = time.time(), new_id()
+        job = asyncio.create_task(_post(session, flow, action, "", number=number))
+        if flow == "listening":
+            # Long enough for the job to come to rest, and uneven, in case a server polls.
+            await asyncio.sleep(random.uniform(0.1, 0.3))
+            began = time.time()
+            async with session.post(f"/jobs/{action}/signals/go", json={}) as response:
+                expect(response.ok, True)
+        return float((await job)["raw"]) - began
+
+    return request
+
+
 def status(action: str) -> Request:
     async def request(session: aiohttp.ClientSession) -> float:
         began = time.perf_counter()
@@ -122,12 +140,12 @@ def connect(server: Sidecar) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(server.url, headers=headers, connector=connector, read_bufsize=1 << 20)
 
 
-def _body(crew: str, action: str, text: str) -> dict[str, Any]:
-    return {"crew_id": crew, "action_id": action, "input": {"text": text}}
+def _body(crew: str, action: str, text: str, **more: Any) -> dict[str, Any]:
+    return {"crew_id": crew, "action_id": action, "input": {"text": text, **more}}
 
 
-async def _post(session: aiohttp.ClientSession, crew: str, action: str, text: str) -> Any:
-    async with session.post("/jobs", json=_body(crew, action, text)) as response:
+async def _post(session: aiohttp.ClientSession, crew: str, action: str, text: str, **more: Any) -> Any:
+    async with session.post("/jobs", json=_body(crew, action, text, **more)) as response:
         body = await response.read()
         expect(response.status if response.ok else body, 200)
         return json.loads(body)

@@ -6,6 +6,7 @@ import asyncio
 import json
 import os
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -40,19 +41,41 @@ class Durable:
     def __init__(self) -> None:
         from dbos import DBOS, SetWorkflowID
 
-        DBOS(config={"name": "peer", "system_database_url": "sqlite:///dbos.sqlite", "log_level": "ERROR"})
+        url = os.environ.get("AIP_CREWAI_DATABASE_URL", "sqlite:///dbos.sqlite")
+        DBOS(config={"name": "peer", "system_database_url": url, "log_level": "ERROR"})
         step = DBOS.step()(kick_off)
 
         @DBOS.workflow()
         def job(crew_id: str, inputs: dict[str, Any]) -> dict[str, Any]:
             return step(crew_id, inputs)
 
+        @DBOS.step()
+        def go_on() -> float:
+            return time.time()
+
+        @DBOS.workflow()
+        def waiting(crew_id: str, inputs: dict[str, Any]) -> dict[str, Any]:
+            """The Flows of waiting_flows.py, without CrewAI."""
+            if crew_id == "listening":
+                DBOS.recv("go", 600)
+            elif crew_id == "sleeping":
+                DBOS.sleep(inputs["number"])
+            elif crew_id == "parent":
+                children = DBOS.retrieve_queue("children")
+                for child in [children.enqueue(waiting, "child", {}) for _ in range(inputs["number"])]:
+                    child.get_result()
+            return {"raw": go_on()}
+
         DBOS.launch()
-        self._job, self._with_id, self._find = job, SetWorkflowID, DBOS.get_workflow_status
+        # A queue is polled, which the other rows need not pay for.
+        if "waiting_flows" in os.environ["AIP_CREWAI_REGISTRY"]:
+            DBOS.register_queue("children")
+        self._job, self._waiting, self._with_id, self._find = job, waiting, SetWorkflowID, DBOS.get_workflow_status
+        self.send = DBOS.send
 
     def run(self, body: dict[str, Any]) -> dict[str, Any]:
         with self._with_id(body["action_id"]):
-            return self._job(body["crew_id"], body["input"])
+            return (self._job if body["crew_id"] in REGISTRY else self._waiting)(body["crew_id"], body["input"])
 
     async def status(self, action_id: str) -> str:
         found = await asyncio.to_thread(self._find, action_id)
@@ -82,6 +105,14 @@ def build_app(peer: Bare | Durable) -> web.Application:
     @routes.get("/jobs/{action_id}")
     async def status(request: web.Request) -> web.Response:
         return web.json_response({"status": await peer.status(request.match_info["action_id"])})
+
+    @routes.post("/jobs/{action_id}/signals/{name}")
+    async def signal(request: web.Request) -> web.Response:
+        assert isinstance(peer, Durable)
+        await asyncio.to_thread(
+            peer.send, request.match_info["action_id"], await request.json(), request.match_info["name"]
+        )
+        return web.json_response({})
 
     @routes.post("/jobs/stream")
     async def start_stream(request: web.Request) -> web.StreamResponse:

@@ -17,6 +17,7 @@ import psutil
 
 US = "crewledger"
 SERVER, IN_PROCESS, STORED, ALONE = "Through a server", "In one process", "With a full store", "crewledger alone"
+GROWTH = "As the work grows"
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Figure:
 
 def tables(figures: list[tuple[str, Figure]]) -> str:
     sections = []
-    for title in (SERVER, IN_PROCESS, STORED, ALONE):
+    for title in (SERVER, IN_PROCESS, GROWTH, STORED, ALONE):
         if chosen := [(row, figure) for row, figure in figures if figure.table == title]:
             names = list(dict.fromkeys(name for _, figure in chosen for name in figure.values))
             judged = any(figure.verdict() for _, figure in chosen)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import shutil
 from collections.abc import Iterator
+from contextlib import closing
 from statistics import median
 
 from benchmarks import load
 from benchmarks.bench import Bench, expect, megabytes, total
 from benchmarks.load import Load, Request
-from benchmarks.report import SERVER, Figure
+from benchmarks.report import SERVER, US, Figure
+from support.servers import Postgres
 from support.sidecar import Sidecar
 
 CLIENTS = 16
@@ -34,7 +36,37 @@ def slow_model(bench: Bench) -> Iterator[Figure]:
     """200 of the same at once, 2 s a model call."""
     count = bench.scaled(200)
     work = f"The same, {count} jobs at once, 2 s a model call"
-    yield from _all_at_once(bench, work, count, load.wired(bench.world), load.wired(bench.world, wait=2), (2, 1))
+    yield from _all_at_once(bench, work, count, load.wired(bench.world), load.wired(bench.world, wait=2), 3)
+
+
+def memory(bench: Bench) -> Iterator[Figure]:
+    """Memory with 16 clients."""
+
+    def weigh(name: str, **settings: object) -> float:
+        with bench.server(name, CLIENTS, **settings) as server:
+            load.drive(server, load.instant(), bench.scaled(200), CLIENTS)
+            return total(server, megabytes)
+
+    sizes = {name: weigh(name) for name in bench.contestants("DBOS")}
+    yield Figure(SERVER, f"Memory of all processes, {CLIENTS} clients, instant model", "MB", sizes, {"DBOS": 0.67})
+    yield Figure(SERVER, "The same with `WORKERS=2`", "MB", sizes | {US: weigh(US, WORKERS=2)}, {"DBOS": 0.67})
+
+
+def postgres(bench: Bench) -> Iterator[Figure]:
+    """One node on PostgreSQL, beside DBOS on PostgreSQL. Needs PostgreSQL's server programs."""
+    cases = {
+        "instant model": (load.instant(), bench.scaled(300)),
+        "OpenAI provider": (load.wired(bench.world), bench.scaled(100)),
+    }
+    loads: dict[str, dict[str, Load]] = {work: {} for work in cases}
+    with closing(Postgres().start()) as database:
+        for name in bench.contestants("DBOS"):
+            with bench.server(name, CLIENTS, DATABASE_URL=database.new_database()) as server:
+                for work, (request, count) in cases.items():
+                    loads[work][name] = load.warm_and_drive(server, request, count, CLIENTS)
+    for work in cases:
+        rates = {name: done.rate for name, done in loads[work].items()}
+        yield Figure(SERVER, f"On PostgreSQL, {work}, {CLIENTS} clients", "jobs/s", rates, {"DBOS": 2})
 
 
 def latency(bench: Bench) -> Iterator[Figure]:
@@ -95,7 +127,7 @@ def thousand(bench: Bench) -> Iterator[Figure]:
     """1,000 jobs at once."""
     count = bench.scaled(1000)
     work = f"{count:,} jobs at once, one model call of 2 s"
-    yield from _all_at_once(bench, work, count, load.instant(), load.instant(wait=2))
+    yield from _all_at_once(bench, work, count, load.instant(), load.instant(wait=2), 1)
 
 
 def syncs(bench: Bench) -> Iterator[Figure]:
@@ -135,12 +167,12 @@ def _each(bench: Bench, request: Request, count: int, clients: int) -> dict[str,
 
 
 def _throughput(work: str, loads: dict[str, Load]) -> Iterator[Figure]:
-    yield Figure(SERVER, work, "jobs/s", {name: done.rate for name, done in loads.items()}, {"DBOS": 2})
+    yield Figure(SERVER, work, "jobs/s", {name: done.rate for name, done in loads.items()}, {"DBOS": 5})
     yield Figure(SERVER, "CPU time of all processes", "ms a job", {name: done.cpu_ms for name, done in loads.items()})
 
 
 def _all_at_once(
-    bench: Bench, work: str, count: int, warm_up: Request, request: Request, targets: tuple[float, float] | None = None
+    bench: Bench, work: str, count: int, warm_up: Request, request: Request, target: float
 ) -> Iterator[Figure]:
     async def drive_and_weigh(server: Sidecar) -> tuple[float, float]:
         driving = asyncio.create_task(load.drive_async(server, request, count, count))
@@ -155,8 +187,8 @@ def _all_at_once(
         with bench.server(name, count) as server:
             load.drive(server, warm_up, CLIENTS, CLIENTS)
             rates[name], peaks[name] = asyncio.run(drive_and_weigh(server))
-    yield Figure(SERVER, work, "jobs/s", rates, {"DBOS": targets[0]} if targets else {})
-    yield Figure(SERVER, "Peak memory of all processes", "MB", peaks, {"DBOS": targets[1]} if targets else {})
+    yield Figure(SERVER, work, "jobs/s", rates, {"DBOS": target})
+    yield Figure(SERVER, "Peak memory of all processes", "MB", peaks, {"DBOS": 1})
 
 
-ROWS = (instant, wired, slow_model, latency, streams, status_reads, thousand, syncs)
+ROWS = (instant, wired, slow_model, thousand, memory, postgres, latency, streams, status_reads, syncs)
