@@ -13,7 +13,7 @@ from typing import Any
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.store.counters import Counts
-from crewledger.flows.store.records import Record, count_replays, write_records
+from crewledger.flows.store.records import SKIPPED, Record, count_replays, write_records
 from crewledger.flows.store.states import States
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import Transaction
@@ -22,6 +22,8 @@ from crewledger.receipts.support.errors import Fenced
 # A buffered write waits this long for another sync. In a stream the wait grows, which merges more tokens.
 _FIRST_LINGER = 0.01
 _LONGEST_LINGER = 0.05
+# Where only a viewer would miss the write, it waits as long as several syncs now take, to spare a store that is busy.
+_SYNCS_TO_WAIT, _LONGEST_WHEN_BUSY = 5, 0.1
 # Someone is waiting for a call's first token.
 _FIRST_TOKEN_LINGER = 0.001
 _CHUNK_CHARACTERS = 64 * 1024
@@ -30,6 +32,9 @@ Write = Callable[[JobState, str, Sequence[Event], Callable[[Transaction], None],
 
 
 class Recorder:
+    #: How long this process's syncs have lately taken, waiting included.
+    _sync_seconds = 0.0
+
     def __init__(
         self, states: States, job: JobState, on_saved: Callable[[], None], on_lost: Callable[[], None]
     ) -> None:
@@ -70,7 +75,7 @@ class Recorder:
             if self.on_record:
                 self.on_record(record)
             self.progress += is_progress
-            self._save_within(self._linger)
+            self._save_within(self._linger if record.finished and record.kind in SKIPPED else self._idle_linger())
 
     def count_replay(self, record: Record, tokens_saved: int) -> None:
         with self.lock:
@@ -81,7 +86,7 @@ class Recorder:
     def emit(self, name: str, data: dict[str, Any]) -> None:
         with self.lock:
             self._events.append(Event(name, data))
-            self._save_within(self._linger)
+            self._save_within(self._linger if name == "chunk" else self._idle_linger())
 
     def stream(self, call_id: str, text: str, fields: dict[str, Any]) -> None:
         """Add a model's text to the log, merged with the same call's text that is not yet saved."""
@@ -119,11 +124,13 @@ class Recorder:
                 write_records(transaction, rows)
                 count_replays(transaction, job.id, replayed)
 
+            began = time.monotonic()
             try:
                 self.write(job, step, events, write_journal, counts)
             except (Fenced, StoreError) as error:
                 self.lose(error)
                 raise
+            Recorder._sync_seconds += (time.monotonic() - began - Recorder._sync_seconds) / 8
             if job.phase != "executing":
                 self.lost = Fenced("the attempt has ended")
         if events:
@@ -138,6 +145,10 @@ class Recorder:
         with self.lock:
             self._closed = True
             self._hurry.notify()
+
+    def _idle_linger(self) -> float:
+        when_busy = min(self._sync_seconds * _SYNCS_TO_WAIT, _LONGEST_WHEN_BUSY)
+        return self._linger if self.job.stream else max(self._linger, when_busy)
 
     def _save_within(self, seconds: float) -> None:
         self._due, self._asked = min(self._due, time.monotonic() + seconds), True

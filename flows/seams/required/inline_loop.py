@@ -9,6 +9,7 @@ import asyncio
 import inspect
 import selectors
 import sys
+from collections import deque
 from collections.abc import Callable, Coroutine, Sized
 from concurrent.futures import Executor
 from contextlib import closing
@@ -41,7 +42,7 @@ def stack_is_deep() -> bool:
 
 
 class InlineLoop(asyncio.SelectorEventLoop):
-    _ready: Sized
+    _ready: deque[asyncio.Handle]
     _scheduled: Sized
     _selector: selectors.BaseSelector
     #: The pair of sockets by which other threads wake the loop. Most of these loops never sleep, and never make it.
@@ -83,6 +84,12 @@ class InlineLoop(asyncio.SelectorEventLoop):
         return future
 
     def _run_once(self) -> None:
+        if self._ready and not (self._scheduled or self._selector.get_map()):
+            # No timer and no descriptor can be due, so the kernel need not be asked.
+            for _ in range(len(self._ready)):
+                if not (handle := self._ready.popleft()).cancelled():
+                    handle._run()
+            return
         # The base class looks at `_ready` again, and so finds what a thread added before there was a way to wake it.
         if not self._ready:
             self._allow_waking()

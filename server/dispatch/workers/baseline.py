@@ -27,12 +27,13 @@ def _file(descriptor: int) -> object:
 
 def _umask() -> object:
     """Only Linux shows it. `os.umask` tells it by changing it, which would affect the jobs that are running."""
-    with open("/proc/self/status", "rb") as status:
-        return next((line for line in status if line.startswith(b"Umask:")), None)
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        return status.read(256).partition(b"\nUmask:")[2].partition(b"\n")[0]
 
 
 _SHARED: dict[str, Callable[[], object]] = {
-    "environment": os.environ.copy,
+    # `os.environ.copy` would decode every name and value, twice for each job.
+    "environment": lambda: os.environ._data.copy(),  # type: ignore[attr-defined]
     "working directory": os.getcwd,
     "standard output": lambda: (sys.stdout, sys.stdout.closed, _file(1)),
     "standard error": lambda: (sys.stderr, sys.stderr.closed, _file(2)),
