@@ -1,5 +1,6 @@
 """The one interface of `Runtime` and `Client`."""
 
+from crewledger.flows.api.bulk import Bulk
 from crewledger.flows.api.deciding import Deciding
 from crewledger.flows.api.following import Following
 from crewledger.flows.api.operating import Operating
@@ -9,6 +10,7 @@ from crewledger.flows.api.signalling import Signalling
 
 
 class JobApi(
+    Bulk,
     Deciding,
     Following,
     Operating,

@@ -129,12 +129,14 @@ def resume(stores: Stores, action_id: str, *, accept_changes: bool = False) -> J
     return resume_seen(stores, stores.states.get(action_id), accept_changes=accept_changes)
 
 
-def resume_seen(stores: Stores, seen: JobState, *, accept_changes: bool = False, in_bulk: bool = False) -> JobState:
+def resume_seen(
+    stores: Stores, seen: JobState, *, accept_changes: bool = False, in_bulk: bool = False, dry_run: bool = False
+) -> JobState:
     """Nothing happens if the job has moved on since it was seen. `in_bulk` says that nobody has looked at it."""
     action_id = seen.action_id
     _require_journal(seen)
     if retry := seen.retry_wait:
-        return _retry_now(stores, seen, retry.key, accept_changes)
+        return seen if dry_run else _retry_now(stores, seen, retry.key, accept_changes)
     if seen.status in ("running", "completed"):
         return seen
     if seen.status == "cancelled" or seen.phase == "rejected":
@@ -144,6 +146,8 @@ def resume_seen(stores: Stores, seen: JobState, *, accept_changes: bool = False,
         raise Conflict(uncertainty.unresolved(open_receipts).message)
     if in_bulk:
         require_nothing_to_review(stores, seen)
+    if dry_run:
+        return seen
     effects = uncertainty.listed(uncertainty.uncertain(stores.ledger.of_job(seen.id)))
 
     # Approvals that were requested before the failure may have expired since; the next attempt asks anew.
@@ -166,6 +170,7 @@ def resume_seen(stores: Stores, seen: JobState, *, accept_changes: bool = False,
         job.waived += filter(None, [job.under_review])
         job.under_review, job.stopping, job.no_progress_attempts = None, None, 0
         job.failed_tries, job.retries_spent = 0, False
+        job.attended &= not in_bulk
         if job.children:
             Family(transaction, job).run_unfinished_again(in_bulk=in_bulk)
         return job.enter_queue()

@@ -5,6 +5,7 @@ the audit trail names the principal for whatever the command changes.
 """
 
 from crewledger.flows.service.commands.amp import Amp
+from crewledger.flows.service.commands.bulk import Bulk
 from crewledger.flows.service.commands.effects import Effects
 from crewledger.flows.service.commands.inbox import Inbox
 from crewledger.flows.service.commands.operating import Operating
@@ -16,6 +17,7 @@ from crewledger.flows.service.commands.webhooks import Webhooks
 
 
 class JobService(
+    Bulk,
     Amp,
     Effects,
     Inbox,

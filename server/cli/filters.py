@@ -20,11 +20,26 @@ filter_options = combined(
     click.option("--search", metavar="TEXT", help="Only those with this in an id, a tag, an input or a payload."),
 )
 
+#: The names of the keyword arguments that `job_filter_options` gives.
+JOB_FILTERS = (
+    "crew_id",
+    "tags",
+    "since",
+    "until",
+    "search",
+    "ended_since",
+    "status",
+    "phase",
+    "failure_class",
+    "version",
+    "parent",
+)
 job_filter_options = combined(
     click.option("--status", type=Word(get_args(Status)), help="Only jobs with this status."),
     click.option("--phase", type=Word(get_args(Phase)), help="Only jobs in this phase."),
     click.option("--failure-class", type=Word(get_args(FailureClass)), help="Only jobs that failed in this way."),
     click.option("--version", help="Only jobs that run on this version of their registry entry."),
+    click.option("--parent", metavar="JOB", help="Only the children of the job with this action id."),
     filter_options,
     click.option("--ended-since", metavar="WHEN", help="Only jobs that have ended since then."),
 )

@@ -30,3 +30,4 @@ def _job_ids(context: click.Context, _: click.Parameter, typed: str) -> list[str
 
 
 job_argument = click.argument("job_id", shell_complete=_job_ids)
+job_arguments = click.argument("job_ids", metavar="[JOB_ID]...", nargs=-1, shell_complete=_job_ids)

@@ -112,7 +112,8 @@ def client_options(command: Callback, *, without_store: Literal["refuse", "none"
     def with_client(*, store: Store, remote: Client | None, **others: Any) -> Any:
         if remote or (without_store == "none" and not store.exists()):
             return command(client=remote, **others)
-        local = local_client(store, create=without_store == "create", wanted=others.get("job_id"))
+        wanted = others["chosen"].only if "chosen" in others else others.get("job_id")
+        local = local_client(store, create=without_store == "create", wanted=wanted)
         return command(client=local, **others)
 
     return with_client

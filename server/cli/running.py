@@ -27,6 +27,8 @@ from crewledger.server.settings import PREFIX
 
 if TYPE_CHECKING:
     from crewledger.flows import Client
+    from crewledger.flows.service.commands.bulk import BulkReport
+    from crewledger.server.cli.bulk import Chosen
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,22 @@ class Runner:
         reference = registries.for_job(self.registry, jobs, jobs.find(job_id, to_continue=True))
         jobs.close()
         return self._run(reference, lambda _: act)
+
+    def resume_many(self, chosen: Chosen) -> BulkReport:
+        """With a registry the jobs are run here. Without one they are only queued."""
+        if self.as_json:
+            reserve_stdout()
+        jobs = self.store.open()
+        report = chosen.apply("resume", Runtime({}, jobs).resume_many)
+        if report.dry_run or not report.done:
+            return report
+        if not self.registry:
+            say("The jobs are queued, and run once a server on this store has their crews.", err=True)
+            return report
+        registry = self._load(self.registry)
+        with Runtime(registry, jobs, max_held_jobs=0) as runtime:
+            report.done = [runtime.recover(j.action_id) if j.crew_id in registry.entries else j for j in report.done]
+        return report
 
     def elsewhere(self, client: Client, run: Callable[[], Job]) -> Exit:
         """Report on a job that a server runs."""

@@ -79,6 +79,7 @@ GOOD = {
     **dict.fromkeys(("resume", "recover", "fork", "inspect", "approvals"), job_that(None)),
     **dict.fromkeys(("get", "wait", "input", "erase"), job_that(None)),
     "cancel": job_that("pay"),
+    **dict.fromkeys(("resume_many", "cancel_many"), lambda runtime: {"job_ids": [job_that(None)(runtime)["job_id"]]}),
     "feedback": lambda runtime: job_that("ask")(runtime) | {"feedback": "yes"},
     "resolve": lambda runtime: {
         "receipt_id": runtime.start("desk", {"do": "wire"}).uncertain_effects[0].receipt_id,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -12,8 +13,10 @@ from click.core import ParameterSource
 
 from crewledger.receipts.receipt import Status
 from crewledger.server.cli import job_text
+from crewledger.server.cli.bulk import Chosen, choosing_options, print_report
 from crewledger.server.cli.display import (
     Document,
+    Exit,
     brief,
     document,
     harmless,
@@ -43,14 +46,18 @@ _CANCEL_SECONDS = 15
 
 
 @click.command()
-@job_argument
+@choosing_options
 @click.option("--reason", help="Kept with the job.")
 @client_options
 @unused_registry_options
 @json_option
-def cancel(client: JobApi, job_id: str, reason: str | None, as_json: bool) -> None:
-    """Stop a job, and wait until its work has stopped."""
+def cancel(client: JobApi, chosen: Chosen, reason: str | None, as_json: bool) -> Exit:
+    """Stop a job, and wait until its work has stopped. With several ids or a filter, it does not wait."""
+    if (job_id := chosen.only) is None:
+        report = chosen.apply("cancel", partial(client.cancel_many, reason=reason))
+        return print_report(report, "cancelled", as_json=as_json)
     (print_json if as_json else job_text.print_job)(document(client.cancel(job_id, reason, timeout=_CANCEL_SECONDS)))
+    return Exit.DONE
 
 
 @click.command()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from crewledger.server.cli.bulk import Chosen, choosing_options, print_report
 from crewledger.server.cli.display import Exit
 from crewledger.server.cli.inputs import FREE_FLAGS, input_options
 from crewledger.server.cli.job_ids import job_argument
@@ -32,12 +33,23 @@ def start(runner: Runner, crew_id: str | None, inputs: dict[str, Any], **options
 
 
 @click.command()
-@job_argument
+@choosing_options
 @click.option("--accept-changes", is_flag=True, help="Go on with code that differs from the journal.")
 @runner_options
 @server_address_options
-def resume(runner: Runner, remote: Client | None, job_id: str, accept_changes: bool) -> Exit:
-    """Go on with an interrupted or failed job. JOB_ID is its action id or state id."""
+def resume(runner: Runner, remote: Client | None, chosen: Chosen, accept_changes: bool) -> Exit:
+    """Go on with an interrupted or failed job. JOB_ID is its action id or state id.
+
+    With several ids or a filter, any job that a person must look at first is refused.
+
+    \b
+    crewledger resume --failure-class transient --ended-since 2h
+    """
+    if (job_id := chosen.only) is None:
+        if accept_changes or runner.crash_at:
+            raise click.UsageError("--accept-changes and --crash-at are for one job at a time")
+        report = chosen.apply("resume", remote.resume_many) if remote else runner.resume_many(chosen)
+        return print_report(report, "resumed", as_json=runner.as_json)
     if remote:
         return runner.elsewhere(remote, lambda: remote.resume(job_id, accept_changes=accept_changes))
     return runner.go_on(job_id, lambda runtime: runtime.resume(job_id, accept_changes=accept_changes))
