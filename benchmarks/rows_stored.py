@@ -57,10 +57,17 @@ def filled(bench: Bench, count: int) -> Path:
         # Killed workers might still hold the files, and a change of journal mode does not wait for them.
         server.process.terminate()
         server.process.wait()
+    copied = multiply(folder, count, state_id, receipt["receipt_id"])
+    expect((copied["jobs"], copied["receipts"]), (count, count))
+    return folder
+
+
+def multiply(folder: Path, count: int, state_id: str, receipt_id: str = "no receipt") -> dict[str, int]:
+    """Copy the rows of a store's only job so many times. Returns how many each table has gained."""
     # State ids and receipt ids sort by time. Action ids are the caller's, and fall all over their index.
     new_ids = {
         state_id: f"printf('{state_id[:13]}-7000-8000-%012d', n)",
-        receipt["receipt_id"]: "printf('rcpt_%032d', n)",
+        receipt_id: "printf('rcpt_%032d', n)",
         _SEED: "printf('%08x', n * 2654435761 % 4294967296)",
     }
     copied = {}
@@ -74,10 +81,9 @@ def filled(bench: Bench, count: int) -> Path:
             for (table,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
                 copied[table] = _copy_rows(database, table, list(new_ids))
             database.execute("PRAGMA journal_mode = WAL")
-    expect((copied["jobs"], copied["receipts"]), (count, count))
     # Or the disk would still be busy with the copies.
     os.sync()
-    return folder
+    return copied
 
 
 def _copy_rows(database: sqlite3.Connection, table: str, old_ids: list[str]) -> int:
