@@ -58,14 +58,14 @@ class Background:
         self._start()
 
     def follow(self, job: JobState) -> None:
-        """Run this job whenever it can go on."""
+        """Run this job, and those beneath it, whenever they can go on."""
         if job.action_id in self._followed:
             return
         if not (self._takes_all() and self._is_unattended(job)):
             self._followed.add(job.action_id)
-        self._skipped.pop(job.action_id, None)
+            self._skipped = {}
         self._start()
-        if job.phase == "queued":
+        if job.phase == "queued" or job.children:
             self._woken.set()
 
     @contextmanager
@@ -156,7 +156,7 @@ class Background:
             return False
         if action_id in self._followed or job.crew_id in self._blocking_crews:
             return True
-        return self._takes_all() and self._is_unattended(job)
+        return (self._takes_all() and self._is_unattended(job)) or bool(job.parent and self._takes(job.parent))
 
     def _takes_all(self) -> bool:
         return time.monotonic() >= self._takes_all_from
@@ -166,7 +166,7 @@ class Background:
 
     def _is_unattended(self, job: JobState) -> bool:
         """A job that a caller was running when it crashed, or that a person's answer let go, stays for a caller."""
-        return not job.attended or has_waited_unattended(self._jobs.database, job.id)
+        return not job.attended or bool(job.parent) or has_waited_unattended(self._jobs.database, job.id)
 
     def _report(self, error: Exception) -> None:
         if str(error) != self._last_trouble and not self._closed:

@@ -11,16 +11,21 @@ from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.scopes.boundary import Observer
 from crewledger.flows.engine.scopes.control import GRACE_SECONDS, TAKEN
 from crewledger.flows.model.job import JobState
-from crewledger.flows.model.phases import OWNED
+from crewledger.flows.model.phases import OWNED, WAITING
 from crewledger.flows.model.views import Job
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.runner.async_methods import raise_if_cancelled
 from crewledger.flows.runner.attempts import Attempts
 from crewledger.flows.runner.background import Background
+from crewledger.flows.service import children
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.store import sessions
+from crewledger.flows.store import family_changes, sessions
+from crewledger.flows.store.family import running_descendants
 
 _POLL_SECONDS = 0.05
+#: A look at a job's children may read thousands of rows.
+_POLLS_BETWEEN_LOOKS = 5
+_INTERRUPTS = (KeyboardInterrupt, SystemExit, asyncio.CancelledError)
 
 
 class LocalRunner:
@@ -31,7 +36,7 @@ class LocalRunner:
         self._attempts = Attempts(max_held_jobs)
         attempt = partial(self._attempt, in_background=True)
         self._background = Background(jobs, registry.plans(), attempt, max_concurrency)
-        #: Set by the test kit's clock, which cannot skip time while `run` blocks.
+        #: Set by the test kit's clock, which cannot skip time while `run` blocks, and runs jobs itself.
         self.returns_at_every_wait = False
 
     def run_due_work(self) -> None:
@@ -58,7 +63,8 @@ class LocalRunner:
     def run(self, job: JobState, *, wait_for_turn: bool = True) -> Job:
         """Run the job, or watch whoever does, until it ends or waits.
 
-        It stays queued in a pause, and behind a turn of its session that waits.
+        It stays queued in a pause, and behind a turn of its session that waits. Its caller sits out its retries, and
+        its children for as long as they are at work.
         """
         with self._background.in_foreground(job):
             while True:
@@ -75,8 +81,42 @@ class LocalRunner:
                 elif job.phase in OWNED:
                     raise_if_cancelled()
                     time.sleep(_POLL_SECONDS)
-                else:
+                elif job.phase != "waiting" or self.returns_at_every_wait or not self._sit_out(job):
                     return job.view()
+
+    def _sit_out(self, job: JobState) -> bool:
+        """Give a waiting job a moment, unless it waits for something that may take days."""
+        kinds = {wait.kind for wait in job.waiting_for}
+        if not (kinds == {"retry"} and job.attended) and not (kinds == {"jobs"} and self._is_at_work(job)):
+            return False
+        if "jobs" in kinds:
+            self.submit(job)
+        try:
+            for _ in range(_POLLS_BETWEEN_LOOKS):
+                raise_if_cancelled()
+                time.sleep(_POLL_SECONDS)
+                if self._jobs.states.brief(job.action_id).phase != "waiting":
+                    break
+        except _INTERRUPTS:
+            self._jobs.request_stop(job.action_id, "interrupt")
+            children.advance_all(self._jobs)
+            raise
+        return True
+
+    def _is_at_work(self, job: JobState) -> bool:
+        """Whether the job, or one beneath it, will move on without a person, a signal or a timer."""
+        kinds = {wait.kind for wait in job.waiting_for}
+        if job.phase not in WAITING or "retry" in kinds:
+            return job.phase != "queued" or not self._jobs.pauses.holds(job.crew_id)
+        if "jobs" not in kinds:
+            return False
+        beneath = running_descendants(self._jobs.database, job.action_id)
+        # A change that is still to be acted on may start the next child, or end the wait.
+        return (
+            not beneath
+            or any(self._is_at_work(self._jobs.states.brief(action_id)) for action_id in beneath)
+            or job.action_id in family_changes.parents(self._jobs.database)
+        )
 
     def _wait_for_turn(self, job: JobState) -> bool:
         """Return True once a job that a limit or its session holds may start. False if that could take days."""
@@ -112,12 +152,14 @@ class LocalRunner:
                 if not attempt.claimed:
                     continue
                 job = self._jobs.request_stop(action_id, "timeout")
+                if not self.returns_at_every_wait and any(each.kind == "jobs" for each in job.waiting_for):
+                    self.submit(job)
                 if job.held and not attempt.control.halt:
                     return
                 # A thread cannot be killed, so a tool in flight is waited for however long it takes.
                 if job.phase == "cancelling" and self._abandon(attempt, _POLL_SECONDS):
                     return
-        except (KeyboardInterrupt, SystemExit, asyncio.CancelledError):
+        except _INTERRUPTS:
             self._jobs.request_stop(action_id, "interrupt")
             self._abandon(attempt, GRACE_SECONDS)
             raise

@@ -53,7 +53,8 @@ class Tally:
     def note(self, boundary: Boundary) -> None:
         if not (record := boundary.record):
             return
-        where = place(boundary.calls)
+        # A job and its children may have calls with the same key.
+        where, key = place(boundary.calls), f"{boundary.state_id}/{record.key}"
         if boundary.point in ("after-intent", "after-effect"):
             name, outcome = record.name + arguments(record), boundary.outcome
             what: Any = "entered" if boundary.point == "after-intent" else "left"
@@ -63,7 +64,7 @@ class Tally:
                     "declined" if isinstance(outcome, NotApplied) else what,
                     name,
                     where,
-                    record.key,
+                    key,
                     record.ref or "",
                     idempotent=bool(call_policy and call_policy.idempotent),
                     reconciles=bool(call_policy and call_policy.reconcile),
@@ -71,9 +72,9 @@ class Tally:
                 )
             )
         elif boundary.point == "before-model":
-            self.add(Fact("asked", record.name, where, record.key))
+            self.add(Fact("asked", record.name, where, key))
         elif boundary.point == "after-save" and record.kind == "model" and record.body.get("result"):
-            self.add(Fact("answered", record.name, where, record.key))
+            self.add(Fact("answered", record.name, where, key))
 
     def facts(self) -> list[Fact]:
         return [entry for entry in self._entries() if isinstance(entry, Fact)]

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from crewledger.flows.engine.scopes.boundary import Boundary
+from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.testing.observed_effects import Fact, Tally
 from crewledger.flows.testing.unrecorded import plain_code_at_work
 
@@ -43,19 +44,21 @@ class Rewrites:
     def note(self, boundary: Boundary) -> None:
         if boundary.point not in ("after-step", "after-callback") or not (record := boundary.record):
             return
-        where = f"{record.kind} {record.name!r}"
-        for path, (content, is_database) in self._files.pop(record.key, _Files()).before.items():
+        where, key = f"{record.kind} {record.name!r}", f"{boundary.state_id}/{record.key}"
+        for path, (content, is_database) in self._files.pop(key, _Files()).before.items():
             if _content(path, is_database) != content:
                 self._tally.add(Fact("rewrote", f"change {path.name}", where))
-        self._tally.add(Fact("finished", record.name, where, record.key))
+        self._tally.add(Fact("finished", record.name, where, key))
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
         if event not in ("open", "os.rename", "sqlite3.connect") or _looking.get():
             return
         name, record = details[1 if event == "os.rename" else 0], plain_code_at_work()
-        if isinstance(name, int) or not record or record.key not in self._finished:
+        scope = current_scope.get()
+        key = f"{scope.run.job.id}/{record.key}" if scope and record else ""
+        if isinstance(name, int) or key not in self._finished:
             return
-        files, path = self._files[record.key], Path(os.fsdecode(name)).absolute()
+        files, path = self._files[key], Path(os.fsdecode(name)).absolute()
         if is_database := event == "sqlite3.connect":
             # A connection may only read, and a database elsewhere may be changed by the other runs.
             rewriting = path.is_relative_to(self._folder)

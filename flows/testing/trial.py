@@ -165,6 +165,9 @@ def _drive(plan: Plan, runtime: Runtime, clock: Clock, trial: Trial, skipped: Pa
         job = runtime.get(ACTION_ID)
         if any(pauses.approve(runtime, each.view()).event_count != each.event_count for each in open_jobs):
             continue
+        if job.status == "failed" and job.children:
+            # A child's review is a stop of the whole job.
+            job = next(iter(runtime.list(phase="needs_review")), job)
         if job.phase in ("done", "rejected") or job.phase == plan.expect == "waiting":
             return job
         waits = [(each, wait) for each in open_jobs for wait in each.waiting_for]
@@ -178,6 +181,8 @@ def _drive(plan: Plan, runtime: Runtime, clock: Clock, trial: Trial, skipped: Pa
             # A stop relaxes the checks for repeats, which only a person's decision may do.
             trial.stops += [job] * (job.phase != "waiting")
             plan.on_stop(runtime, job)
+            if job.parent and runtime.get(job.action_id).phase != "needs_review":
+                runtime.resume(ACTION_ID)
         elif (seconds := clock.next_due(open_jobs, (*_TIMED, "signal"))) is not None and job.phase != plan.expect:
             # The process that recovers the job must not go back in time.
             skipped.write_text(str(clock.skipped + seconds))

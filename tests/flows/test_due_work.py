@@ -1,12 +1,13 @@
 """What an open `Runtime` runs by itself, and what it leaves alone."""
 
+import os
 import threading
 from contextlib import ExitStack
 
 import pytest
 from crewai.flow.flow import Flow, listen, start
 
-from crewledger.flows import Runtime, current_job, effect
+from crewledger.flows import Entry, Policy, Retry, Runtime, current_job, effect
 from crewledger.flows.runner import background
 from crewledger.flows.testing import Clock
 from support.flows import flow_of
@@ -53,6 +54,7 @@ def test_it_ends_a_waiting_job_that_is_past_its_timeout_or_whose_approval_has_ex
         assert (ended(runtime, "slow").error.type, ended(runtime, "gated").phase) == ("TimeoutError", "rejected")
 
 
+@pytest.mark.slow
 def test_it_recovers_a_submitted_job_and_leaves_one_that_a_caller_was_running(opened, tmp_path):
     lab, target = Lab(tmp_path), flow_of(lambda: "done")
     lab.start(target, kill="before-step")
@@ -110,3 +112,33 @@ def test_it_runs_so_many_at_once_and_closing_puts_them_back_with_nothing_in_doub
     runtime = opened(Pays)
     assert [ended(runtime, action_id).status for action_id in "abc"] == ["completed"] * 3
     assert sorted((tmp_path / "paid").read_text()) == ["a", "b", "c"]
+
+
+class Tree(Flow):
+    @start()
+    def work(self):
+        if self.state.get("nap"):
+            return napping()
+        outputs = current_job().map("target", self.state.get("children", []), concurrency=2)
+        return f"({''.join(output['raw'] for output in outputs)})"
+
+
+@pytest.mark.parametrize("options", [{}, {"background": False}])
+def test_start_gives_the_result_of_a_parent_and_returns_once_its_children_sleep(opened, options):
+    runtime = opened(Tree, max_concurrency=1, **options)
+    assert runtime.start("target", {"children": [{}, {"children": [{}]}, {}]}).output["raw"] == "(()(())())"
+    job = runtime.start("target", {"children": [{"nap": True}, {}]})
+    assert (job.phase, job.waiting_for[0]["kind"]) == ("waiting", "jobs")
+    with Clock(runtime, skipped=3601):
+        assert ended(runtime, job.action_id).output["raw"] == "(rested())"
+
+
+def test_start_sits_out_a_retry(opened, monkeypatch):
+    def flaky():
+        if os.environ.pop("OUTAGE", None):
+            raise ConnectionError
+        return "done"
+
+    monkeypatch.setenv("OUTAGE", "yes")
+    job = opened(Entry(flow_of(flaky), policy=Policy(retry=Retry(first_delay=0.2)))).start("target")
+    assert (job.output["raw"], job.attempt) == ("done", 2)

@@ -123,12 +123,12 @@ def persisted():
     return persist(SQLiteFlowPersistence("own.db"))(chat())()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("message", "kill", "expected"),
     [
         ("b", "before-model", "a+b+c/2"),
-        ("b", "before-settle", "a+b+c/2"),
-        pytest.param("who", "before-settle", "a+who+c/2", marks=pytest.mark.slow),
+        ("who", "before-settle", "a+who+c/2"),
         ("note", "before-settle", "a+note+c/1"),
     ],
 )

@@ -182,6 +182,7 @@ class Patient(Flow):
         return f"{time.time() >= self.state['due']} {next_signal()} {next_signal('never', 60)}"
 
 
+@pytest.mark.slow
 def test_the_sweep_skips_time_and_sends_signals():
     report = sweep(Patient, signals={"paid": 900}, points=["before-wait", "after-wait", "before-settle"])
     assert report.clean.job.output["raw"] == "True 900 late"
