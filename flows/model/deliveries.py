@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from crewledger.flows.model.errors import InvalidRequest
+
+MAX_FEED_LIMIT = 1000
 #: A delivery that has arrived is not kept.
 DeliveryStatus = Literal["pending", "failed"]
 
@@ -51,3 +54,10 @@ class FeedPage(BaseModel):
     next_cursor: int
     #: Whether to ask again at once.
     has_more: bool
+
+
+def require_feed_range(cursor: int, limit: int) -> None:
+    if type(cursor) is not int or cursor < 0:
+        raise InvalidRequest("cursor must be 0, or the next_cursor of an earlier page")
+    if type(limit) is not int or not 1 <= limit <= MAX_FEED_LIMIT:
+        raise InvalidRequest(f"limit must be a whole number from 1 to {MAX_FEED_LIMIT}")

@@ -30,6 +30,8 @@ COMMANDS = {
     "pause": "pauses:pause",
     "unpause": "pauses:unpause",
     "audit": "audit:audit",
+    "deliveries": "webhooks:deliveries",
+    "resend": "webhooks:resend",
     "token": "tokens:token",
     "cancel": "maintenance:cancel",
     "receipts": "maintenance:receipts",

@@ -12,6 +12,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from crewledger.flows.model.errors import Conflict, Forbidden, InvalidRequest, QueueFull, TooLarge, UnknownId
 from crewledger.flows.model.headers import ERROR_HEADER
 from crewledger.flows.model.views import receipt_view
+from crewledger.flows.service.commands.webhooks import CursorPastEnd
 from crewledger.receipts import (
     AlreadySettled,
     ApprovalConflict,
@@ -47,6 +48,7 @@ _STATUS: dict[type[Exception], int] = {
     AlreadySettled: 409,
     IncompatibleStore: 409,
     TooLarge: 413,
+    CursorPastEnd: 416,
     InvalidRequest: 422,
     UnstorableValue: 422,
     StoreFull: 507,

@@ -6,7 +6,14 @@ import re
 from typing import get_args
 
 from crewledger.flows.model import gateway_json
-from crewledger.flows.model.deliveries import DeliveriesPage, DeliveryStatus, FeedEvent, FeedPage, Resent
+from crewledger.flows.model.deliveries import (
+    DeliveriesPage,
+    DeliveryStatus,
+    FeedEvent,
+    FeedPage,
+    Resent,
+    require_feed_range,
+)
 from crewledger.flows.model.errors import InvalidRequest, UnknownId
 from crewledger.flows.model.principal import ANY_ROLE, OPERATORS, Principal
 from crewledger.flows.model.request import checked_id, require_one_of
@@ -15,7 +22,6 @@ from crewledger.flows.service.notifications import job_event
 from crewledger.flows.store import deliveries, outbox
 from crewledger.flows.store.paging import read_page
 
-MAX_FEED_LIMIT = 1000
 #: A page of the feed ends with the event that takes it past this.
 _PAGE_BYTES = 1024 * 1024
 
@@ -28,10 +34,7 @@ class Webhooks(Commands):
     @command(ANY_ROLE)
     def feed(self, who: Principal, *, cursor: int = 0, limit: int = 100) -> FeedPage:
         """The endings and waits after `cursor`, oldest first. The cursor also moves past those of other crews."""
-        if type(cursor) is not int or cursor < 0:
-            raise InvalidRequest("cursor must be 0, or the next_cursor of an earlier page")
-        if type(limit) is not int or not 1 <= limit <= MAX_FEED_LIMIT:
-            raise InvalidRequest(f"limit must be a whole number from 1 to {MAX_FEED_LIMIT}")
+        require_feed_range(cursor, limit)
         last, more = outbox.number_entries(self._jobs.database)
         if cursor > last:
             raise CursorPastEnd(f"the cursor must be from 0 to {last}, the number of events so far")

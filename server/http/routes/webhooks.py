@@ -9,13 +9,12 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from pydantic import Field, field_validator
 
-from crewledger.flows.model.deliveries import DeliveriesPage, DeliveryStatus, FeedPage, Resent
+from crewledger.flows.model.deliveries import MAX_FEED_LIMIT, DeliveriesPage, DeliveryStatus, FeedPage, Resent
 from crewledger.flows.model.principal import ANY_ROLE, OPERATORS
-from crewledger.flows.service.commands.webhooks import MAX_FEED_LIMIT, CursorPastEnd
 from crewledger.flows.service.job_service import JobService
 from crewledger.server.http.access import ask
 from crewledger.server.http.context import CONTEXT
-from crewledger.server.http.messages import Body, Query, Refused, validated
+from crewledger.server.http.messages import Body, Query, validated
 from crewledger.server.http.routes.events import KEEP_ALIVE, KEEP_ALIVE_SECONDS, send_stream, wants_stream
 from crewledger.server.http.routes.start import Id
 from crewledger.server.http.routing import Routes
@@ -60,10 +59,7 @@ async def event_feed(request: web.Request, query: FeedQuery) -> FeedPage | web.S
     cursor, streaming = query.cursor, wants_stream(request)
     if streaming and (last := request.headers.get("Last-Event-ID")):
         cursor = validated(FeedQuery, {"cursor": last}, "header", "Last-Event-ID").cursor
-    try:
-        page = await ask(request, JobService.feed, cursor=cursor, limit=query.limit)
-    except CursorPastEnd as error:
-        raise Refused(416, str(error)) from None
+    page = await ask(request, JobService.feed, cursor=cursor, limit=query.limit)
     return await send_stream(request, _follow(request, page, query.limit)) if streaming else page
 
 

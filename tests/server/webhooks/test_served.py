@@ -1,15 +1,19 @@
 """Webhooks, the event feed and CrewAI AMP's API, on one running server."""
 
 import importlib
+import json
 import uuid
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from httpx_sse import connect_sse
 from pydantic import Field
 
+from crewledger.flows import Client
 from crewledger.flows.service.jobs import Jobs
+from crewledger.server.cli.commands import webhooks
 from support.receiver import SECRET, Receiver
 from support.sidecar import TOKEN, Sidecar
 from support.waiting import wait_until
@@ -29,6 +33,12 @@ def server(world, new_store, hooks, tmp_path_factory):
     running = Sidecar(folder, world.url, REGISTRY="support.amp_crews:crews", **settings, **new_store()).start()
     yield running
     running.kill()
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.url, TOKEN) as opened:
+        yield opened
 
 
 @pytest.fixture
@@ -59,7 +69,7 @@ def refusal(response):
     return response.status_code
 
 
-def test_a_page_a_stream_and_the_webhooks_tell_the_same(server, hooks, tag):
+def test_a_page_a_stream_and_the_webhooks_tell_the_same(server, client, hooks, tag):
     cursor = server.http.get("/events?cursor=&limit=1000").json()["next_cursor"]
     with connect_sse(server.http, "GET", "/events", params={"cursor": cursor}) as source:
         stream = (event for event in source.iter_sse() if tag in event.data)
@@ -76,6 +86,7 @@ def test_a_page_a_stream_and_the_webhooks_tell_the_same(server, hooks, tag):
         waiting.json(),
         completed.json(),
     ]
+    assert client.feed(cursor=int(waiting.id) - 1, limit=1).events[0].model_dump(mode="json") == waiting.json()
     bodies = [{name: event.json()[name] for name in ("type", "timestamp", "data")} for event in (waiting, completed)]
     assert [each.body for each in hooks.wait(f"/{tag}", 2)] == bodies
     wait_until(lambda: [each.body for each in hooks.got["/all"] if each.body["data"]["action_id"] == tag] == bodies)
@@ -95,18 +106,26 @@ def test_an_unlisted_or_odd_address_starts_nothing(server, hooks, receiver, tag)
     assert server.http.get(f"/jobs/{tag}").status_code == 404 and not receiver.got
 
 
-def test_a_refused_webhook_is_sent_again_and_goes_with_its_job(server, hooks, tag):
-    hooks.answers[path := f"/s3cret-{tag}"] = [410, 410]
+def test_a_refused_webhook_is_sent_again_and_goes_with_its_job(server, client, hooks, tag):
+    hooks.answers[path := f"/s3cret-{tag}"] = [410] * 3
     server.run(tag, {"a": script(tag)}, callback_url=hooks.url + path).raise_for_status()
 
     def failed():
-        return server.http.get("/deliveries", params={"status": "failed", "action_id": tag}).json()["deliveries"]
+        return client.deliveries(tag, status="failed").deliveries
+
+    def command(*arguments):
+        done = CliRunner().invoke(getattr(webhooks, arguments[0]), arguments[1:], env=server.env)
+        assert done.exit_code == 0, done.output
+        return done.output
 
     [delivery] = wait_until(failed)
-    assert server.http.post("/deliveries/resend", json={"delivery_id": delivery["delivery_id"]}).json() == {"resent": 1}
-    assert [each.id for each in hooks.wait(path, 2)] == [delivery["delivery_id"]] * 2
+    assert client.resend(delivery.delivery_id) == 1
     wait_until(failed)
-    server.http.post(f"/jobs/{tag}/erase").raise_for_status()
+    assert delivery.delivery_id in command("deliveries", tag, "--status", "failed")
+    assert json.loads(command("resend", "--job", tag, "--json", "--url", server.url)) == {"resent": 1}
+    assert [each.id for each in hooks.wait(path, 3)] == [delivery.delivery_id] * 3
+    wait_until(failed)
+    client.erase(tag)
     assert not failed() and not server.stores(path) and path not in (server.folder / "sidecar.log").read_text()
 
 
@@ -224,10 +243,12 @@ def test_crewai_s_own_client_gets_a_result_and_a_failure(server, world, tag, mon
     assert files, "run `make .venv/crewai-tools` first"
     monkeypatch.syspath_prepend(files[0].parent)
     monkeypatch.setenv("no_proxy", "*")
-    tool = importlib.import_module(files[0].stem).InvokeCrewAIAutomationTool(
-        f"{server.url}/crews/one", TOKEN, "clerk", "Settles accounts", crew_inputs={"a": Field(description="The work")}
-    )
-    result = tool.run(a=script(tag))
+    client = importlib.import_module(files[0].stem).InvokeCrewAIAutomationTool
+
+    def invoke(crew):
+        tool = client(f"{server.url}/crews/{crew}", TOKEN, crew, "Works", crew_inputs={"a": Field(description="Task")})
+        return tool.run(a=script(tag))
+
+    result = invoke("one")
     assert world.answers[tag][0] in result and not result.startswith("Error")
-    failing = script(f"{tag}-bad", tool="pay_then_time_out", pay=tag, fail=1)
-    assert tool.run(a=failing).startswith("Error: Crew task failed")
+    assert invoke("broken").startswith("Error: Crew task failed")
