@@ -7,6 +7,7 @@ from crewledger.flows.api.operating import Operating
 from crewledger.flows.api.reading import Reading
 from crewledger.flows.api.running import Running
 from crewledger.flows.api.signalling import Signalling
+from crewledger.flows.api.webhooks import Webhooks
 
 
 class JobApi(
@@ -17,6 +18,7 @@ class JobApi(
     Reading,
     Running,
     Signalling,
+    Webhooks,
 ):
     """A `job_id` is an action id or a state id. Each method has a form for event loops, such as `start_async`.
 
