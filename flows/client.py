@@ -152,7 +152,21 @@ class Client(JobApi):
         if job.phase == "queued":
             with suppress(ServerUnavailable):
                 return any(pause.crew_id in (None, job.crew_id) for pause in self.pauses())
-        return job.status != "running" or job.phase in WAITING
+        if job.phase not in WAITING:
+            return job.status != "running"
+        kinds = {wait["kind"] for wait in job.waiting_for}
+        if kinds == {"retry"}:
+            return not (job.parent or job.waiting_for[0]["attended"])
+        return kinds != {"jobs"} or self._children_are_at_rest(job)
+
+    def _children_are_at_rest(self, job: Job) -> bool:
+        """Whether none of them will move on without a person, a signal or a timer."""
+        with suppress(ServerUnavailable):
+            if running := self.list(parent=job.action_id, status="running", limit=_LARGEST_PAGE):
+                # The counts differ while the parent has yet to act on the end of a child.
+                is_counted = job.children is not None and min(job.children.running, _LARGEST_PAGE) == len(running)
+                return is_counted and all(map(self._is_at_rest, running))
+        return False
 
     def _look(self, job_id: str, deadline: float) -> Job:
         give_up = min(deadline, deadline_after(self._reconnect_seconds))

@@ -45,7 +45,7 @@ def plan(stores: Stores, run: Run, raised: BaseException, error: JobError) -> Wa
     if job.clock == "wall" and job.deadline is not None and due >= job.deadline:
         return refused("its timeout would pass before the next try")
     facts = {"due_at": moment(due), "failures": job.failed_tries, "max_attempts": retry.max_attempts}
-    wait = Wait.of("retry", f"retry_{job.attempt}", **facts, error=error.model_dump())
+    wait = Wait.of("retry", f"retry_{job.attempt}", **facts, attended=job.attended, error=error.model_dump())
     run.note("retry", arguments={name: wait.details[name] for name in facts})
     return wait
 

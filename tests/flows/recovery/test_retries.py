@@ -1,228 +1,203 @@
-import time
-import uuid
-from collections import Counter
-from datetime import timedelta
-from email.utils import formatdate
+"""CrewAI's own retries, and the failures that are tried again after an outage."""
 
-import httpx
+from pathlib import Path
+
 import pytest
-from crewai.flow.flow import Flow, start
-from hypothesis import given
-from hypothesis import strategies as st
+from crewai import Crew
+from crewai.utilities.rpm_controller import RPMController
 
-from crewledger.flows import Entry, Policy, RegistryError, Retry, effect, read_only, resumable, transient
-from crewledger.flows.engine.failures import retry_after
-from crewledger.flows.model.principal import SYSTEM
-from crewledger.flows.testing import ScriptedModel
-from support.flows import flow_of
-from support.stepping import Stepper
-
-QUICK = Retry(max_attempts=3, first_delay=0.001)
-SLOW = Retry(first_delay=600)
+from crewledger.flows import effect, read_only, resumable
+from crewledger.flows.testing import ScriptedModel, call, happened
+from crewledger.receipts import NotApplied
+from support.lab import answer, die, first_time, stop
+from support.shapes.crews import delegates
+from support.shapes.parts import bank, clerk, crew_of, one_step, pays, raises, task
 
 
-@transient
-class Service:
-    """Each call fails as many times as `down` says."""
-
-    def __init__(self):
-        self.calls, self.down = Counter(), Counter()
-
-    def use(self, name):
-        self.calls[name] += 1
-        if self.calls[name] <= self.down[name]:
-            raise ConnectionError(name)
-        return name
+def fails_once(then):
+    return lambda _: raises(ConnectionError("provider down"))() if first_time("failure") else then
 
 
-@pytest.fixture
-def service():
-    return Service()
+def while_down(then):
+    """A turn of a model that is out of order until the file `up` exists."""
+    return lambda _: then if Path("up").exists() else raises(ConnectionError("provider down"))()
 
 
-@pytest.fixture
-def submit(connect):
-    def submit_(step, retry=None, policy=None, declared=False, **request):
-        class Declared(Flow):
-            @start()
-            @resumable
-            def work(self):
-                return step()
+@pytest.mark.parametrize("native", [True, False], ids=["native", "text"])
+def test_a_task_retried_after_a_provider_error_pays_once(lab, native):
+    script = [*pays(*"abcd")[:-1], fails_once("{results}")]
+    lab.start(lambda: crew_of(clerk(script, bank(), native=native)), kill="before-settle")
 
-        flow = Declared if declared else flow_of(step)
-        stepper = Stepper(connect(), {"it": Entry(flow, policy=Policy(retry=retry, **policy or {}))})
-        stepper.submit("it", "job", **request)
-        return stepper
-
-    return submit_
+    assert answer(lab.recover()) == "paid a, paid b, paid c, paid d"
+    assert (lab.happened, lab.asked) == (list("abcd"), 6)
 
 
-def test_a_retry_repeats_no_effect_and_no_finished_model_call(submit, service):
-    service.down["second"] = 2
+@pytest.mark.parametrize("error", [NotApplied("declined"), TimeoutError("no reply")], ids=["not applied", "uncertain"])
+def test_a_retried_task_does_not_enter_a_tool_that_raised(lab, error):
+    script = [call("pay", name="a"), fails_once("{results}")]
+    job = lab.start(lambda: crew_of(clerk(script, bank(raises(error), effect(idempotent=True)))))
 
+    assert str(error) in answer(job)
+    assert lab.happened == ["a"]
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["native", "text"])
+def test_the_error_of_a_tool_replays_and_stays_uncertain(lab, native):
+    script = [call("pay", name="a"), call("pay", name="b"), call("pay", name="a"), "{results}"]
+    tool = lambda: bank(lambda name: name == "a" and raises(TimeoutError("no reply from the bank"))())  # noqa: E731
+    lab.start(lambda: crew_of(clerk(script, tool(), native=native)), kill="after-receipt:pay(name='b')")
+    job = lab.recover()
+
+    assert "no reply from the bank" in answer(job)
+    assert "was not performed again" in answer(job)
+    assert (lab.happened, lab.asked) == (["a", "b"], 4)
+    assert [each.name for each in job.uncertain_effects] == [job.output["uncertain_effects"][0]["name"]] == ["pay"]
+
+
+def test_not_applied_replays_and_lets_an_equal_call_through(lab):
+    decline = lambda _: first_time("decline") and raises(NotApplied("declined"))()  # noqa: E731
+    lab.start(lambda: crew_of(clerk(pays("a", "a"), bank(decline))), kill="before-settle")
+    job = lab.recover()
+
+    assert answer(job) == "Error executing tool: declined, paid a"
+    assert (lab.happened, job.uncertain_effects) == (["a", "a"], [])
+
+
+def rejects_once():
+    return resumable(lambda output: (True, output) if "again" in output.raw else (False, "Say it again."))
+
+
+def test_a_reworded_call_after_a_guardrail_waits_for_a_person(lab):
+    script = {"Say it again": [call("pay", name="reworded"), "again"], "": pays("a")}
+    lab.start(lambda: crew_of(clerk(script, bank()), guardrail=rejects_once()), kill="after-callback")
+
+    assert stop(lab.recover()).startswith("RepeatedEffect: after a guardrail's rejection, task 'task 1' called 'pay'")
+    assert lab.happened == ["a"]
+    assert answer(lab.resume()) == "again"
+    assert lab.happened == ["a", "reworded"]
+
+
+def test_a_guardrails_retry_reads_afresh_and_lets_a_business_key_decide(lab):
+    def target():
+        look = bank(declare=read_only).model_copy(update={"name": "look"})
+        keyed = bank(declare=effect(operation_id=lambda name: name))
+        retry = [call("look", name="books"), call("pay", name="a"), call("pay", name="b"), "again"]
+        return crew_of(clerk({"Say it again": retry, "": [*retry[:2], "once"]}, look, keyed), guardrail=rejects_once())
+
+    lab.start(target, kill="after-callback")
+
+    assert answer(lab.recover()) == "again"
+    assert lab.happened == ["books", "a", "books", "b"]
+
+
+def test_a_crew_that_failed_in_an_outage_goes_on_from_the_failure(lab):
+    job = lab.start(lambda: crew_of(clerk([call("pay", name="a"), while_down("{results}")], bank())))
+    assert (job.status, job.phase, job.error.type, job.uncertain_outcome) == (
+        "failed",
+        "done",
+        "ConnectionError",
+        False,
+    )
+    (lab.folder / "up").touch()
+    job = lab.resume()
+
+    assert (answer(job), lab.happened, job.usage.total_tokens) == ("paid a", ["a"], 30)
+
+
+def test_a_step_that_failed_on_an_effect_that_did_nothing_tries_it_again(lab):
     @effect
-    def pay():
-        return service.use("pay")
+    def charge():
+        if not Path("up").exists():
+            raise NotApplied("the bank is closed")
+        happened("charged")
 
-    def step():
-        ScriptedModel([lambda _: service.use("first")]).call("One.")
-        pay()
-        return ScriptedModel([lambda _: service.use("second")]).call("Two.")
+    job = lab.start(lambda: one_step(lambda _: [ScriptedModel("plan").call("Plan."), charge()][0])())
+    assert (job.status, job.uncertain_outcome) == ("failed", False)
+    (lab.folder / "up").touch()
 
-    stepper = submit(step, QUICK)
-    job = stepper.finish("job")
-    assert (job.status, job.attempt, job.output["raw"], job.waived) == ("completed", 3, "second", [])
-    assert service.calls == {"first": 1, "pay": 1, "second": 3}
-    notes = [entry for entry in stepper.service.timeline(stepper.who, "job") if entry.kind == "note"]
-    assert [entry.name for entry in notes] == ["failure", "retry"] * 2
-    assert [entry.arguments["failures"] for entry in notes[1::2]] == [1, 2]
-    assert "failed" not in [event.name for event in stepper.jobs.events(job)]
+    assert (answer(lab.resume()), lab.happened, lab.asked) == ("plan", ["charged"], 1)
 
 
-def test_the_view_says_what_failed_and_when_and_a_resume_tries_at_once(submit, service):
-    service.down["a"] = 2
-    stepper = submit(lambda: service.use("a"), SLOW)
-    for _ in range(2):
-        job = stepper.attempt("job")
-        [wait] = job.view().waiting_for
-        assert (job.status, job.phase, job.owner, job.error, stepper.queued()) == ("running", "waiting", None, None, [])
-        assert (wait["kind"], wait["failures"], wait["error"]["type"]) == ("retry", 1, "ConnectionError")
-        assert 590 < job.retry_wait.due_at - time.time() <= 600
-        assert stepper.service.resume(stepper.who, "job").phase == "queued"
-    assert stepper.finish("job").status == "completed"
-    trail = stepper.service.audit(stepper.who).entries
-    assert [entry.actor != SYSTEM for entry in trail if entry.action == "resumed"] == [True, True]
-
-
-@pytest.mark.parametrize(
-    ("attended", "retry", "error", "phase"),
-    [
-        (False, None, ConnectionError, "waiting"),
-        (True, None, ConnectionError, "done"),
-        (True, SLOW, ConnectionError, "waiting"),
-        (False, Retry(max_attempts=1), ConnectionError, "done"),
-        (False, None, ValueError, "done"),
-        (False, None, PermissionError, "done"),
-    ],
-)
-def test_which_jobs_retry(submit, attended, retry, error, phase):
-    def step():
-        raise error
-
-    assert submit(step, retry, attended=attended).attempt("job").phase == phase
-
-
-def test_retries_run_out_and_a_resume_gives_as_many_again(submit, service):
-    service.down["a"] = 100
-    stepper = submit(lambda: service.use("a"), QUICK)
-    job = stepper.finish("job")
-    assert (job.attempt, job.retries_spent, job.error.failure_class) == (3, True, "transient")
-    assert "tried 3 times" in job.error.message
-    assert not stepper.service.resume(stepper.who, "job").retries_spent
-    assert stepper.finish("job").attempt == 6
-
-
-def test_the_count_starts_again_when_the_job_gets_further(submit, service):
-    service.down.update(a=2, b=2, c=2)
-    look = read_only(lambda name: service.use(name))
-    job = submit(lambda: [look(name) for name in "abc"], QUICK).finish("job")
-    assert (job.status, job.attempt) == ("completed", 7)
-
-
-def test_new_work_in_each_attempt_is_not_getting_further(submit):
-    def step():
-        ScriptedModel().call(f"Think of {uuid.uuid4().int}.")
-        raise ConnectionError
-
-    assert submit(step, QUICK).finish("job").attempt == 3
-
-
-def test_an_error_that_later_work_was_built_on_is_not_retried_for_an_hour(submit, service):
-    service.down["a"] = 1
-    look, apologise = read_only(lambda: service.use("a")), effect(lambda: service.use("sorry"))
-
-    def step():
+def test_a_failure_that_a_step_caught_and_built_on_replays(lab):
+    def work(_):
         try:
-            look()
+            text = ScriptedModel([while_down("first choice")]).call("Write.")
+        except ConnectionError as error:
+            text = ScriptedModel(f"fallback after {error}").call("Write simply.")
+        return bank().run(name=text)
+
+    lab.start(lambda: one_step(work)(), kill="after-receipt")
+    (lab.folder / "up").touch()
+
+    assert (answer(lab.recover()), lab.asked) == ("paid fallback after provider down", 2)
+
+
+def test_a_coworkers_outage_that_the_manager_was_told_of_replays(lab):
+    def target():
+        boss = clerk([delegates("a")[0], *pays("b")], bank(), role="boss", allow_delegation=True)
+        return Crew(agents=[boss, clerk([while_down("late")])], tasks=[task(boss)])
+
+    lab.start(target, kill="after-receipt")
+    (lab.folder / "up").touch()
+    lab.recover(kill="before-settle")
+
+    assert "provider down" in answer(lab.recover())
+    assert lab.happened == ["b"]
+
+
+def test_a_crew_whose_failure_a_step_caught_and_built_on_fails_again(lab):
+    def work(_):
+        try:
+            return crew_of(clerk([while_down("first choice")])).kickoff().raw
         except ConnectionError:
-            apologise()
-            raise
+            return bank().run(name="fallback")
 
-    job = submit(step, Retry(first_delay=0.001)).finish("job")
-    assert (job.status, job.attempt, service.calls) == ("failed", 2, {"a": 1, "sorry": 1})
+    lab.start(lambda: one_step(work)(), kill="after-receipt")
+    (lab.folder / "up").touch()
+    lab.recover(kill="after-step")
 
-
-@pytest.mark.parametrize("declared", [False, True])
-def test_a_step_that_had_contact_is_entered_again_only_if_it_is_resumable(submit, tmp_path, declared):
-    def step():
-        with (tmp_path / "log").open("a") as log:
-            log.write("x")
-        raise ConnectionError
-
-    job = submit(step, QUICK, declared=declared).finish("job")
-    assert (job.stage, (tmp_path / "log").read_text()) == ("failed", "xxx" if declared else "x")
-    assert declared or ("not retried" in job.error.message and "append to" in job.error.message)
+    assert (answer(lab.recover()), lab.happened, lab.asked) == ("paid fallback", ["fallback"], 3)
 
 
-@pytest.mark.parametrize(("idempotent", "stage", "calls"), [(False, "needs_review", 1), (True, "completed", 2)])
-def test_an_uncertain_effect_is_tried_again_only_if_it_is_idempotent(submit, service, idempotent, stage, calls):
-    service.down["pay"] = 1
-    pay = effect(idempotent=idempotent)(lambda: service.use("pay"))
-    assert (submit(lambda: pay(), QUICK).finish("job").stage, service.calls["pay"]) == (stage, calls)
+def test_a_plain_callback_that_raised_is_not_run_again_unasked(lab):
+    def notify(_):
+        happened("notified")
+        if first_time("failure"):
+            raise ValueError("after notifying")
+
+    lab.start(lambda: crew_of(clerk("done"), callback=notify), kill="before-settle")
+
+    assert "callback 'notify'" in stop(lab.recover())
+    assert lab.happened == ["notified"]
+    assert answer(lab.resume()) == "done"
 
 
-def test_a_job_fails_with_its_own_error_if_its_timeout_would_come_first(submit, service):
-    service.down["a"] = 1
-    job = submit(lambda: service.use("a"), SLOW, timeout_ms=300_000).attempt("job")
-    assert (job.stage, job.error.type) == ("failed", "ConnectionError")
+def test_replayed_calls_do_not_count_against_max_rpm(lab):
+    def target():
+        RPMController._wait_for_next_minute = lambda _: happened("waited")
+        return crew_of(clerk(pays("a", "b"), max_rpm=2))
+
+    lab.start(target, kill="after-receipt", nth=2)
+
+    assert (answer(lab.recover()), lab.happened) == ("paid a, paid b", [])
 
 
-def test_retries_count_towards_a_pause_and_wait_for_its_end(submit, service):
-    service.down["a"] = 2
-    stepper = submit(lambda: service.use("a"), QUICK, {"pause_after": 2, "pause_seconds": 600})
+def test_three_attempts_that_record_nothing_new_fail_the_job(lab):
+    def work(_):
+        ScriptedModel("plan").call("Plan.")
+        try:
+            read_only(raises(OSError("still down")))()
+        except OSError:
+            happened("entered")
+            if not Path("up").exists():
+                die()
+        return "done"
+
+    lab.start(lambda: one_step(work)(), kill="by itself")
     for _ in range(3):
-        stepper.service.resume(stepper.who, "job")
-        job = stepper.attempt("job")
-    assert (job.phase, job.attempt) == ("queued", 2)
-    stepper.jobs.pauses.unpause()
-    assert stepper.finish("job").status == "completed"
+        lab.recover(kill="by itself")
 
-
-@pytest.mark.parametrize(
-    ("headers", "seconds"),
-    [
-        ({"Retry-After": "120"}, 120),
-        ({"retry-after-ms": "1500", "retry-after": "2"}, 1.5),
-        ({"Retry-After": lambda: formatdate(time.time() + 1000, usegmt=True)}, pytest.approx(1000, abs=60)),
-        ({"Retry-After": "-5"}, 0),
-        *[({"Retry-After": text}, None) for text in ("soon", "nan", "inf", "")],
-        ({}, None),
-    ],
-)
-def test_retry_after_is_read_from_a_response_anywhere_in_the_chain(headers, seconds):
-    response = httpx.Response(429, headers={name: each() if callable(each) else each for name, each in headers.items()})
-    error = RuntimeError()
-    error.__cause__ = httpx.HTTPStatusError("", request=None, response=response)
-    assert retry_after(error) == seconds
-
-
-@given(st.integers(1, 10**6), st.floats(0.001, 100), st.floats(1, 100), st.none() | st.floats(0, 10**9))
-def test_a_delay_keeps_to_its_bounds_and_to_what_the_provider_asks(failures, first, backoff, asked):
-    delay = Retry(first_delay=first, backoff=backoff).delay(failures, asked)
-    least = min(asked or 0, 3600)
-    assert max(first, least) <= delay <= max(300, least * 1.2)
-
-
-def test_the_default_delays_differ_and_last_about_an_hour():
-    totals = {sum(map(Retry().delay, range(1, Retry().max_attempts))) for _ in range(20)}
-    assert len(totals) == 20
-    assert all(2800 < total < 4400 for total in totals)
-
-
-def test_a_retry_policy_takes_timedeltas_and_names_what_is_wrong():
-    assert Retry(first_delay=timedelta(minutes=10)).delay(1) == 600
-    for bad in ({"max_attempts": 0}, {"first_delay": float("nan")}, {"max_delay": "5"}, {"backoff": 0.5}, {"x": 1}):
-        with pytest.raises(RegistryError, match=next(iter(bad))):
-            Retry(**bad)
-    with pytest.raises(RegistryError, match="retry"):
-        Policy(retry=3)
+    assert stop(lab.recover()).startswith("CrashLoop: 3 attempts in a row")
+    assert lab.happened == ["entered"] * 4
+    (lab.folder / "up").touch()
+    assert answer(lab.resume()) == "done"
