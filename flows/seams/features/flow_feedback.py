@@ -69,8 +69,9 @@ async def _unless_pending(request: Callable[[], Any]) -> str | None:
 
 
 def _choose_route(_: Scope, original: Callable[..., str], flow: Any, feedback: str, outcomes: Any, llm: Any) -> str:
-    """Feedback that is exactly a route's name chooses that route, without a model call."""
+    """Feedback that is a route's name, or begins with one in square brackets, chooses it without a model call."""
     said = feedback.strip()
+    said = max((outcome for outcome in outcomes if said.startswith(f"[{outcome}] ")), key=len, default=said)
     named = [said] if said in outcomes else [outcome for outcome in outcomes if outcome.casefold() == said.casefold()]
     return named[0] if len(named) == 1 else original(flow, feedback, outcomes, llm)
 

@@ -77,7 +77,8 @@ def test_a_reviewed_step_runs_once_and_empty_feedback_picks_no_route(model, tmp_
         with pytest.raises(InvalidRequest, match="approved, rejected"):
             answer(runtime, job, " ")
         assert answer(runtime, job, "Rejected").output["raw"] == "dropped the text"
-    assert drafts == ["draft"]
+        assert drafts == ["draft"]
+        assert answer(runtime, runtime.start("flow"), "[approved] nearly rejected it").output["raw"] == "published"
 
 
 def test_a_provider_that_pauses_the_flow_is_told_once(tmp_path):
