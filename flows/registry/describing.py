@@ -18,9 +18,8 @@ _PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_\-]*)}")
 def describe(target: Any) -> CrewDescription:
     if not isinstance(target, Crew):
         fields = type(target.state).model_fields if isinstance(target.state, BaseModel) else {}
-        inputs = [name for name in fields if name != "id"]
-        required = [name for name in inputs if fields[name].is_required() and not hasattr(target.state, name)]
-        return CrewDescription(inputs=inputs, required=required, task_count=None)
+        # Each has a value already, or the Flow could not have been built.
+        return CrewDescription(inputs=[name for name in fields if name != "id"], required=[], task_count=None)
     texts = [text for task in target.tasks for text in (task.description, task.expected_output, task.output_file)]
     texts += [text for agent in target.agents for text in (agent.role, agent.goal, agent.backstory)]
     inputs = list(dict.fromkeys(name for text in texts for name in _PLACEHOLDER.findall(text or "")))

@@ -113,6 +113,11 @@ def page(
     return [(row["id"], _view(row)) for row in database.read(sql, [*values, limit])]
 
 
+def count(database: Database) -> dict[DeliveryStatus, int]:
+    [row] = database.read("SELECT COUNT(*) AS total, COUNT(due_at) AS pending FROM deliveries")
+    return {"pending": row["pending"], "failed": row["total"] - row["pending"]}
+
+
 def resend(
     database: Database, actor: str, *, delivery_id: str | None, action_id: str | None, crews: tuple[str, ...] | None
 ) -> int:

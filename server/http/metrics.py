@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.store import index
+from crewledger.flows.store import deliveries, index
 from crewledger.flows.store.counters import BUCKETS, read_counters
 
 _OPEN_PHASES = ("queued", "executing", *WAITING, "cancelling", "needs_review")
@@ -54,6 +54,10 @@ class StoreCollector(Collector):
         yield from (depth, age, phases)
         uncertain = self._jobs.ledger.receipts(status="uncertain", limit=1_000_000)
         yield GaugeMetricFamily("crewledger_uncertain_effects", "Effects that nobody has resolved.", len(uncertain))
+        webhooks = GaugeMetricFamily("crewledger_undelivered_webhooks", "Webhooks yet to arrive.", labels=["status"])
+        for status, count in deliveries.count(self._jobs.database).items():
+            webhooks.add_metric([status], count)
+        yield webhooks
 
     def _totals(self) -> Iterator[Metric]:
         totals = read_counters(self._jobs.database)

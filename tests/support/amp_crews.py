@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from crewai import Crew, Task
+from crewai.tools import tool
 
 from support import operated_crews
 from support.stock_crews import clerk, crew_of
+from support.world import script
 
 
 def reviewed() -> Crew:
@@ -19,8 +21,26 @@ def with_defaults() -> Crew:
     return crew
 
 
+@tool("consult")
+def consult(name: str) -> str:
+    """Ask another crew."""
+    return crew_of(script(name)).kickoff().raw
+
+
+def consulting() -> Crew:
+    crew = crew_of("{a}")
+    crew.tasks[0].tools = [consult]
+    return crew
+
+
 def broken() -> Crew:
     raise RuntimeError("a secret of the factory")
 
 
-crews = {**operated_crews.crews, "reviewed": reviewed, "defaults": with_defaults, "broken": broken}
+crews = {
+    **operated_crews.crews,
+    "consulting": consulting,
+    "reviewed": reviewed,
+    "defaults": with_defaults,
+    "broken": broken,
+}

@@ -236,6 +236,19 @@ def test_turning_on_skips_the_history_and_a_restart_loses_nothing(jobs, receiver
     assert [action for action, _ in told(receiver.got["/all"])] == ["first", "while down", "lately"]
 
 
+def test_what_is_pending_goes_to_a_changed_url_and_a_fork_keeps_its_own(jobs, receiver):
+    receiver.held.add("/old")
+    with sending(jobs, f"{receiver.url}/old"):
+        run(jobs, "job", f"{receiver.url}/own")
+        [old] = receiver.wait("/old")
+    jobs.fork("job", "fork")
+    end_attempt(jobs, "fork", lambda job: job.complete({}))
+    with sending(jobs, f"{receiver.url}/new"):
+        assert old.id in [each.id for each in receiver.wait("/new", 2)]
+        all_arrive(jobs)
+    assert ("fork", "job.completed") in told(receiver.got["/own"])
+
+
 def test_two_servers_send_each_webhook_once_and_one_takes_over(connect, receiver):
     jobs, url = connect(), f"{receiver.url}/all"
     with sending(jobs, url):

@@ -119,6 +119,7 @@ def test_a_refused_webhook_is_sent_again_and_goes_with_its_job(server, client, h
         return done.output
 
     [delivery] = wait_until(failed)
+    assert 'crewledger_undelivered_webhooks{status="failed"} 1.0' in server.http.get("/metrics").text
     assert client.resend(delivery.delivery_id) == 1
     wait_until(failed)
     assert delivery.delivery_id in command("deliveries", tag, "--status", "failed")
@@ -174,6 +175,17 @@ def test_a_kickoff_reports_its_progress_its_result_and_each_webhook_in_order(ser
     ]
 
 
+def test_a_crew_inside_a_tool_is_not_reported(server, hooks, world, tag):
+    inputs = {"a": script(tag, tool="consult", pay=f"{tag}-inner")}
+    kickoff_id = kickoff(server, "consulting", inputs, taskWebhookUrl=f"{hooks.url}/{tag}").json()["kickoff_id"]
+    [task] = hooks.wait(f"/{tag}")
+    server.settled(kickoff_id)
+    assert world.answers[f"{tag}-inner"] and task.body["description"] == inputs["a"]
+    assert [each["output"] for each in status(server, "consulting", kickoff_id)["result"]["tasks"]] == world.answers[
+        tag
+    ]
+
+
 def test_disapproval_has_the_task_done_again_and_approval_accepts_it(server, hooks, world, tag):
     human = {"url": f"{hooks.url}/{tag}", "authentication": {"strategy": "bearer", "token": f"token-{tag}"}}
     kickoff_id = kickoff(server, "reviewed", {"a": script(tag)}, humanInputWebhook=human).json()["kickoff_id"]
@@ -199,9 +211,11 @@ def test_disapproval_has_the_task_done_again_and_approval_accepts_it(server, hoo
 
 
 @pytest.mark.slow
-def test_a_resume_answers_a_flow_s_question_and_approves_no_effect(server, world, tag):
-    asks = kickoff(server, "question", {}).json()["kickoff_id"]
-    [question] = wait_until(lambda: status(server, "question", asks)["waiting_for"])
+def test_a_resume_answers_a_flow_s_question_and_approves_no_effect(server, hooks, world, tag):
+    human = {"url": f"{hooks.url}/{tag}", "authentication": {"strategy": "basic", "username": "a", "password": "b"}}
+    asks = kickoff(server, "question", {}, humanInputWebhook=human).json()["kickoff_id"]
+    [(_, question, headers, *_)] = hooks.wait(f"/{tag}")
+    assert (question["message"], headers["Authorization"]) == ("Which colour?", "Basic YTpi")
     assert refusal(resume(server, "question", asks, question["task_id"], " ", False)) == 400
     resume(server, "question", asks, question["task_id"], "red", True).raise_for_status()
     assert server.settled(asks)["output"]["raw"] == "You said red"
