@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from crewledger.flows.model.views import Job
     from crewledger.flows.registry.entries import Entry
     from crewledger.flows.runtime import Runtime
+    from crewledger.flows.script.errors import JobStopped, NeedsAnswer, NeedsReview
+    from crewledger.flows.script.kickoff import durable
     from crewledger.receipts.codec import register_type
 
 # A SQLite connection can only be watched from its start, and programs open theirs at import.
@@ -41,6 +43,9 @@ __all__ = [
     "InvalidRequest",
     "Job",
     "JobEvent",
+    "JobStopped",
+    "NeedsAnswer",
+    "NeedsReview",
     "NoRunInScope",
     "Policy",
     "QueueFull",
@@ -50,6 +55,7 @@ __all__ = [
     "ServerUnavailable",
     "UnknownId",
     "current_job",
+    "durable",
     "effect",
     "idempotency_key",
     "read_only",
@@ -79,6 +85,8 @@ _MODULES = {
     ".registry.entries": ("Entry",),
     ".engine.memory.transient": ("transient",),
     ".runtime": ("Runtime",),
+    ".script.errors": ("JobStopped", "NeedsAnswer", "NeedsReview"),
+    ".script.kickoff": ("durable",),
     "crewledger.receipts.codec": ("register_type",),
 }
 

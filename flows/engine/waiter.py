@@ -76,6 +76,8 @@ class Waiter:
         self.was_held = False
         #: False where the process is about to end, or is to keep no job in memory.
         self.may_hold = True
+        #: Set to hold the job at every wait, although it could leave memory.
+        self.reason_to_stay: str | None = None
         self._stores, self._control = stores, control
         self._on_held, self._ask_for_slot = on_held, ask_for_slot or self.grant_slot
         self._has_slot, self._must_leave = True, False
@@ -256,7 +258,7 @@ class Waiter:
         self, run: Run, entries: list[Wait], blocked: list[_BlockedCall], others: set[Frame]
     ) -> None:
         unreplayable = holding.reason_to_stay(run)
-        reason = unreplayable or _reason_beside(blocked, others)
+        reason = unreplayable or _reason_beside(blocked, others) or self.reason_to_stay
         if reason is None or self._control.draining or not self.may_hold:
             self._control.stop(_parked(entries))
             return

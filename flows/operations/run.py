@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from crewai import Crew
@@ -15,7 +16,8 @@ from crewledger.flows.operations.work import Work
 
 
 def run(work: Work) -> dict[str, Any]:
-    return describe(kick_off(work, work.target, work.input)) | work.usage()
+    result = work.registry.around_kickoff(work.scope, work.target, work.input, partial(kick_off, work))
+    return describe(result) | work.usage()
 
 
 def kick_off(work: Work, target: Any, inputs: dict[str, Any], state_id: str | None = None) -> Any:

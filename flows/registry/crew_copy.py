@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -25,12 +26,57 @@ class _Unused:
     def __init__(self, part: Any) -> None:
         self.original = part
         self.snapshot = _detached(part)
+        #: The job that last borrowed the part, and the fields that it left there. None while a job may be running it.
+        self.borrower: str | None = None
+        self.left: dict[str, Any] | None = None
         part.__pydantic_private__[self.KEY] = self
 
     @classmethod
+    def of(cls, part: Any) -> _Unused | None:
+        unused: _Unused | None = part.__pydantic_private__.get(cls.KEY)
+        return unused if unused and unused.original is part else None
+
+    @classmethod
     def snapshot_of(cls, part: Any) -> Any:
-        unused = part.__pydantic_private__.get(cls.KEY)
-        return unused.snapshot if unused and unused.original is part else None
+        return unused.snapshot if (unused := cls.of(part)) else None
+
+    def take_edits(self) -> None:
+        """What has changed since the last job gave the part back is its owner's doing."""
+        if self.left is not None:
+            now = vars(_detached(self.original))
+            edits = {name: value for name, value in now.items() if not _is_same(value, self.left.get(name))}
+            # A result is put on the crew after it has been given back.
+            for name in (*_OF_ONE_RUN, "output"):
+                edits.pop(name, None)
+            vars(self.snapshot).update(edits)
+            self.snapshot.model_fields_set.update(edits)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if type(one) is type(other) is dict:
+        return one.keys() == other.keys() and all(one[key] is other[key] for key in one)
+    if type(one) is type(other) is list:
+        return [*map(id, one)] == [*map(id, other)]
+    return one is other or (type(one) is set and one == other)
+
+
+@contextmanager
+def borrowed(crew: Any, job_id: str) -> Iterator[Any]:
+    """The crew itself, as plain CrewAI would run it. A copy, if it is in use or has run an attempt of this job."""
+    with _lock:
+        parts = [crew, *_agents(crew), *crew.tasks]
+        known = [unused for part in parts if (unused := _Unused.of(part))]
+        is_free = all(unused.left is not None and unused.borrower != job_id for unused in known)
+        for unused in known:
+            unused.take_edits()
+        lent = [_Unused.of(part) or _Unused(part) for part in parts] if is_free else []
+        for unused in lent:
+            unused.borrower, unused.left = job_id, None
+    try:
+        yield crew if is_free else fresh_copy(crew)
+    finally:
+        for unused in lent:
+            unused.left = vars(_detached(unused.original))
 
 
 def unshared(crew: Any) -> Any:
@@ -84,7 +130,13 @@ def _agents(crew: Any) -> list[Any]:
 
 
 def _as_unused(part: Any) -> Any:
-    return _detached(_Unused.snapshot_of(part) or part)
+    twin = _detached(_Unused.snapshot_of(part) or part)
+    # Plain CrewAI may have run it before any job, and put that run's inputs into its texts.
+    private = twin.__pydantic_private__
+    vars(twin).update({name: text for name in vars(twin) if (text := private.get(f"_original_{name}"))})
+    if private.get("_original_description") and "_input_description" in private:
+        private["_input_description"] = None
+    return twin
 
 
 def _detached(part: Any) -> Any:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from crewledger.flows.model.errors import InvalidRequest, RegistryError, UnknownId
@@ -21,6 +21,9 @@ from crewledger.flows.model.policy import DEFAULT_POLICY, Policy
 from crewledger.flows.model.request import checked_id
 from crewledger.flows.registry.crew_copy import fresh_copy, unshared
 from crewledger.flows.store.directory import private_directory
+
+if TYPE_CHECKING:
+    from crewledger.flows.engine.scopes.scope import Scope
 
 _lock = threading.Lock()
 _flows_given: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -87,7 +90,7 @@ class Registry:
                 raise RegistryError(str(refusal)) from None
             if entry.artifact:
                 self.artifact_path(entry.artifact)
-            if not callable(entry.target) and not _is_a(entry.target, "Crew"):
+            if not callable(entry.target) and not is_a(entry.target, "Crew"):
                 raise RegistryError(
                     f"the registry entry {name!r} is a {type(entry.target).__name__}; give a Crew, a @CrewBase class, "
                     "a Flow class, or a function that returns a crew or a Flow"
@@ -133,7 +136,7 @@ class Registry:
     def build(self, crew_id: str) -> Any:
         """A crew or a Flow that no other job has run."""
         target = self.entry(crew_id).target
-        if _is_a(target, "Crew"):
+        if is_a(target, "Crew"):
             return fresh_copy(target)
         built = target()
         if inspect.iscoroutine(built):
@@ -141,9 +144,9 @@ class Registry:
             raise RegistryError(f"the factory of {crew_id!r} is async; make it a plain function")
         if getattr(built, "is_crew_class", False):
             built = (built() if isinstance(built, type) else built).crew()
-        if _is_a(built, "Crew"):
+        if is_a(built, "Crew"):
             return unshared(built)
-        if not _is_a(built, "Flow"):
+        if not is_a(built, "Flow"):
             raise RegistryError(f"the factory of {crew_id!r} returned a {type(built).__name__}, not a crew or a Flow")
         with _lock:
             if id(built) in _flows_given:
@@ -151,7 +154,13 @@ class Registry:
             _flows_given[id(built)] = built
         return built
 
+    def around_kickoff(
+        self, scope: Scope, target: Any, inputs: dict[str, Any], kick_off: Callable[[Any, dict[str, Any]], Any]
+    ) -> Any:
+        """Where the `run` operation kicks off what `build` gave, for a subclass that needs the result itself."""
+        return kick_off(target, inputs)
 
-def _is_a(value: Any, name: str) -> bool:
+
+def is_a(value: Any, name: str) -> bool:
     """`isinstance` for a class of CrewAI, without importing that."""
     return any(kind.__name__ == name and kind.__module__.startswith("crewai.") for kind in type(value).__mro__)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import os
 import sys
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
+
+from crewledger.flows.model.terminal_text import harmless as harmless
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -26,7 +27,6 @@ _STYLES = {
 }
 # Tables are not wrapped, because a wrapped id cannot be copied.
 _UNLIMITED_WIDTH = 10_000
-_JOINERS = "\u200c\u200d"
 
 _reserved: list[TextIO] = []
 
@@ -43,17 +43,6 @@ class Exit(IntEnum):
 
 def exit_for(status: str) -> Exit:
     return Exit.FAILED if status in ("failed", "cancelled") else Exit.DONE
-
-
-def harmless(value: object, *, lines: bool = False) -> str:
-    """Text with its control and direction characters spelled out. With `lines`, line breaks and tabs stay."""
-    kept = _JOINERS + ("\n\t" if lines else "")
-    return "".join(
-        char
-        if char.isprintable() or char in kept or unicodedata.category(char) == "Zs"
-        else char.encode("unicode_escape").decode()
-        for char in str(value)
-    )
 
 
 def brief(value: object, width: int = 60) -> str:
