@@ -59,9 +59,11 @@ class Tally:
             name, outcome = record.name + arguments(record), boundary.outcome
             what: Any = "entered" if boundary.point == "after-intent" else "left"
             call_policy = boundary.call_policy
+            # An undeclared tool that waits is left, and entered again when the wait is over.
+            is_waiting = record.body.get("undeclared") and _is_leaving_memory(outcome)
             self.add(
                 Fact(
-                    "declined" if isinstance(outcome, NotApplied) else what,
+                    "declined" if is_waiting or isinstance(outcome, NotApplied) else what,
                     name,
                     where,
                     key,
@@ -88,6 +90,11 @@ class Tally:
                 # A kill can cut another thread's entry short.
                 with suppress(ValueError, EOFError, pickle.UnpicklingError):
                     yield pickle.loads(bytes.fromhex(line))
+
+
+def _is_leaving_memory(outcome: object) -> bool:
+    halt = scope.run.control.halt if (scope := current_scope.get()) else None
+    return bool(halt and halt.waiting_for and type(outcome).__name__ in ("HookAborted", "Stopped"))
 
 
 def happened(name: str) -> None:

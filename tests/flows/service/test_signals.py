@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from crewai.flow.flow import Flow, listen, start
+from crewai.flow.flow import Flow, listen, or_, start
 
 from crewledger.flows import Conflict, InvalidRequest, UnknownId, current_job
 from crewledger.flows.engine.waiter import Waiter
@@ -187,3 +188,43 @@ def test_the_sweep_skips_time_and_sends_signals():
     report = sweep(Patient, signals={"paid": 900}, points=["before-wait", "after-wait", "before-settle"])
     assert report.clean.job.output["raw"] == "True 900 late"
     assert (len(report.recovered) >= 7, report.stopped) == (True, [])
+
+
+def test_sending_to_a_job_that_is_at_work_does_not_wait_for_it(open_runtime, monkeypatch):
+    entered, gate = threading.Event(), threading.Event()
+    monkeypatch.setattr(threading, "test_work", lambda: (entered.set(), gate.wait()), raising=False)
+    runtime = open_runtime(flow_of(lambda: (threading.test_work(), next_signal())[1]))
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(runtime.start, "it", action_id="job")
+        assert entered.wait(60)
+        assert runtime.signal("job", "paid", 900).phase == "executing"
+        gate.set()
+        assert (running.result().output["raw"], running.result().attempt) == ("900", 1)
+
+
+@pytest.mark.parametrize("winner", ["paid", "expired"])
+def test_a_signal_and_a_sleep_race_as_steps_across_a_restart(open_runtime, winner):
+    class Race(Flow):
+        @start()
+        def begin(self):
+            pass
+
+        @listen(begin)
+        def payment(self):
+            return current_job().wait_for("paid")
+
+        @listen(begin)
+        def deadline(self):
+            current_job().sleep(3600)
+            return "expired"
+
+        @listen(or_(payment, deadline))
+        def end(self, result):
+            return result
+
+    with open_runtime(Race) as first:
+        assert first.start("it", action_id="job").phase == "waiting"
+    runtime = open_runtime(Race)
+    with Clock(runtime) as clock:
+        runtime.signal("job", "paid", "paid") if winner == "paid" else clock.skip(3601)
+    assert runtime.get("job").output["raw"] == winner

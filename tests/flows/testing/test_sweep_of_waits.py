@@ -4,10 +4,12 @@ import time
 from pathlib import Path
 
 import pytest
+from crewai import Agent, Crew, Task
 from crewai.flow.flow import Flow, start
+from crewai.tools import tool
 
 from crewledger.flows import Entry, Policy, Retry, current_job, effect, read_only
-from crewledger.flows.testing import ScriptedModel, review, sweep
+from crewledger.flows.testing import ScriptedModel, call, review, sweep
 
 
 @effect
@@ -60,3 +62,21 @@ def test_the_delay_of_a_retry_is_skipped():
         plain=False,
     )
     assert (report.clean.job.attempt, len(report.recovered), report.stopped) == (2, 2, [])
+
+
+@tool("nap")
+def nap() -> str:
+    """Take a nap."""
+    current_job().sleep(3600)
+    return "rested"
+
+
+def napping_crew():
+    agent = Agent(role="r", goal="g", backstory="b", tools=[nap], llm=ScriptedModel([call("nap"), "{results}"]))
+    return Crew(agents=[agent], tasks=[Task(description="Nap.", expected_output="x", agent=agent)])
+
+
+@pytest.mark.slow
+def test_a_tool_that_is_left_in_order_to_sleep_has_not_happened():
+    report = sweep(napping_crew, points="before-settle", plain=False)
+    assert (report.clean.effects, len(report.recovered)) == ({"nap()": 1}, 2)
