@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from crewledger.flows.model.policy import Policy
     from crewledger.flows.model.retry import Retry
+    from crewledger.flows.model.schedule import Schedule
     from crewledger.flows.model.views import Job
     from crewledger.flows.registry.entries import Entry
     from crewledger.flows.runtime import Runtime
@@ -52,6 +53,7 @@ __all__ = [
     "RegistryError",
     "Retry",
     "Runtime",
+    "Schedule",
     "ServerUnavailable",
     "UnknownId",
     "current_job",
@@ -82,6 +84,7 @@ _MODULES = {
     ".model.job": ("Job",),
     ".model.policy": ("Policy",),
     ".model.retry": ("Retry",),
+    ".model.schedule": ("Schedule",),
     ".registry.entries": ("Entry",),
     ".engine.memory.transient": ("transient",),
     ".runtime": ("Runtime",),

@@ -6,6 +6,7 @@ from crewledger.flows.api.following import Following
 from crewledger.flows.api.operating import Operating
 from crewledger.flows.api.reading import Reading
 from crewledger.flows.api.running import Running
+from crewledger.flows.api.scheduling import Scheduling
 from crewledger.flows.api.signalling import Signalling
 from crewledger.flows.api.webhooks import Webhooks
 
@@ -17,6 +18,7 @@ class JobApi(
     Operating,
     Reading,
     Running,
+    Scheduling,
     Signalling,
     Webhooks,
 ):

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, ConfigDict
 
+from crewledger.flows.model.schedule import Schedule
+
 
 class ConcurrencyLimits(BaseModel):
     """The methods take the concurrency key of each job of the crew that executes. An empty key is none."""
@@ -27,3 +29,4 @@ class CrewPlan(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     limits: ConcurrencyLimits | None = None
+    schedules: tuple[Schedule, ...] = ()

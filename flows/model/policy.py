@@ -104,6 +104,11 @@ class Policy(BaseModel):
         return self.prices.get(model) or next(others, None) or self.prices.get(model.partition("/")[2])
 
 
+def bare_model_name(model: str) -> str:
+    """CrewAI keeps the provider in some models' names, and drops it from others."""
+    return model.rpartition("/")[2].casefold()
+
+
 def _bare(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
 

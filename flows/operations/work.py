@@ -102,6 +102,7 @@ def perform(
     registry = registry.with_entry(job.crew_id, entry)
     run.read_only_tools, run.limits.policy = frozenset(entry.read_only), entry.policy
     run.crew_ids = tuple(registry.entries)
+    run.limits.requests_per_minute = registry.requests_per_minute
     run.memory.serve(entry.target)
     work = Work(scope, registry.build(job.crew_id), given, attempt.stores, registry, attempt.slots)
     scope.check()

@@ -8,7 +8,7 @@ import os
 import pkgutil
 import re
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,8 +17,9 @@ from weakref import WeakValueDictionary
 from crewledger.flows.model.errors import InvalidRequest, RegistryError, UnknownId
 from crewledger.flows.model.operation_inputs import ARTIFACT_NAME
 from crewledger.flows.model.plans import ConcurrencyLimits, CrewPlan
-from crewledger.flows.model.policy import DEFAULT_POLICY, Policy
+from crewledger.flows.model.policy import DEFAULT_POLICY, Policy, bare_model_name
 from crewledger.flows.model.request import checked_id
+from crewledger.flows.model.schedule import Schedule
 from crewledger.flows.registry.crew_copy import fresh_copy, unshared
 from crewledger.flows.store.directory import private_directory
 
@@ -46,6 +47,7 @@ class Entry:
     version: str | None = None
     #: By version, the code on which older jobs finish: an `Entry`, or a target that takes this entry's options.
     previous: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    schedules: Sequence[Schedule] = field(default=(), hash=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.policy, Policy):
@@ -63,6 +65,11 @@ class Entry:
         for version in [*self.previous, *([] if self.version is None else [self.version])]:
             if not (isinstance(version, str) and version.isprintable() and 0 < len(version) <= 100):
                 raise RegistryError(f"a version is a text of 1 to 100 characters, such as '2', not {version!r}")
+        if not isinstance(self.schedules, list | tuple) or not all(isinstance(s, Schedule) for s in self.schedules):
+            raise RegistryError("schedules is a list of Schedule, such as [Schedule('nightly', '0 2 * * *')]")
+        names = [schedule.name for schedule in self.schedules]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise RegistryError(f"an entry has two schedules named {twice!r}; give each a name of its own")
 
     def at_version(self, version: str | None) -> Entry | None:
         """The code for a job of this version. A job that has none yet gets the current code."""
@@ -80,6 +87,7 @@ class Registry:
         if not isinstance(targets, Mapping):
             raise RegistryError("a registry is a mapping from crew ids to crews, Flows or their factories")
         self.entries = {name: value if isinstance(value, Entry) else Entry(value) for name, value in targets.items()}
+        self.requests_per_minute = _lowest_rate_limits(self.entries.values())
         versions = [(n, each.at_version(v)) for n, each in self.entries.items() for v in (None, *each.previous)]
         for name, entry in versions:
             if entry is None:
@@ -121,7 +129,10 @@ class Registry:
         return self.entries[crew_id].policy.concurrency_limits if crew_id in self.entries else None
 
     def plans(self) -> dict[str, CrewPlan]:
-        return {crew_id: CrewPlan(limits=self.limits_of(crew_id)) for crew_id in self.entries}
+        return {
+            name: CrewPlan(limits=each.policy.concurrency_limits, schedules=tuple(each.schedules))
+            for name, each in self.entries.items()
+        }
 
     def with_entry(self, crew_id: str, entry: Entry) -> Registry:
         other = copy.copy(self)
@@ -159,6 +170,12 @@ class Registry:
     ) -> Any:
         """Where the `run` operation kicks off what `build` gave, for a subclass that needs the result itself."""
         return kick_off(target, inputs)
+
+
+def _lowest_rate_limits(entries: Collection[Entry]) -> dict[str, int]:
+    """By bare model name. A provider counts the requests of all crews together, so one limit holds for them all."""
+    limits = [(limit, model) for entry in entries for model, limit in entry.policy.requests_per_minute.items()]
+    return {bare_model_name(model): limit for limit, model in sorted(limits, reverse=True)}
 
 
 def is_a(value: Any, name: str) -> bool:

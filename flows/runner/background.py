@@ -54,6 +54,7 @@ class Background:
 
     def take_all(self) -> None:
         """From now on, run all due work of the registry's crews."""
+        self.due.start_schedules()
         self._takes_all_from = time.monotonic() + _SETTLE_IN_SECONDS
         self._start()
 

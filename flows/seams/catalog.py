@@ -95,6 +95,7 @@ SEAMS = (
     "required.live_objects",
     "required.generated_values",
     "required.model_calls",
+    "required.max_rpm",
     "required.model_usage",
     "required.token_counts",
     # Before "tool_calls", so that it runs inside the tool's effect.

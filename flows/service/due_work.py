@@ -15,6 +15,7 @@ from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.plans import CrewPlan
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.picker import Pick, Picker
+from crewledger.flows.service.scheduler import Scheduler
 from crewledger.receipts import StoreError
 
 log = logging.getLogger("crewledger")
@@ -42,11 +43,18 @@ class DueWork:
         self._jobs, self._plans = jobs, plans
         self._auto_resume, self._check_owners_seconds = auto_resume, check_owners_seconds
         self._picker = Picker(jobs, plans)
+        self._scheduler: Scheduler | None = None
         self._last_checked_held = self._last_checked_owners = -inf
         self._reported: set[str] = set()
 
+    def start_schedules(self) -> None:
+        """Store the registry's schedules. From now on `catch_up` fires them."""
+        scheduler = Scheduler(self._jobs, self._plans)
+        self._try(scheduler.register)
+        self._scheduler = scheduler
+
     def catch_up(self, ours: Collection[str] = ()) -> Found:
-        """Apply timeouts, settle due waits, and recover the jobs of dead owners. `ours` are run by this process."""
+        """Deal with timeouts, due waits, dead owners and schedules. `ours` are the jobs that this process runs."""
         jobs = self._jobs
         changed = jobs.states.overdue(list(self._plans))
         for action_id in changed:
@@ -61,6 +69,8 @@ class DueWork:
         if now - self._last_checked_owners >= self._check_owners_seconds:
             self._last_checked_owners = now
             changed += self._recover(owned, ours)
+        if self._scheduler:
+            self._try(self._scheduler.fire_due)
         stopping = [action_id for action_id, phase in owned.items() if phase == "cancelling"]
         return Found(changed, stopping, jobs.queue.any_ready())
 

@@ -12,6 +12,7 @@ from crewledger.flows.service.commands.operating import Operating
 from crewledger.flows.service.commands.outline import Outlines
 from crewledger.flows.service.commands.reading import Reading
 from crewledger.flows.service.commands.running import Running
+from crewledger.flows.service.commands.scheduling import Scheduling
 from crewledger.flows.service.commands.signalling import Signalling
 from crewledger.flows.service.commands.webhooks import Webhooks
 
@@ -25,6 +26,7 @@ class JobService(
     Outlines,
     Reading,
     Running,
+    Scheduling,
     Signalling,
     Webhooks,
 ):

@@ -29,6 +29,7 @@ COMMANDS = {
     "reject": "approvals:reject",
     "pause": "pauses:pause",
     "unpause": "pauses:unpause",
+    "schedules": "schedules:schedules",
     "audit": "audit:audit",
     "deliveries": "webhooks:deliveries",
     "resend": "webhooks:resend",

@@ -38,6 +38,7 @@ class Dispatcher:
         supervisor.on_queued = self.submit
 
     async def __aenter__(self) -> Self:
+        await asyncio.to_thread(self._due.start_schedules)
         # Before any new job, so that those which were interrupted keep their place.
         await self._guarded(self._poll)
         self.queue.open()

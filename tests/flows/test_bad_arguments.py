@@ -87,7 +87,7 @@ GOOD = {
     },
     **dict.fromkeys(("approve", "reject"), approval_of),
     **dict.fromkeys(("list", "list_page", "approvals_page", "receipts", "audit"), lambda _: {}),
-    **dict.fromkeys(("pause", "unpause", "pauses"), lambda _: {}),
+    **dict.fromkeys(("pause", "unpause", "pauses", "schedules"), lambda _: {}),
     **dict.fromkeys(("feed", "deliveries", "resend"), lambda _: {}),
     "prune": lambda _: {"days": 1},
     "approval": lambda runtime: {"approval_id": approval_of(runtime)["approval_id"]},

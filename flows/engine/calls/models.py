@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from pydantic import BaseModel
 
 from crewledger.flows.engine.calls import recorded
+from crewledger.flows.engine.calls.rate_limits import RateLimit
 from crewledger.flows.engine.journal.index import Match
 from crewledger.flows.engine.matching.prompts import Fingerprint
 from crewledger.flows.engine.memory.watch import Code
@@ -99,6 +101,7 @@ def model_call(
     *,
     provider: str,
     agent: dict[str, str],
+    rate_limit: RateLimit,
     functions: dict[str, Any] | None = None,
     live: bool = False,
     on_end: Callable[[ModelCall], RecordBody],
@@ -125,6 +128,12 @@ def model_call(
         # It was counted when it was first tried, but its tokens are paid for again.
         run.limits.check_spending(parent, will_spend=True)
     run.limits.require_price(parent, model, provider)
+    try:
+        yield from rate_limit.wait()
+    except asyncio.CancelledError as cancellation:
+        # The job's code has given up on the call. That is recorded, so that it ends the same way in a replay.
+        parent.check()
+        body = partial(_raise, cancellation)
     with run.lock:
         record = run.begin(key, "model", model, exact=asked.exact, provider=provider)
         record.ref = f"call_{run.job.attempt}_{record.began}"
@@ -143,9 +152,13 @@ def model_call(
         return extras | {"usage": usage}
 
     try:
-        return (yield from recorded.perform(call, record, body, code, conclude))
+        return (yield from rate_limit.counted(recorded.perform(call, record, body, code, conclude)))
     finally:
         _freeze_if_abandoned(call)
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
 
 
 def _same_turn(parent: Scope, unreached: list[Record]) -> Change | None:

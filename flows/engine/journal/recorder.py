@@ -43,6 +43,7 @@ class Recorder:
         self.lock = threading.RLock()
         #: Why nothing more can be written.
         self.lost: Fenced | StoreError | None = None
+        self.database = states.database
         self.write: Write = states.save_attempt
         self.on_saved = on_saved
         #: Grows with each record that is written or replayed.

@@ -22,6 +22,8 @@ _BUDGET_OF = {"model": "max_model_calls", **dict.fromkeys(("effect", "read", "de
 class Limits:
     def __init__(self, job: JobState, journal: Journal, control: Control, lock: threading.RLock) -> None:
         self.policy = DEFAULT_POLICY
+        #: By bare model name, over all entries of the registry.
+        self.requests_per_minute: Mapping[str, int] = {}
         self._job, self._control, self._lock = job, control, lock
         #: The models that have made a call of unknown cost in this attempt.
         self._unpriced: set[str] = set()

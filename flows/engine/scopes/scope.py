@@ -98,6 +98,12 @@ class Scope(Frame):
         """Raise if the run has been stopped, or should stop here."""
         self.run.check(self)
 
+    def check_expiry(self) -> None:
+        if any(scope.expired for scope in self.lineage()):
+            from crewai.hooks.dispatch import HookAborted
+
+            raise HookAborted("the agent has run out of time")
+
     def abort(self, halt: Halt) -> NoReturn:
         self.run.control.abort(self, halt)
 
@@ -137,10 +143,8 @@ class Scope(Frame):
         if not record and compare and (kind == "task" or self.change):
             change = compare(self._unreached_records())
             record = self._remove(change.record) if change and change.record and change.is_edit else None
-        if not record and any(scope.expired for scope in self.lineage()):
-            from crewai.hooks.dispatch import HookAborted
-
-            raise HookAborted("the agent has run out of time")
+        if not record:
+            self.check_expiry()
         if not record and kind not in ("read", "memo") and self._missed():
             record = yield from self._settle_drift(kind, name, stem, compare)
         if record:

@@ -9,6 +9,7 @@ from typing import Any
 from crewai.utilities.internal_instructor import InternalInstructor
 
 from crewledger.flows.engine.calls.models import ModelCall, Prompt, model_call
+from crewledger.flows.engine.calls.rate_limits import RateLimit
 from crewledger.flows.engine.matching.prompts import fingerprint
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.views import Usage
@@ -40,14 +41,16 @@ def _repair(scope: Scope, original: Callable[..., Any], instructor: Any) -> Proc
         return {"reported": {}}
 
     content, shape = str(instructor.content), instructor.model
+    model = str(getattr(instructor.llm, "model", instructor.llm))
     return (
         yield from model_call(
             scope,
-            str(getattr(instructor.llm, "model", instructor.llm)),
+            model,
             Prompt(fingerprint([content, schema_text(shape)]), lambda: fingerprint([content, shape.__name__])),
             ask,
             provider=provider_of(instructor.llm),
             agent={},
+            rate_limit=RateLimit(scope, model, None),
             on_end=on_end,
             on_replay=lambda _: None,
         )

@@ -11,17 +11,18 @@ from crewai import LLM
 from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
 from crewai.events.types.llm_events import LLMCallCompletedEvent, LLMStreamChunkEvent
 from crewai.llms.base_llm import BaseLLM, _call_stream_override_var, llm_call_context
-from crewai.utilities.rpm_controller import RPMController
 from crewai.utilities.token_counter_callback import TokenCalcHandler
 from pydantic import BaseModel
 
 from crewledger.flows.engine.call_policy import CallPolicy, call_policy_of
 from crewledger.flows.engine.calls.effects import tool_call
 from crewledger.flows.engine.calls.models import ModelCall, model_call
+from crewledger.flows.engine.calls.rate_limits import RateLimit
 from crewledger.flows.engine.scopes.run import label
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
-from crewledger.flows.seams.patching import around_overrides, require_private, when_imported, wrapped
+from crewledger.flows.seams.patching import around_overrides, when_imported, wrapped
 from crewledger.flows.seams.required import model_usage
+from crewledger.flows.seams.required.max_rpm import max_rpm_of
 from crewledger.flows.seams.required.model_identity import prompt_of
 from crewledger.flows.seams.required.stream_ends import asks_for_stream, whole_stream
 from crewledger.flows.seams.required.tool_calls import as_wrapped, belongs_to_tool
@@ -34,7 +35,6 @@ _SHORTEST_KEY = 8
 
 
 def install() -> None:
-    require_private(RPMController, "_current_rpm")
     around_overrides(BaseLLM, ("call", "acall"), _call)
     when_imported("azure.ai.inference.models", _store_azure_tool_calls)
 
@@ -51,13 +51,15 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
     names = _parameters(original)
     given = dict(zip(names, args, strict=False)) | kwargs
     checked = partial(whole_stream, llm, structured=bool(given.get("response_model")))
+    rate_limit = RateLimit(scope, str(llm.model), max_rpm_of(scope, given.get("from_agent")))
     if scope.unrecorded or isinstance(scope, ModelCall):
         scope.check()
         if scope.unrecorded:
             scope.run.limits.check_spending(scope, will_spend=True)
             scope.run.limits.require_price(scope, str(llm.model), model_usage.provider_of(llm))
         with checked():
-            return (yield partial(original, llm, *args, **kwargs))
+            call = partial(original, llm, *args, **kwargs)
+            return (yield from rate_limit.unrecorded(call)) if scope.unrecorded else (yield call)
 
     if functions := given.get("available_functions"):
         functions = {name: _as_tool(name, function) for name, function in functions.items()}
@@ -87,6 +89,7 @@ def _call(scope: Scope | None, original: Callable[..., Any], llm: Any, /, *args:
             ask_async if inspect.iscoroutinefunction(original) else ask,
             provider=model_usage.provider_of(llm),
             agent={"agent_role": label(agent.role), "agent_id": str(agent.id)} if agent else {},
+            rate_limit=rate_limit,
             functions=given.get("available_functions"),
             live=scope.run.job.stream and gives_text and not streams and _may_stream(llm),
             on_end=listener.meter.conclude,
@@ -164,7 +167,7 @@ def _as_tool(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_if_asked(llm: Any, given: dict[str, Any], wants_chunks: bool, record: Record) -> None:
-    """Restore what a replayed call had changed besides giving its answer: counters, chunks and the rate limit."""
+    """Restore what a replayed call had changed besides giving its answer: counters and chunks."""
     model_usage.restore(llm, record)
     # Only the LiteLLM class reports to an agent's own counters, and not for structured output.
     if isinstance(llm, LLM) and not given.get("response_model"):
@@ -174,6 +177,3 @@ def _as_if_asked(llm: Any, given: dict[str, Any], wants_chunks: bool, record: Re
     if wants_chunks and isinstance(text := record.body.get("result"), str):
         with llm_call_context():
             llm._emit_stream_chunk_event(text, from_task=given.get("from_task"), from_agent=given.get("from_agent"))
-    # The provider saw no request, so `max_rpm` need not slow the replay down.
-    if limiter := getattr(given.get("from_agent"), "_rpm_controller", None):
-        limiter._current_rpm = max(0, limiter._current_rpm - 1)

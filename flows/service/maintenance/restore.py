@@ -14,7 +14,7 @@ from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import SYSTEM
 from crewledger.flows.model.views import JobError
-from crewledger.flows.store import index
+from crewledger.flows.store import index, schedules
 from crewledger.flows.store.state_json import DamagedState
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts.approvals import Approval
@@ -62,6 +62,7 @@ class Unfinished:
         for seen in self.jobs:
             found = uncertainty.assess(copy.records(seen), copy.ledger.of_job(seen.id))
             copy.states.change(seen.action_id, "backup", partial(stop, seen, found))
+        schedules.forget_missed_times(copy.database)
         for approval in self.approvals:
             copy.ledger.approvals.lapse(approval, "withdrawn", SYSTEM)
 
