@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         NoRunInScope,
         QueueFull,
         RegistryError,
+        Rejected,
         UnknownId,
     )
     from crewledger.flows.model.policy import Policy
@@ -51,6 +52,7 @@ __all__ = [
     "Policy",
     "QueueFull",
     "RegistryError",
+    "Rejected",
     "Retry",
     "Runtime",
     "Schedule",
@@ -79,6 +81,7 @@ _MODULES = {
         "NoRunInScope",
         "QueueFull",
         "RegistryError",
+        "Rejected",
         "UnknownId",
     ),
     ".model.job": ("Job",),

@@ -10,12 +10,12 @@ from crewai.flow.persistence import persist
 from pydantic import InstanceOf
 
 from crewledger.flows.engine.attempt import Attempt
-from crewledger.flows.operations import batch, evaluation, replay, run, stores, training
+from crewledger.flows.operations import batch, evaluation, replay, run, stores, training, undo
 from crewledger.flows.operations.work import Operation, perform
 from crewledger.flows.persistence import JobPersistence
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.seams.required.internal_flow import InternalFlow
-from crewledger.flows.service import recovery
+from crewledger.flows.service import compensation, recovery
 
 
 @persist(JobPersistence())
@@ -34,7 +34,9 @@ class ActionFlow(InternalFlow):
 
     @router(claim)
     async def choose_operation(self) -> str:
-        return self.state.operation if self.attempt.claimed else "not claimed"
+        if not self.attempt.claimed:
+            return "not claimed"
+        return "compensating" if self.state.compensation else self.state.operation
 
     @listen("run")
     def run_target(self) -> None:
@@ -64,10 +66,21 @@ class ActionFlow(InternalFlow):
     def reset_memory(self) -> None:
         self._perform(stores.memory_reset)
 
-    @router(or_(run_target, run_batch, rerun_from_task, train_crew, score_crew, query_knowledge, reset_memory))
+    @listen("compensating")
+    def undo_effects(self) -> None:
+        """A job with effects to undo is queued for this when it is cancelled, is rejected or fails for good."""
+        self.attempt.perform(lambda scope, _: undo.undo_effects(scope, self.attempt.stores, self.registry))
+
+    @router(
+        or_(run_target, run_batch, rerun_from_task, train_crew, score_crew, query_knowledge, reset_memory, undo_effects)
+    )
     async def choose_ending(self) -> str:
         """`@persist` saves the state that an ending leaves. A job that was "taken" is ended by whoever took it."""
-        return self.attempt.conclude()
+        ending = self.attempt.conclude()
+        if self.state.undoable:
+            # It was set before the effect, which may have been refused, or found to be another job's.
+            self.state.undoable = bool(self.attempt.stores.ledger.undoable(self.state.id))
+        return ending
 
     @listen("completed")
     async def complete(self) -> None:
@@ -84,6 +97,17 @@ class ActionFlow(InternalFlow):
     @listen("rejected")
     async def end_as_rejected(self) -> None:
         self.attempt.end(self.state.fail, self.attempt.error, "rejected")
+
+    @listen("compensated")
+    async def end_after_undoing(self) -> None:
+        undos, uncertain = compensation.progress(self.attempt.stores, self.state)
+        self.attempt.end(self.state.end_compensation, undos, uncertain)
+
+    @listen(end_after_undoing)
+    async def notice_resolutions(self) -> None:
+        """A person may have resolved an effect while the ending was being saved."""
+        if self.attempt.saved:
+            compensation.catch_up(self.attempt.stores, self.state.action_id)
 
     @listen("waiting")
     async def wait(self) -> None:

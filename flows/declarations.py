@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from crewledger.flows import seams
 from crewledger.flows.engine.call_policy import MARK, CallPolicy, declared_names
 from crewledger.flows.engine.calls.effects import tool_call
+from crewledger.flows.engine.calls.undo_plans import require_can_undo
 from crewledger.flows.engine.contact.callers import resumable_code
 from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.engine.scopes.unwinding import skip_handlers
@@ -35,6 +36,7 @@ def effect(
     operation_id: Callable[..., str] | str | None = None,
     reconcile: Callable[..., Any] | None = None,
     idempotent: bool = False,
+    compensate: Callable[..., Any] | None = None,
     approval: Callable[..., Any] | bool = False,
     approval_ttl: float | timedelta = DEFAULT_APPROVAL_TTL,
 ) -> Target: ...
@@ -44,6 +46,7 @@ def effect(
     operation_id: Callable[..., str] | str | None = None,
     reconcile: Callable[..., Any] | None = None,
     idempotent: bool = False,
+    compensate: Callable[..., Any] | None = None,
     approval: Callable[..., Any] | bool = False,
     approval_ttl: float | timedelta = DEFAULT_APPROVAL_TTL,
 ) -> Callable[[Target], Target]: ...
@@ -54,6 +57,7 @@ def effect(
     operation_id: Callable[..., str] | str | None = None,
     reconcile: Callable[..., Any] | None = None,
     idempotent: bool = False,
+    compensate: Callable[..., Any] | None = None,
     approval: Callable[..., Any] | bool = False,
     approval_ttl: float | timedelta = DEFAULT_APPROVAL_TTL,
 ) -> Any:
@@ -62,6 +66,9 @@ def effect(
     `operation_id` makes a business key from the arguments; the effect then happens once across all jobs. After an
     interruption, `reconcile` takes the same arguments and returns the result or raises `NotApplied`, while
     `idempotent` says that calling again with the same `idempotency_key()` is safe.
+
+    `compensate` undoes the effect if its job is cancelled, rejected or fails for good. It takes any of the effect's
+    arguments by name, and `result`.
 
     `approval` is True, or a test of the arguments: the job then waits until a person approves that very call, for
     `approval_ttl` seconds at most.
@@ -76,11 +83,14 @@ def effect(
         operation_id=operation_id,
         reconcile=reconcile,
         idempotent=idempotent,
+        compensate=compensate,
         approval=approval,
         approval_ttl=ttl,
     )
 
     def declare(target: Target) -> Target:
+        if compensate is not None:
+            require_can_undo(compensate, target)
         # A call knows its own function by its call_policy, so two targets of one decorator must not share that.
         return _declare(replace(call_policy), target)
 

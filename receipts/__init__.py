@@ -11,6 +11,7 @@ from crewledger.receipts.support.errors import (
     UnknownApproval,
     UnknownReceipt,
     UnstorableValue,
+    WrongResult,
 )
 
 __all__ = [
@@ -27,4 +28,5 @@ __all__ = [
     "UnknownApproval",
     "UnknownReceipt",
     "UnstorableValue",
+    "WrongResult",
 ]

@@ -47,6 +47,10 @@ class Approval:
     decided_at: float | None = None
     #: The receipt that it was spent on.
     receipt_id: str | None = None
+    #: The call of the job that asked for it.
+    call_key: str | None = None
+    #: Whether it was rejected with leave for the job to go on.
+    continued: bool = False
 
 
 class Approvals:
@@ -54,7 +58,10 @@ class Approvals:
         self.database = database
 
     def request(self, intent: Intent, *, started_by: list[str], ttl: float) -> Approval:
-        """This call's unspent approval, even a rejected or expired one. If it has none, ask for one."""
+        """This call's unspent approval, even a rejected or expired one. If it has none, ask for one.
+
+        A rejection that let the job go on answers only the call that asked, so an equal call after it asks anew.
+        """
         origin, operation_id, name, payload = intent.origin, intent.operation_id, intent.name, intent.payload
         if origin is None:
             raise ValueError("an approval is bound to a job, and this intent has no origin")
@@ -73,21 +80,38 @@ class Approvals:
             started_by=started_by,
             created_at=now,
             expires_at=now + ttl,
+            call_key=origin.call,
         )
-        row = asdict(new) | {"started_by": json.dumps(started_by)}
+        row = asdict(new) | {"started_by": json.dumps(started_by), "continued": 0}
 
         def ask(transaction: Transaction) -> Approval:
+            sql = f"SELECT * FROM approvals WHERE {_BOUND} AND continued = 1 AND call_key = ?"
+            if rejection := transaction.execute(sql, (*bound, origin.call)).fetchone():
+                return _approval(rejection)
             transaction.execute(
                 f"INSERT INTO approvals ({', '.join(row)}) VALUES ({', '.join('?' * len(row))}) ON CONFLICT DO NOTHING",
                 list(row.values()),
             )
             sql = f"SELECT * FROM approvals WHERE {_BOUND} AND receipt_id IS NULL AND status <> 'withdrawn'"
-            return _approval(transaction.execute(sql, bound).fetchone())
+            return _approval(transaction.execute(f"{sql} ORDER BY approval_id DESC", bound).fetchone())
 
         return self.database.write(ask)
 
+    def rejections(self, intent: Intent) -> list[Approval]:
+        """Oldest first: the rejections of equal calls in the same job, after which the job went on."""
+        bound = [intent.origin and intent.origin.state_id, storable(intent.name), codec.digest(intent.payload)]
+        clause = "WHERE state_id = ? AND name = ? AND payload_hash = ? AND continued = 1 ORDER BY approval_id"
+        return self._select(clause, bound)
+
     def decide(
-        self, approval_id: str, verdict: Verdict, *, approver: str, payload_hash: str, note: str | None = None
+        self,
+        approval_id: str,
+        verdict: Verdict,
+        *,
+        approver: str,
+        payload_hash: str,
+        note: str | None = None,
+        continued: bool = False,
     ) -> Approval:
         seen = self.get(approval_id)
         if verdict == "approved" and approver in seen.started_by:
@@ -97,9 +121,12 @@ class Approvals:
         def write(transaction: Transaction) -> bool:
             now = time.time()
             if not transaction.execute(
-                "UPDATE approvals SET status = ?, approver = ?, note = ?, nonce = ?, decided_at = ?, unheard = 1 "
-                "WHERE approval_id = ? AND status = 'pending' AND payload_hash = ? AND expires_at > ?",
-                (verdict, approver, storable(note), nonce, now, approval_id, storable(payload_hash), now),
+                "UPDATE approvals SET status = ?, approver = ?, note = ?, nonce = ?, decided_at = ?, unheard = 1, "
+                "continued = ? WHERE approval_id = ? AND status = 'pending' AND payload_hash = ? AND expires_at > ?",
+                (
+                    *(verdict, approver, storable(note), nonce, now, int(continued)),
+                    *(approval_id, storable(payload_hash), now),
+                ),
             ).rowcount:
                 return False
             _audit(transaction, approver, verdict, seen)
@@ -194,7 +221,7 @@ def _audit(transaction: Transaction, actor: str, action: str, approval: Approval
 def _approval(row: Row) -> Approval:
     """An approval whose time has run out unspent is expired, whether or not anyone has written that down."""
     fields = {name: row[name] for name in Approval.__dataclass_fields__}
-    fields["started_by"] = json.loads(row["started_by"])
+    fields["started_by"], fields["continued"] = json.loads(row["started_by"]), bool(row["continued"])
     if row["status"] in ("pending", "approved") and not row["receipt_id"] and row["expires_at"] <= time.time():
         fields["status"] = "expired"
     return Approval(**fields)

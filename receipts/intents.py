@@ -42,28 +42,38 @@ def record_intent(
             note=None,
             created_at=now,
             updated_at=now,
+            result_schema=intent.result_schema,
+            undo_by=intent.undo_by,
+            undo_json=intent.undo_json,
+            undoes=intent.undoes,
         )
         cursor = transaction.execute(
             "INSERT INTO receipts (receipt_id, operation_id, name, status, payload_hash, payload_json, recoverable, "
-            "owner, state_id, call_key, action_id, crew_id, created_at, updated_at) "
-            "SELECT ?, ?, ?, 'pending', ?, ?, ?, ?, ?, ?, ?, ?, ?, ? "
+            "owner, state_id, call_key, action_id, crew_id, created_at, updated_at, result_schema, undo_by, "
+            "undo_json, undoes) SELECT ?, ?, ?, 'pending', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? "
             f"WHERE NOT EXISTS ({fenced}) ON CONFLICT (operation_id) DO NOTHING",
             (
                 *(seen.receipt_id, seen.operation_id, seen.name, payload_hash, seen.payload_json, int(recoverable)),
-                *(owner, state_id, call_key, *job, now, now, state_id, fence),
+                *(owner, state_id, call_key, *job, now, now),
+                *(seen.result_schema, seen.undo_by, seen.undo_json, seen.undoes, state_id, fence),
             ),
         )
     else:
         release_dead_owner(transaction, seen)
         # The payload has the same hash, but may have been erased with the job that tried before.
-        seen = replace(seen, payload_json=codec.dumps(intent.payload))
+        seen = replace(seen, payload_json=codec.dumps(intent.payload), result_schema=intent.result_schema)
+        seen = replace(seen, resolved_by=None)
+        # An uncertain effect may be the work of the job that tried before, and stays that job's to undo.
+        if seen.status == "not_applied":
+            seen = replace(seen, undo_by=intent.undo_by, undo_json=intent.undo_json)
         cursor = transaction.execute(
             "UPDATE receipts SET status = 'pending', recoverable = ?, owner = ?, state_id = COALESCE(?, state_id), "
             "call_key = COALESCE(?, call_key), action_id = COALESCE(?, action_id), crew_id = COALESCE(?, crew_id), "
-            "payload_json = ?, updated_at = ? "
+            "payload_json = ?, updated_at = ?, result_schema = ?, undo_by = ?, undo_json = ?, resolved_by = NULL "
             f"WHERE receipt_id = ? AND status = ? AND NOT EXISTS ({fenced})",
             (
                 *(int(recoverable), owner, state_id, call_key, *job, seen.payload_json, now),
+                *(seen.result_schema, seen.undo_by, seen.undo_json),
                 *(seen.receipt_id, seen.status, state_id, fence),
             ),
         )
@@ -129,6 +139,8 @@ def _verdict(claim: Receipt, status: Status, **fields: Any) -> Receipt:
 def applied_receipt(intent: Intent, claim: Receipt, result: Any, *, recovered: bool) -> Receipt:
     writes = intent.writes()
     claim = replace(claim, writes_json=None if writes is None else codec.dumps(writes))
+    if not recovered and claim.undo_by != intent.undo_by:
+        claim = replace(claim, undo_by=intent.undo_by, undo_json=intent.undo_json)
     try:
         # A job's live run never fails over a value, and its journal can hold NaN.
         tree = codec.encode(result, "its result", finite=intent.origin is None)

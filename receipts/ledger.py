@@ -9,23 +9,21 @@ from __future__ import annotations
 
 import inspect
 import os
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from typing_extensions import Self
 
-from crewledger.receipts import audit, codec
+from crewledger.receipts import codec
 from crewledger.receipts.approvals import Approvals
 from crewledger.receipts.db.database import (
     Database,
     Row,
-    Transaction,
     is_url,
     ordered_id,
     require_cluster_extra,
@@ -35,8 +33,18 @@ from crewledger.receipts.db.database import (
 from crewledger.receipts.db.migrator import load_schema
 from crewledger.receipts.db.searching import containing
 from crewledger.receipts.db.sqlite import SQLiteDatabase
-from crewledger.receipts.intents import applied_receipt, perform_claimed, record_intent, release_dead_owner
-from crewledger.receipts.receipt import AlreadySettled, Intent, OutcomeUncertain, PayloadConflict, Receipt, Status
+from crewledger.receipts.intents import applied_receipt, perform_claimed, record_intent
+from crewledger.receipts.receipt import (
+    AlreadySettled,
+    Intent,
+    NotCorrectable,
+    OutcomeUncertain,
+    PayloadConflict,
+    Receipt,
+    Status,
+    Undone,
+)
+from crewledger.receipts.resolutions import Outcome, record_resolution, require_fit, result_if_none_is_given
 from crewledger.receipts.support.errors import IncompatibleStore, UnknownReceipt
 from crewledger.receipts.support.procedure import Procedure, blocking, drive, drive_async
 
@@ -56,6 +64,10 @@ _STORED_AS: dict[str | None, str] = {
     "not_applied": "status = 'not_applied'",
     **dict.fromkeys(("pending", "uncertain"), "status IN ('pending', 'uncertain')"),
 }
+_SELECT = (
+    "SELECT *, CASE WHEN undo_by IS NOT NULL THEN "
+    "(SELECT status FROM receipts AS undos WHERE undos.undoes = receipts.receipt_id) END AS undo_status FROM receipts"
+)
 
 _held_owners: ContextVar[frozenset[str]] = ContextVar("crewledger_held_owners", default=frozenset())
 
@@ -103,34 +115,33 @@ class Ledger:
     def resolve(
         self,
         receipt_id: str,
-        outcome: Literal["applied", "not_applied"],
-        result: Any = None,
+        outcome: Outcome,
+        result: Any = ...,
         note: str | None = None,
         *,
         actor: str = "unnamed",
+        correct: bool = False,
+        check: bool = True,
     ) -> Receipt:
-        """Record what a person found out about an uncertain effect, named by its receipt id or operation id."""
+        """Record what a person found out about an uncertain effect, named by its receipt id or operation id.
+
+        `correct` replaces an earlier resolution. Without `check`, the result need not fit the return annotation.
+        """
         if outcome not in ("applied", "not_applied"):
             raise ValueError(f"outcome must be 'applied' or 'not_applied', not {outcome!r}")
         if not isinstance(note, str | None):
             raise TypeError(f"a note is a string, not {type(note).__name__}")
-        result_json = codec.dumps(codec.encode(result, "result", finite=True)) if outcome == "applied" else None
         receipt = self.get(receipt_id)
-
-        def record(transaction: Transaction) -> int:
-            release_dead_owner(transaction, receipt)
-            resolved = transaction.execute(
-                "UPDATE receipts SET status = ?, result_json = ?, unstorable = NULL, note = ?, updated_at = ? "
-                "WHERE receipt_id = ? AND (status = 'uncertain' OR (unstorable IS NOT NULL AND ? = 'applied'))",
-                (outcome, result_json, storable(note), time.time(), receipt.receipt_id, outcome),
-            ).rowcount
-            if resolved:
-                job = {"action_id": receipt.action_id, "crew_id": receipt.crew_id}
-                audit.record(transaction, actor, "resolved", subject=receipt.receipt_id, **job)
-            return resolved
-
-        if not self.database.write(record):
-            raise AlreadySettled(self.get(receipt_id))
+        result = result_if_none_is_given(receipt) if result is ... else result
+        result_json = codec.dumps(codec.encode(result, "result", finite=True)) if outcome == "applied" else None
+        if check and outcome == "applied" and (correct or receipt.status == "uncertain" or receipt.unstorable):
+            require_fit(receipt, result)
+        if not self.database.write(
+            lambda transaction: record_resolution(
+                transaction, receipt, outcome, result_json, note, actor, correct=correct, checked=check
+            )
+        ):
+            raise (NotCorrectable if correct else AlreadySettled)(self.get(receipt_id))
         return self.get(receipt.receipt_id)
 
     def get(self, receipt_id: str) -> Receipt:
@@ -174,11 +185,15 @@ class Ledger:
     def of_job(self, state_id: str) -> list[Receipt]:
         return self._select("WHERE state_id = ? ORDER BY receipt_id", [state_id])
 
+    def undoable(self, state_id: str) -> list[Receipt]:
+        """The effects with an undo that this job has performed, or may have."""
+        return self._select("WHERE undo_by = ? AND status <> 'not_applied'", [state_id])
+
     def forget(self, state_ids: Sequence[str], how: str, *, business_receipts: bool) -> None:
         """Drop the content of these jobs' settled receipts. Ids, hashes and outcomes stay, and still stop a repeat."""
         sql = (
             "UPDATE receipts SET payload_json = 'null', result_json = NULL, writes_json = NULL, error = NULL, "
-            "note = NULL, unstorable = CASE status WHEN 'applied' THEN ? END "
+            "note = NULL, undo_json = NULL, unstorable = CASE status WHEN 'applied' THEN ? END "
             "WHERE state_id = ? AND status IN ('applied', 'not_applied') AND operation_id LIKE ?"
         )
         rows = [(f"its result was {how}", job, "%" if business_receipts else f"{job}:%") for job in state_ids]
@@ -214,6 +229,9 @@ class Ledger:
         while True:
             found = yield from blocking(partial(self._select, "WHERE operation_id = ?", [intent.operation_id]))
             seen = found[0] if found else None
+            if seen and seen.undo_status not in (None, "not_applied"):
+                yield from self._wait_for_undo(intent, seen)
+                continue
             if seen and not (intent.owns(seen) if intent.owns else seen.payload_hash == payload_hash):
                 raise PayloadConflict(seen)
             if seen and seen.status == "applied":
@@ -230,6 +248,18 @@ class Ledger:
                 return (yield from self._look_without_claiming(intent, seen, seen.owner))
             elif receipt := (yield from self._claim_and_perform(intent, payload_hash, seen)):
                 return receipt
+
+    def _wait_for_undo(self, intent: Intent, effect: Receipt) -> Procedure[None]:
+        """An effect whose undo has begun answers no call, unless that undo turns out to have done nothing."""
+        undo = yield from blocking(partial(self.get, effect.undo_operation_id))
+        if undo.status == "applied":
+            raise Undone(effect)
+        if undo.status == "uncertain":
+            raise OutcomeUncertain(undo)
+        if undo.owner in _held_owners.get():
+            raise RuntimeError(f"operation {intent.operation_id!r} was asked for from inside its own undo")
+        intent.while_waiting()
+        yield _LONGEST_PAUSE
 
     def _apply_once(
         self,
@@ -249,7 +279,12 @@ class Ledger:
             return (yield partial(_awaited, result)) if inspect.isawaitable(result) else result
 
         ask = partial(keyed, reconcile) if reconcile else None
-        receipt = yield from self.apply(Intent(operation_id, tree, partial(keyed, perform), ask, idempotent, name))
+        try:
+            receipt = yield from self.apply(Intent(operation_id, tree, partial(keyed, perform), ask, idempotent, name))
+        except Undone as undone:
+            return (
+                yield from self._apply_once(undone.next_operation_id, payload, perform, reconcile, idempotent, name)
+            )
         receipt.require_result()
         return receipt
 
@@ -300,10 +335,12 @@ class Ledger:
     def _settle(self, verdict: Receipt, owner: str) -> None:
         if not self._change(
             "UPDATE receipts SET status = ?, result_json = ?, unstorable = ?, error = ?, writes_json = ?, "
-            "updated_at = ?, owner = NULL WHERE receipt_id = ? AND status = 'pending' AND owner = ?",
+            "undo_by = ?, undo_json = ?, updated_at = ?, owner = NULL "
+            "WHERE receipt_id = ? AND status = 'pending' AND owner = ?",
             (
                 *(verdict.status, verdict.result_json, storable(verdict.unstorable), storable(verdict.error)),
-                *(verdict.writes_json, verdict.updated_at, verdict.receipt_id, owner),
+                *(verdict.writes_json, verdict.undo_by, verdict.undo_json),
+                *(verdict.updated_at, verdict.receipt_id, owner),
             ),
             lock_key=verdict.receipt_id,
         ):
@@ -315,13 +352,13 @@ class Ledger:
         )
 
     def _select(self, clause: str, values: list[Any]) -> list[Receipt]:
-        return [self._as_it_stands(row) for row in self.database.read(f"SELECT * FROM receipts {clause}", values)]
+        return [self._as_it_stands(row) for row in self.database.read(f"{_SELECT} {clause}", values)]
 
     def _as_it_stands(self, row: Row) -> Receipt:
         """A pending receipt whose owner has died or fallen silent is uncertain."""
         while row["status"] == "pending" and not self.database.owners.alive(row["owner"]):
             # The owner may have settled it and left since the row was read.
-            [latest] = self.database.read("SELECT * FROM receipts WHERE receipt_id = ?", [row["receipt_id"]])
+            [latest] = self.database.read(f"{_SELECT} WHERE receipt_id = ?", [row["receipt_id"]])
             if latest["owner"] == row["owner"]:
                 return replace(_receipt(row), status="uncertain")
             row = latest

@@ -52,8 +52,27 @@ class Receipt:
     crew_id: str | None = None
     #: The approval that was spent on it.
     approval_id: str | None = None
+    #: The JSON Schema of the effect's return annotation.
+    result_schema: str | None = None
+    #: The person whose word its outcome is.
+    resolved_by: str | None = None
+    #: The job that performed it, if that job can undo it, and how the job finds the function for that.
+    undo_by: str | None = None
+    undo_json: str | None = None
+    #: The stored status of its undo, once that has been tried.
+    undo_status: Status | None = None
+    #: On the receipt of an undo: that of the effect which it takes back.
+    undoes: str | None = None
     #: False only for the call that performed the effect.
     recovered: bool = True
+
+    @property
+    def undone(self) -> bool:
+        return self.undo_status == "applied"
+
+    @property
+    def undo_operation_id(self) -> str:
+        return f"{self.undo_by}:undo:{self.receipt_id}"
 
     @cached_property
     def payload(self) -> Any:
@@ -95,6 +114,14 @@ class Intent:
     scrub: Callable[[str], str] = str
     #: Called between looks at another owner's receipt; it ends the wait by raising.
     while_waiting: Callable[[], None] = lambda: None
+    #: These three are kept on the receipt.
+    result_schema: str | None = None
+    undo_json: str | None = None
+    undoes: str | None = None
+
+    @property
+    def undo_by(self) -> str | None:
+        return self.origin.state_id if self.origin and self.undo_json else None
 
 
 class ReceiptError(Exception):
@@ -131,3 +158,26 @@ class AlreadySettled(ReceiptError):
     """Only an uncertain receipt can be resolved."""
 
     explanation = "receipt {receipt_id} is {status}; only an uncertain receipt can be resolved"
+
+    def __str__(self) -> str:
+        by = self.receipt.resolved_by
+        return super().__str__() + (f". {by} has resolved it; to replace that, send a correction" if by else "")
+
+
+class NotCorrectable(AlreadySettled):
+    """Only a person's resolution can be corrected."""
+
+    def __str__(self) -> str:
+        why = "an undo has acted on it" if self.receipt.resolved_by else "its outcome is not a person's resolution"
+        return f"receipt {self.receipt_id} cannot be corrected, since {why}"
+
+
+class Undone(ReceiptError):
+    """The effect was applied and then undone. Whoever wants it to stand performs it anew, as `next_operation_id`."""
+
+    explanation = "operation {operation_id!r} was undone"
+
+    @property
+    def next_operation_id(self) -> str:
+        """A new id is a new idempotency key too, so the outside system does not answer with its old result."""
+        return f"{self.operation_id.partition('~rcpt_')[0][:460]}~{self.receipt_id}"

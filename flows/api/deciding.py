@@ -76,20 +76,34 @@ class Deciding(Base):
         *,
         approver: str | None = None,
         note: str | None = None,
+        continue_: bool = False,
         wait: bool = True,
     ) -> Job:
-        """Refuse an effect, and so end its job for good."""
-        return self._decide(approval_id, "rejected", payload_hash, note, approver, wait)
+        """Refuse an effect, and so end its job. With `continue_`, the call raises `Rejected` and the job goes on."""
+        continued = require_flag(continue_, "continue_")
+        return self._decide(approval_id, "rejected", payload_hash, note, approver, wait, continued)
 
     def resolve(
-        self, receipt_id: str, outcome: Literal["applied", "not_applied"], result: Any = None, note: str | None = None
+        self,
+        receipt_id: str,
+        outcome: Literal["applied", "not_applied"],
+        result: Any = ...,
+        note: str | None = None,
+        *,
+        correct: bool = False,
+        check: bool = True,
     ) -> ReceiptView:
-        """Record what a person found out about an uncertain effect."""
+        """Record what a person found out about an uncertain effect. `correct` replaces an earlier resolution.
+
+        The result must fit the effect's return annotation, unless `check` is false.
+        """
         receipt_id = given_id(receipt_id, "receipt_id")
+        options = {"correct": require_flag(correct, "correct"), "check": require_flag(check, "check")}
+        given = {} if result is ... else {"result": result}
         return self._ask(
             ReceiptView,
-            lambda service, who: receipt_view(service.resolve(who, receipt_id, outcome, result, note)),
-            post("receipts", receipt_id, "resolve", body={"outcome": outcome, "result": result, "note": note}),
+            lambda service, who: receipt_view(service.resolve(who, receipt_id, outcome, result, note, **options)),
+            post("receipts", receipt_id, "resolve", body={"outcome": outcome, "note": note, **given, **options}),
         )
 
     feedback_async = async_method(feedback)
@@ -101,15 +115,25 @@ class Deciding(Base):
     resolve_async = async_method(resolve)
 
     def _decide(
-        self, approval_id: str, verdict: Verdict, payload_hash: str, note: str | None, approver: str | None, wait: bool
+        self,
+        approval_id: str,
+        verdict: Verdict,
+        payload_hash: str,
+        note: str | None,
+        approver: str | None,
+        wait: bool,
+        continued: bool = False,
     ) -> Job:
         approval_id, verb = given_id(approval_id, "approval_id"), "approve" if verdict == "approved" else "reject"
         require_flag(wait, "wait")
         if approver is not None:
             self._require_approver(approver)
+        body = {"payload_hash": payload_hash, "note": note, **({"continue": True} if continued else {})}
         approval = self._ask(
             ApprovalView,
-            lambda service, who: service.decide(who, approval_id, verdict, payload_hash, note, approver),
-            post("approvals", approval_id, verb, body={"payload_hash": payload_hash, "note": note}),
+            lambda service, who: service.decide(
+                who, approval_id, verdict, payload_hash, note, approver, continued=continued
+            ),
+            post("approvals", approval_id, verb, body=body),
         )
         return self._go_on(self.get(approval.action_id), wait)

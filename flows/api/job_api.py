@@ -8,6 +8,7 @@ from crewledger.flows.api.reading import Reading
 from crewledger.flows.api.running import Running
 from crewledger.flows.api.scheduling import Scheduling
 from crewledger.flows.api.signalling import Signalling
+from crewledger.flows.api.undoing import Undoing
 from crewledger.flows.api.webhooks import Webhooks
 
 
@@ -21,6 +22,7 @@ class JobApi(
     Scheduling,
     Signalling,
     Webhooks,
+    Undoing,
 ):
     """A `job_id` is an action id or a state id. Each method has a form for event loops, such as `start_async`.
 

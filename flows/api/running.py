@@ -70,16 +70,23 @@ class Running(Base):
         return self._go_on(self.get(self._to_continue(job_id, wait=True)), wait=True)
 
     def fork(
-        self, job_id: str, *, action_id: str | None = None, from_step: str | None = None, wait: bool = True
+        self,
+        job_id: str,
+        *,
+        action_id: str | None = None,
+        from_step: str | None = None,
+        from_row: int | None = None,
+        wait: bool = True,
     ) -> Job:
-        """Run a new job that keeps the job's work before `from_step`, or all of it."""
+        """Run a new job that keeps the job's work before `from_step` or the timeline's `from_row`, or all of it."""
         new_id = action_id_or_new(action_id)
         from_step = None if from_step is None else trimmed_id(from_step, "from_step")
+        body = {"action_id": new_id, "from_step": from_step, "from_row": from_row}
         source = self._to_continue(job_id, require_flag(wait, "wait"), at_rest=True)
         job = self._ask(
             Job,
-            lambda service, who: service.fork(who, source, new_id, from_step).view(),
-            post("jobs", source, "fork", body={"action_id": new_id, "from_step": from_step}, idempotent=True),
+            lambda service, who: service.fork(who, source, new_id, from_step, from_row).view(),
+            post("jobs", source, "fork", body=body, idempotent=True),
         )
         return self._go_on(job, wait)
 

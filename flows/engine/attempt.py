@@ -14,8 +14,8 @@ from typing import Any, Literal, NoReturn, ParamSpec
 from crewledger.flows.engine import output, spans
 from crewledger.flows.engine.calls import outcomes
 from crewledger.flows.engine.failures import chain, classify, deciding
-from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.engine.journal.recorder import Recorder
+from crewledger.flows.engine.journal.undo_records import journal_for
 from crewledger.flows.engine.memory.watch import Memory
 from crewledger.flows.engine.recovery import retries, uncertainty
 from crewledger.flows.engine.scopes.boundary import Observer
@@ -28,6 +28,7 @@ from crewledger.flows.engine.waiter import Waiter
 from crewledger.flows.model.children import ChildFailed
 from crewledger.flows.model.errors import Refusal
 from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.phases import WORKING
 from crewledger.flows.model.views import JobError
 from crewledger.flows.model.waits import Wait
 from crewledger.flows.store.stores import Stores
@@ -41,7 +42,7 @@ _OWN_SLOTS = 4
 P = ParamSpec("P")
 
 #: How an attempt can end. Each but "taken" has a listener in the action Flow.
-Ending = Literal["completed", "failed", "needs_review", "rejected", "waiting", "queued", "taken"]
+Ending = Literal["completed", "failed", "needs_review", "rejected", "waiting", "queued", "compensated", "taken"]
 #: The work of an operation. It is given the run's root scope and the job's input, and returns the job's output.
 Body = Callable[[Scope, dict[str, Any]], dict[str, Any]]
 
@@ -90,8 +91,8 @@ class Attempt:
         recorder = Recorder(self.stores.states, job, self.on_events, lambda: self.control.stop(TAKEN))
         if dry:
             recorder.write = lambda *_: None
-        journal = Journal(records, [] if fresh else self.stores.ledger.of_job(job.id))
-        if job.attempt > 1:
+        journal = journal_for(job, records, [] if fresh else self.stores.ledger.of_job(job.id))
+        if job.attempt > 1 and not job.compensation:
             cut_short = [r.ref for r in records if r.kind == "model" and r.status == "started" and r.attempt]
             recorder.emit("resumed", {"status": job.status, "attempt": job.attempt, "discard": cut_short})
         self._input = self.stores.states.input(job)
@@ -124,6 +125,8 @@ class Attempt:
         self.waiter.close()
         if halt is TAKEN:
             return "taken"
+        if run.job.compensation:
+            return "queued" if halt else "compensated"
         receipts = uncertainty.uncertain(self.stores.ledger.of_job(run.job.id)) if run.journal.holds_effects else []
         if not halt and not isinstance(outcome, BaseException):
             receipts = [receipt for receipt in receipts if not uncertainty.stayed_in_process(receipt, run.journal)]
@@ -150,7 +153,7 @@ class Attempt:
 
     def save(self, state: JobState, step: str) -> None:
         """Store the state that an ending has left. While the job executes, its claim and its calls do the saving."""
-        if not self.claimed or state.phase == "executing":
+        if not self.claimed or state.phase in WORKING:
             return
         self._run.boundary("before-settle")
         with suppress(Fenced, StoreError):

@@ -19,6 +19,7 @@ class CallPolicy:
     operation_id: Callable[..., str] | str | None = None
     reconcile: Callable[..., Any] | None = None
     idempotent: bool = False
+    compensate: Callable[..., Any] | None = None
     approval: Callable[..., Any] | bool = False
     approval_ttl: float = DEFAULT_APPROVAL_TTL
     #: The declaration that this is a gated form of.

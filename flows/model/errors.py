@@ -1,4 +1,4 @@
-"""The errors with which a request is refused. Their text is safe to show to the caller."""
+"""The errors with which a request is refused. A `Refusal` is safe to show to the caller."""
 
 from __future__ import annotations
 
@@ -43,6 +43,18 @@ class RegistryError(Refusal):
 
 class UnsupportedCrewAI(Refusal):
     """The installed CrewAI lacks something that a guarantee rests on."""
+
+
+class Rejected(Exception):
+    """Raised by a call that a person has rejected while letting its job go on. The call was not made."""
+
+    def __init__(self, name: str, note: str | None = None) -> None:
+        super().__init__(name, note)
+        #: The effect's name, and the reason that the person gave.
+        self.name, self.note = name, note
+
+    def __str__(self) -> str:
+        return f"a person rejected this call of {self.name!r}" + (f": {self.note}" if self.note else "")
 
 
 class NoRunInScope(Refusal, RuntimeError):

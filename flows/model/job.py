@@ -10,8 +10,10 @@ from typing import Any, Literal
 from pydantic import AliasChoices, BaseModel, Field
 
 from crewledger.flows.model import gateway_json
+from crewledger.flows.model.compensation import Cause, Compensation, Undo
 from crewledger.flows.model.event_size import MAX_EVENT_BYTES, within_frame
 from crewledger.flows.model.phases import (
+    REOPENED_TO_UNDO,
     TRANSITIONS,
     IllegalTransition,
     Phase,
@@ -124,6 +126,13 @@ class JobState(BaseModel):
     held: str | None = None
     #: Whether it is held only for a step that runs beside the wait, such as a timer, which replay would start again.
     held_for_step: bool = False
+    #: Whether it may have performed an effect that has an undo. This is synced before any such effect.
+    undoable: bool = False
+    #: Set once the job is to be undone. From then on none of its own work runs.
+    compensation: Compensation | None = None
+    #: When it was last queued for undoing, and whether its code had been killed at no known place.
+    compensating_since: float = 0
+    cut_off: bool = False
     #: False once the input and the journal are gone.
     replayable: bool = True
     content_removed: Removal | None = None
@@ -135,6 +144,8 @@ class JobState(BaseModel):
         times = {name: moment(own[name]) for name in ("created_at", "started_at", "finished_at")}
         cost = None if self.has_unknown_cost else self.cost
         waits = [wait.view() for wait in self.waiting_for]
+        if self.compensation and self.status == "running":
+            own["phase"] = "compensating"
         return Job.model_construct(**{**own, **times, "state_id": self.id, "cost": cost, "waiting_for": waits})
 
     @property
@@ -143,7 +154,8 @@ class JobState(BaseModel):
 
     def move(self, stage: Stage) -> None:
         """Change the status and the phase, if the transition table allows that."""
-        if stage != self.stage and stage not in TRANSITIONS[self.stage]:
+        reopens = self.compensation and stage == "queued" and self.stage in REOPENED_TO_UNDO
+        if stage != self.stage and stage not in TRANSITIONS[self.stage] and not reopens:
             raise IllegalTransition(f"job {self.action_id!r} cannot go from {self.stage} to {stage}")
         vars(self).update(zip(("status", "phase"), status_and_phase(stage), strict=True))
 
@@ -185,7 +197,7 @@ class JobState(BaseModel):
 
     @property
     def can_be_resumed(self) -> bool:
-        return self.stage in ("failed", "needs_review") and self.replayable
+        return self.stage in ("failed", "needs_review") and self.replayable and not self.compensation
 
     def start_clock(self) -> None:
         seconds = None if self.timeout_ms is None else self.timeout_ms / 1000
@@ -210,7 +222,7 @@ class JobState(BaseModel):
         return self.deadline is not None and self.deadline <= time.time()
 
     def begin_attempt(self, owner: str) -> None:
-        self.move("executing")
+        self.move("compensating" if self.compensation else "executing")
         self.owner = owner
         self.attempt += 1
         self.fence += 1
@@ -256,11 +268,16 @@ class JobState(BaseModel):
         return Event("completed", within_frame(self.output))
 
     def fail(self, error: JobError, stage: Stage = "failed", *, uncertain: bool = False) -> Event:
-        self._end(stage, uncertain=uncertain)
         self.error = error
+        is_final = stage == "rejected" or (stage == "failed" and (self.retries_spent or not error.resumable))
+        if is_final and self.undoable and not self.compensation:
+            return self.compensate("rejected" if stage == "rejected" else "failed", cut_off=uncertain)
+        self._end(stage, uncertain=uncertain)
         return Event("failed", self._ending() | {"error_type": error.type} | error.model_dump(exclude={"type"}))
 
     def cancel(self, *, uncertain: bool = False) -> Event:
+        if self.undoable and not self.compensation:
+            return self.compensate("cancelled", cut_off=uncertain)
         self._end("cancelled", uncertain=uncertain)
         return Event("cancelled", self._ending())
 
@@ -268,6 +285,40 @@ class JobState(BaseModel):
         message = f"the job passed its timeout of {self.timeout_ms} ms and was stopped; a resume starts a new clock"
         self.stopping = "timeout"
         return self.fail(JobError(type="TimeoutError", message=message), uncertain=uncertain)
+
+    def compensate(self, cause: Cause, *, cut_off: bool) -> Event:
+        """Queue the job to have its effects undone, after which it ends as `cause` says. No timeout applies to that."""
+        undos = self.compensation.undos if self.compensation else []
+        self.compensation = Compensation(status="running", cause=cause, undos=undos)
+        self.move("queued")
+        # Its caller may be long gone, so any process that has its crew may take it.
+        self.attended = False
+        self.compensating_since, self.cut_off, self.no_progress_attempts = time.time(), cut_off, 0
+        self.finished_at = self.owner = self.deadline = self.seconds_left = self.held = None
+        self.waiting_for, self.uncertain_outcome = [], cut_off or bool(self.uncertain_effects)
+        return Event("compensating", {"status": self.status, "cause": cause})
+
+    def note_undos(self, undos: list[Undo], uncertain: list[UncertainEffect]) -> None:
+        assert self.compensation
+        done = all(undo.status == "undone" for undo in undos)
+        self.compensation = Compensation(
+            status="done" if done else "incomplete", cause=self.compensation.cause, undos=undos
+        )
+        self.uncertain_effects, self.uncertain_outcome = uncertain, self.cut_off or bool(uncertain)
+        self.undoable = not done
+
+    def end_compensation(self, undos: list[Undo], uncertain: list[UncertainEffect]) -> Event:
+        """Give the job the ending that it was queued with. With nothing to undo after all, it is as any other."""
+        assert self.compensation
+        cause = self.compensation.cause
+        self.note_undos(undos, uncertain)
+        if cause == "cancelled" or not self.error:
+            event = self.cancel(uncertain=self.cut_off)
+        else:
+            error = self.error.model_copy(update={"resumable": self.error.resumable and not undos})
+            event = self.fail(error, cause, uncertain=self.cut_off)
+        self.compensation = self.compensation if undos else None
+        return Event(event.name, event.data | ({"compensation": self.compensation.status} if self.compensation else {}))
 
     def _end(self, stage: Stage, *, uncertain: bool) -> None:
         self.move(stage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any, Literal, overload
@@ -9,6 +10,7 @@ from typing import Any, Literal, overload
 from pydantic import BaseModel, Field, model_validator
 
 from crewledger.flows.model import gateway_json
+from crewledger.flows.model.compensation import Compensation
 from crewledger.flows.model.failure_classes import CLASS_OF_TYPE, RESUMABLE, FailureClass
 from crewledger.flows.model.phases import Phase, Status
 from crewledger.receipts import Receipt
@@ -108,6 +110,9 @@ class Job(BaseModel):
     waiting_for: list[dict[str, Any]]
     #: Why the job waits in memory, if it does.
     held: str | None
+    #: Whether it has effects that could be undone, and how undoing them has gone, once that has begun.
+    undoable: bool = False
+    compensation: Compensation | None = None
     cancel_reason: str | None
     forked_from: str | None
     #: The `version` of the registry entry that it runs on.
@@ -144,6 +149,13 @@ class ReceiptView(BaseModel):
     note: str | None
     #: Whether `reconcile` or an idempotency key can settle an uncertain outcome without a person.
     recoverable: bool
+    #: The JSON Schema that the result of a resolution must fit.
+    result_schema: dict[str, Any] | None = None
+    #: The person whose word its outcome is. Only such an outcome can be corrected.
+    resolved_by: str | None = None
+    undone: bool = False
+    #: On the receipt of an undo: that of the effect which it takes back.
+    undoes: str | None = None
     created_at: datetime | None
     updated_at: datetime | None
 
@@ -161,10 +173,16 @@ class ApprovalView(BaseModel):
     payload_hash: str
     started_by: list[str]
     created_at: datetime
+    #: While it is pending, its job's deadline if that comes first.
     expires_at: datetime
     approver: str | None
     note: str | None
     decided_at: datetime | None
+    #: Whether it was rejected with leave for the job to go on.
+    continued: bool = False
+    #: What whoever reads this may do with it now.
+    may_approve: bool = False
+    may_reject: bool = False
     receipt_id: str | None
 
 
@@ -201,12 +219,13 @@ def approval_error(approval: Approval) -> JobError:
 
 def receipt_view(receipt: Receipt) -> ReceiptView:
     same: tuple[str, ...] = ("receipt_id", "operation_id", "name", "status", "state_id", "payload_hash", "note")
-    same += ("action_id", "crew_id", "approval_id", "recoverable")
+    same += ("action_id", "crew_id", "approval_id", "recoverable", "resolved_by", "undone", "undoes")
     return ReceiptView(
         **{name: getattr(receipt, name) for name in same},
         payload=gateway_json.readable(receipt.payload_json),
         result=gateway_json.readable(receipt.result_json),
-        error=receipt.error or receipt.unstorable,
+        result_schema=json.loads(receipt.result_schema or "null"),
+        error=None if receipt.resolved_by else receipt.error or receipt.unstorable,
         created_at=moment(receipt.created_at),
         updated_at=moment(receipt.updated_at),
     )

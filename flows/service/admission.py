@@ -14,7 +14,7 @@ from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import SYSTEM, acting_as, current_actor
 from crewledger.flows.model.request import Request, checked_action_id
 from crewledger.flows.model.start_options import StartOptions
-from crewledger.flows.service import forks, replay_source
+from crewledger.flows.service import compensation, forks, redo, replay_source
 from crewledger.flows.service.access.decisions import Decisions
 from crewledger.flows.store import signals, waits
 from crewledger.flows.store.amp_hooks import save_hooks
@@ -84,12 +84,12 @@ def fork(
     stores: Stores,
     source_id: str,
     action_id: str | None = None,
-    from_step: str | None = None,
+    start: forks.Start = None,
     *,
     crews: Sequence[str] | None = None,
     parent: JobState | None = None,
 ) -> JobState:
-    """Queue a new job that keeps the source's work before `from_step`, or all of it. It may be a `parent`'s child."""
+    """Queue a new job that keeps the source's work before `start`, or all of it. It may be a `parent`'s child."""
     source = stores.states.get(source_id)
     receipts = _settled_receipts(stores, source)
     state_id = ordered_id()
@@ -98,7 +98,7 @@ def fork(
         **source.model_dump(include={"crew_id", "operation", "stream", "timeout_ms", "clock", "started_by"}),
         id=state_id,
         action_id=action_id,
-        request_hash=Request(source.crew_id, action_id, {source.id: from_step}, "fork").digest(),
+        request_hash=Request(source.crew_id, action_id, {source.id: start}, "fork").digest(),
         forked_from=source.action_id,
         options=source.options.model_copy(update={"start_at": None, "session_id": None}),
         attended=source.attended,
@@ -106,7 +106,7 @@ def fork(
         parent=parent.action_id if parent else None,
         depth=source.depth,
     )
-    records = forks.inherit(stores.records(source), receipts, from_step, source, job)
+    records = forks.inherit(stores, receipts, start, source, job)
     rows = [record.row(job.id) for record in records]
     # A map that has returned is replayed from its record. Any other goes on from the children that it had.
     maps = [record.key for record in records if record.kind == "wait" and record.status in ("started", "raised")]
@@ -139,6 +139,14 @@ def resume_seen(
         return seen if dry_run else _retry_now(stores, seen, retry.key, accept_changes)
     if seen.status in ("running", "completed"):
         return seen
+    if (
+        seen.compensation
+        and not in_bulk
+        and any(undo.status in ("pending", "failed") for undo in seen.compensation.undos)
+    ):
+        return compensation.undo(stores, action_id)
+    if seen.compensation:
+        raise Conflict(f"job {action_id!r} was undone and cannot be resumed; fork it or start a new action")
     if seen.status == "cancelled" or seen.phase == "rejected":
         ending = "cancelled" if seen.status == "cancelled" else "rejected"
         raise Conflict(f"job {action_id!r} was {ending} and cannot be resumed; fork it or start a new action")
@@ -150,15 +158,18 @@ def resume_seen(
         return seen
     effects = uncertainty.listed(uncertainty.uncertain(stores.ledger.of_job(seen.id)))
 
+    redone = [record.row(seen.id) for record in redo.after_corrections(stores.ledger, stores.records(seen))]
+
     # Approvals that were requested before the failure may have expired since; the next attempt asks anew.
     Decisions(stores).withdraw_all(seen)
     record, record_acceptance = audit_entry("resumed", seen), audit_entry("accepted_changes", seen)
 
     def reopen(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
-        if (job.status, job.fence) != ("failed", seen.fence):
+        if (job.status, job.fence) != ("failed", seen.fence) or job.compensation:
             return None
         _require_journal(job)
         reopen_log(transaction, job.id, job.event_count)
+        write_records(transaction, redone)
         record(transaction)
         if accept_changes:
             record_acceptance(transaction)
@@ -221,7 +232,8 @@ def _copy_replay_source(stores: Stores, job: JobState, request: Request) -> Call
         return None
     task_id = request.input["task_id"].strip()
     source = stores.states.get(job_of_task(stores.database, job.crew_id, task_id))
-    _settled_receipts(stores, source)
+    if any(receipt.undone for receipt in _settled_receipts(stores, source)):
+        raise Conflict(f"job {source.action_id!r} was undone, so the outputs of its tasks no longer hold; fork it")
     job.started_by = list(source.started_by)
     row = (
         replay_source.find_source(source, stores.states.input(source), stores.records(source), task_id)

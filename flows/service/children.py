@@ -78,12 +78,14 @@ def advance(stores: Stores, parent: str) -> list[str]:
 
 
 def cancel_descendants(stores: Stores, job: JobState, actor: str) -> bool:
-    """Cancel all that runs beneath a job that has ended. False once nothing does."""
+    """Cancel all that runs beneath a job that has ended. False once nothing does but undos."""
     for action_id in running_descendants(stores.database, job.action_id):
         with suppress(UnknownId), acting_as(actor):
             recovery.request_stop(stores, action_id, "cancel", _reason(job))
     advance_all(stores)
-    return bool(running_descendants(stores.database, job.action_id))
+    return any(
+        not stores.states.brief(each).compensation for each in running_descendants(stores.database, job.action_id)
+    )
 
 
 def _step(stores: Stores, rest: _Rest, job: JobState, transaction: Transaction) -> Sequence[Event] | None:
@@ -103,7 +105,8 @@ def _step(stores: Stores, rest: _Rest, job: JobState, transaction: Transaction) 
                 events += waits.settle(job, transaction, wait.key, True) or []
         elif (stop := _stop_for_children(job)) not in (None, own.stopped):
             under_way = (family.child(item) for status in UNDER_WAY for item in family.items(own.map_id, status))
-            running = [each.action_id for each in under_way if each and each.status == "running" and not each.stopping]
+            at_work = (each for each in under_way if each and each.status == "running" and not each.compensation)
+            running = [each.action_id for each in at_work if not each.stopping]
             rest.to_stop += running
             own.stopped = own.stopped if running else stop
     family.save()
@@ -161,6 +164,8 @@ def _reopen(stores: Stores, parent: JobState, own: Map, item: Item) -> None:
 
 def _stop_for_children(job: JobState) -> Stop | None:
     """Children end for good with a parent that does. One that can be resumed leaves them so, too."""
+    if job.compensation:
+        return "cancel"
     if job.stopping in ("timeout", "interrupt") and (job.status == "running" or job.can_be_resumed):
         return "interrupt"
     return "cancel" if job.stopping or not (job.status == "running" or job.can_be_resumed) else None

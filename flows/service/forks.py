@@ -3,22 +3,52 @@
 from __future__ import annotations
 
 from math import inf
-from typing import cast
+from typing import Any
 
-from crewledger.flows.model.errors import InvalidRequest
+from pydantic import BaseModel
+
+from crewledger.flows.engine.contact.facts import contact_of
+from crewledger.flows.engine.journal.undo_records import is_undo
+from crewledger.flows.model import gateway_json
+from crewledger.flows.model.errors import Conflict, InvalidRequest
 from crewledger.flows.model.job import JobState
-from crewledger.flows.store.record_body import RecordBody
-from crewledger.flows.store.records import Record, enclosing
+from crewledger.flows.service import redo
+from crewledger.flows.store.records import PLAIN_CODE, Record, enclosing
+from crewledger.flows.store.stores import Stores
 from crewledger.receipts import Receipt
 
+#: Where a fork goes on from: the name of a step or task, the id of a row of the timeline, or None to keep all.
+Start = str | int | None
 
-def inherit(
-    records: list[Record], receipts: list[Receipt], from_step: str | None, source: JobState, fork: JobState
-) -> list[Record]:
+
+class Repeat(BaseModel):
+    #: The id of its row in the source's timeline.
+    row: int
+    #: "effect", or "step" or "callback" for plain code that reached the outside world.
+    kind: str
+    name: str
+    arguments: Any
+    receipt_id: str | None
+    contact: str | None
+    #: Whether the source's effect has been undone, so that doing it again does not double it.
+    undone: bool
+
+
+class ForkPreview(BaseModel):
+    #: What the source did to the world and the fork would do again, if it takes the same path.
+    repeats: list[Repeat]
+
+
+def checked_start(from_step: str | None, from_row: int | None) -> Start:
+    if from_row is not None and (type(from_row) is not int or from_step is not None):
+        raise InvalidRequest("from_row is the id of a row of the timeline, and is given in place of from_step")
+    return from_row if from_step is None else from_step
+
+
+def inherit(stores: Stores, receipts: list[Receipt], start: Start, source: JobState, fork: JobState) -> list[Record]:
     """Return the records that the fork keeps, and count their tokens and cost as its own."""
-    kept = _with_receipts([record for record in records if record.kind != "note"], receipts)
-    if from_step is not None:
-        kept = _before(kept, _named(kept, from_step))
+    records = _journal(stores, receipts, source)
+    kept = _kept(records, redo.receipts_of(stores.ledger, records), start)
     for record in kept:
         record.attempt = record.replays = 0
         fork.spend(record.body.get("usage", {}), record.body.get("cost", 0))
@@ -27,6 +57,58 @@ def inherit(
             fields = state["v"] if "$" in state and isinstance(state["v"], dict) else state
             if fields.get("id") == source.id:
                 fields["id"] = fork.id
+    return kept
+
+
+def preview(stores: Stores, source: JobState, start: Start) -> ForkPreview:
+    records = _journal(stores, stores.ledger.of_job(source.id), source)
+    receipts = redo.receipts_of(stores.ledger, records)
+    done = {record: _repeat(record, receipts.get(record)) for record in records if _would_repeat(record, receipts)}
+    kept = set(_kept(records, receipts, start))
+    stands = {record for record in kept if record.finished or record.body.get("happened")}
+    return ForkPreview(repeats=[repeat for record, repeat in done.items() if record not in stands])
+
+
+def _would_repeat(record: Record, receipts: dict[Record, Receipt]) -> bool:
+    """Whether the work reaches the world again if it is not kept. A business key that stands answers any job."""
+    if receipt := receipts.get(record):
+        has_business_key = not receipt.operation_id.startswith(f"{receipt.state_id}:")
+        return receipt.undone or not has_business_key
+    contact = contact_of(record)
+    return record.kind in PLAIN_CODE and record.status != "superseded" and bool(contact and not contact.safe)
+
+
+def _repeat(record: Record, receipt: Receipt | None) -> Repeat:
+    contact = contact_of(record)
+    return Repeat(
+        row=record.began,
+        kind=record.kind,
+        name=record.name,
+        arguments=gateway_json.readable(receipt.payload_json) if receipt else None,
+        receipt_id=receipt.receipt_id if receipt else None,
+        contact=str(contact) if contact else None,
+        undone=bool(receipt and receipt.undone),
+    )
+
+
+def _journal(stores: Stores, receipts: list[Receipt], source: JobState) -> list[Record]:
+    records = _with_receipts(stores.records(source), receipts)
+    return [record for record in records if record.kind != "note" and not is_undo(record.key)]
+
+
+def _kept(records: list[Record], receipts: dict[Record, Receipt], start: Start) -> list[Record]:
+    """Changes the records in place."""
+    kept = records if start is None else _before(records, _cut(records, start))
+    receipts = {record: receipts[record] for record in kept if record in receipts and record.body.get("happened")}
+    if unsure := [receipt for receipt in receipts.values() if receipt.undo_status in ("pending", "uncertain")]:
+        raise Conflict(f"the effect {unsure[0].name!r} may or may not have been undone; settle its undo first")
+    undone = [record for record, receipt in receipts.items() if receipt.undone]
+    corrected = [r for r, receipt in receipts.items() if r not in undone and redo.is_corrected(r, receipt)]
+    for record in redo.built_on(kept, [*undone, *corrected]):
+        redo.reopen(record)
+    for record in corrected:
+        record.body["happened"] = receipts[record].status == "applied"
+    for record in kept:
         if record.kind == "effect" and not record.body.get("happened"):
             # The source keeps this operation id, in case it is resumed.
             record.ref = None
@@ -47,14 +129,26 @@ def _with_receipts(records: list[Record], receipts: list[Receipt]) -> list[Recor
     return records
 
 
-def _named(records: list[Record], from_step: str) -> Record:
+def _cut(records: list[Record], start: str | int) -> Record:
+    if isinstance(start, int):
+        if not (row := next((record for record in records if record.began == start), None)):
+            raise InvalidRequest(f"from_row {start} is no step, task or call in the job's timeline")
+        # A call that was tried again has several rows, and is one place.
+        return min((record for record in records if record.key == row.key), key=lambda record: record.began)
     steps = [record for record in records if record.kind in ("step", "task")]
-    # The outermost match, at its first pass.
-    matches = [record for record in steps if from_step in (record.name, record.ref)]
-    if not matches:
+    places: dict[str, Record] = {}
+    for record in steps:
+        if start in (record.name, record.ref):
+            places.setdefault(record.key, record)
+    if not places:
         known = ", ".join(dict.fromkeys(record.name for record in steps)) or "none"
-        raise InvalidRequest(f"from_step {from_step!r} is no step or task that the job reached; it reached: {known}")
-    return min(matches, key=lambda record: (record.key.count("/"), record.began))
+        raise InvalidRequest(f"from_step {start!r} is no step or task that the job reached; it reached: {known}")
+    if len(places) > 1:
+        rows = ", ".join(str(record.began) for record in list(places.values())[:20])
+        raise InvalidRequest(
+            f"from_step {start!r} is ambiguous, since it ran {len(places)} times; give from_row, one of: {rows}"
+        )
+    return next(iter(places.values()))
 
 
 def _before(records: list[Record], cut: Record) -> list[Record]:
@@ -76,12 +170,5 @@ def _before(records: list[Record], cut: Record) -> list[Record]:
     kept = [r for r in records if r.key in around or not whole.isdisjoint((r.key, *enclosing(r.key)))]
     for record in kept:
         if record.key in around or record.body.get("group") in groups:
-            _reopen(record)
+            redo.reopen(record)
     return kept
-
-
-def _reopen(record: Record) -> None:
-    if record.status != "superseded":
-        record.status, record.ended, record.finished_at = "started", None, None
-        kept = ("exact", "opening", "arguments", "accepted_as", "tasks", "definition")
-        record.body = cast("RecordBody", {name: value for name, value in record.body.items() if name in kept})

@@ -14,6 +14,7 @@ from crewledger.flows.service.commands.reading import Reading
 from crewledger.flows.service.commands.running import Running
 from crewledger.flows.service.commands.scheduling import Scheduling
 from crewledger.flows.service.commands.signalling import Signalling
+from crewledger.flows.service.commands.undoing import Undoing
 from crewledger.flows.service.commands.webhooks import Webhooks
 
 
@@ -28,6 +29,7 @@ class JobService(
     Running,
     Scheduling,
     Signalling,
+    Undoing,
     Webhooks,
 ):
     """A `job_id` is an action id or a state id. Commands store their change; running a job is up to the caller."""

@@ -5,14 +5,18 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
+from crewledger.flows.engine.journal.undo_records import is_undo
 from crewledger.flows.engine.recovery import uncertainty
+from crewledger.flows.model.errors import Conflict
 from crewledger.flows.model.job import Event, JobState, Stop
 from crewledger.flows.model.phases import OWNED, WAITING
 from crewledger.flows.model.plans import ConcurrencyLimits
 from crewledger.flows.model.request import checked_note
 from crewledger.flows.model.views import JobError
+from crewledger.flows.service import compensation
 from crewledger.flows.store.queue import may_execute
 from crewledger.flows.store.stores import Stores, audit_entry
 from crewledger.receipts.db.database import Transaction
@@ -58,6 +62,8 @@ def request_stop(stores: Stores, action_id: str, why: Stop, reason: str | None =
     checked_note(reason, "reason")
 
     def stop(job: JobState) -> Sequence[Event] | None:
+        if job.compensation:
+            return None
         if job.status != "running" or job.phase == "cancelling" or (why == "timeout" and not job.overdue()):
             return None
         job.stopping, job.cancel_reason, job.deadline = why, reason, None
@@ -68,6 +74,9 @@ def request_stop(stores: Stores, action_id: str, why: Stop, reason: str | None =
         return [Event("cancelling", {"status": job.status, "cause": why})]
 
     job = stores.states.get(action_id)
+    if why == "cancel" and job.status == "failed" and job.undoable and not job.compensation:
+        with suppress(Conflict):
+            return compensation.undo(stores, action_id)
     # The executing clock stopped when the attempt died. `recover` works out how much is left.
     if why == "timeout" and job.clock == "executing" and job.owner and not stores.database.owners.alive(job.owner):
         return job
@@ -101,7 +110,8 @@ def finish_stop(stores: Stores, action_id: str, *, cut_off: bool, owner: str | N
 def may_still_act(stores: Stores, job: JobState) -> bool:
     """Whether an effect of the job is in the hands of an owner that is not known to be dead."""
     owners = stores.ledger.database.owners
-    return any(receipt.owner and not owners.dead(receipt.owner) for receipt in stores.ledger.of_job(job.id))
+    effects = (receipt for receipt in stores.ledger.of_job(job.id) if not is_undo(receipt.call_key))
+    return any(receipt.owner and not owners.dead(receipt.owner) for receipt in effects)
 
 
 def recover(
@@ -135,6 +145,8 @@ def recover(
         if (job.attempt, job.phase) != (silent.attempt, silent.phase):
             return job
     stores.ledger.raise_fence(job.id, job.fence + 1)
+    if job.phase == "compensating":
+        return _recover_compensation(stores, job, planned=planned)
     found, died_at = _assess(stores, job), _last_activity(stores, job)
 
     def decide(job: JobState) -> Sequence[Event]:
@@ -160,6 +172,19 @@ def after_wait(stores: Stores, job: JobState) -> JobState:
     if job.phase == "executing" and stores.database.owners.dead(job.owner):
         return recover(stores, job.action_id, auto_resume=True)
     return job
+
+
+def _recover_compensation(stores: Stores, seen: JobState, *, planned: bool) -> JobState:
+    """Undoing always goes on by itself, since each undo has a receipt that keeps it from being repeated."""
+    progress = compensation.progress(stores, seen)
+
+    def decide(job: JobState) -> Sequence[Event]:
+        if job.no_progress_attempts >= MAX_ATTEMPTS_WITHOUT_PROGRESS and not planned:
+            return [job.end_compensation(*progress)]
+        job.requeue(stopped_at=time.time())
+        return []
+
+    return _take_over(stores, seen, "recover", decide)
 
 
 def _assess(stores: Stores, job: JobState) -> uncertainty.Assessment:

@@ -68,7 +68,7 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
     return [
         TimelineEntry(
             id=record.began,
-            kind=record.kind,
+            kind="undo" if "undoes" in record.body else record.kind,
             name=record.name,
             depth=sum(key not in hidden for key in enclosing(record.key)),
             status=record.status,
@@ -84,7 +84,7 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
             result=_readable(record.body.get("result")),
             error=gateway_json.coerce(record.body.get("error")),
             contact=str(contact) if (contact := contact_of(record)) else None,
-            remedy=remedy(record) if needs_remedy(record) else None,
+            remedy=remedy(record) if needs_remedy(record) and "undoes" not in record.body else None,
         )
         for record in sorted(records, key=place)
         if record.key not in hidden

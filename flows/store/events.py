@@ -43,9 +43,10 @@ def append_events(transaction: Transaction, state_id: str, first: int, events: S
 
 
 def reopen_log(transaction: Transaction, state_id: str, count: int) -> None:
-    """Readers stop at `failed`, so the ending of a job that goes on is renamed. Its number and data stay."""
+    """Readers stop at an ending, so the ending of a job that goes on is renamed. Its number and data stay."""
     transaction.execute(
-        "UPDATE events SET name = 'interrupted' WHERE state_id = ? AND sequence = ? AND name = 'failed'",
+        "UPDATE events SET name = 'interrupted' WHERE state_id = ? AND sequence = ? AND name IN "
+        "('failed', 'cancelled')",
         (state_id, count - 1),
     )
 

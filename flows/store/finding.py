@@ -43,6 +43,7 @@ def matching(
         "status": status not in (None, "completed"),
         "crew_id": bool(wanted.crew_id or crews),
     }
+    is_undoing = wanted.phase == "compensating"
     narrowest = next((name for name in narrow if narrow[name]), None)
 
     def column(name: str) -> str:
@@ -52,7 +53,9 @@ def matching(
         {
             "state_id < ?": before or "z",
             f"{column('status')} = ?": status,
-            f"{column('phase')} = ?": wanted.phase,
+            f"{column('phase')} = ?": None if is_undoing else wanted.phase,
+            # A job that waits for a worker to undo it is stored as queued.
+            f"{column('phase')} IN ?": ("queued", "compensating") if is_undoing else None,
             f"{column('crew_id')} = ?": wanted.crew_id,
             f"{column('crew_id')} IN ?": crews,
             "parent = ?": wanted.parent,
@@ -64,6 +67,8 @@ def matching(
             "ended_ms >= ?": _milliseconds(wanted.ended_since),
         }
     )
+    if wanted.phase in ("queued", "compensating"):
+        clause += f" AND compensating = {int(is_undoing)}"
     for tag in wanted.tags.items():
         clause += f" AND state_id IN ({_TAGGED})"
         values += tag

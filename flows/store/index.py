@@ -16,6 +16,12 @@ def entry(database: Database, any_id: str) -> Row:
     raise UnknownId(f"no job has the action id or state id {any_id[:300]!r}")
 
 
+def at_work(database: Database, state_id: str) -> Row | None:
+    """The row of a job that has neither ended nor begun to be undone."""
+    sql = "SELECT * FROM jobs WHERE state_id = ? AND status = 'running' AND compensating = 0"
+    return next(iter(database.read(sql, [state_id])), None)
+
+
 def count(database: Database) -> int:
     return int(database.read("SELECT COUNT(*) AS jobs FROM jobs")[0]["jobs"])
 

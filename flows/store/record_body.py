@@ -75,6 +75,10 @@ class RecordBody(TypedDict, total=False):
     recovered: bool
     #: Whether it is a tool of which nothing was declared, and so is judged by its contact.
     undeclared: bool
+    #: If its result is a person's word: when that was given, which shows whether it has been corrected since.
+    resolved_at: float
+    #: On an undo: the receipt of the effect that it takes back.
+    undoes: str
     #: Whether it needs approval.
     gated: bool
     #: Whether a call inside it has waited for approval.

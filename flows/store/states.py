@@ -66,9 +66,6 @@ class States:
         rows = self.database.read(f"SELECT crew_id FROM jobs WHERE {column} = ?", [value]) if _storable(value) else []
         return str(rows[0]["crew_id"]) if rows else None
 
-    def is_running(self, state_id: str) -> bool:
-        return bool(self.database.read("SELECT 1 FROM jobs WHERE state_id = ? AND status = 'running'", [state_id]))
-
     def input(self, job: JobState) -> dict[str, Any]:
         if not (rows := self.database.read("SELECT input_json FROM inputs WHERE state_id = ?", [job.id])):
             raise _gone(job.action_id)
@@ -256,6 +253,7 @@ def _changing_columns(job: JobState) -> dict[str, Any]:
         "prunable_since": job.finished_at,
         "fence": job.fence,
         "held": job.held,
+        "compensating": int(bool(job.compensation)),
         "ended_ms": None if job.finished_at is None else int(job.finished_at * 1000),
         "failure_class": job.error.failure_class if job.error and job.status == "failed" else None,
         "cost": None if job.has_unknown_cost else job.own_cost,

@@ -13,6 +13,10 @@ class UnstorableValue(ValueError):
     """A value has no faithful stored form. The message names its place and type."""
 
 
+class WrongResult(ValueError):
+    """The result of a resolution does not fit the effect's return annotation. Nothing has changed."""
+
+
 class Fenced(Exception):
     """A newer attempt owns the job, so this one may record nothing more."""
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "events": "following:events",
     "resume": "run:resume",
     "fork": "run:fork",
+    "undo": "run:undo",
     "feedback": "feedback:feedback",
     "signal": "signal:signal",
     "inspect": "jobs:inspect",

@@ -29,6 +29,7 @@ def print_job(job: Document) -> None:
             "Status": "interrupted" if job.get("interrupted") else job["status"],
             "Phase": job["phase"],
             "Held": job.get("held"),
+            "Undoing": _undoing(job),
             "Attempt": job["attempt"],
             "Forked from": job["forked_from"],
             "Created": local_time(job["created_at"]),
@@ -39,10 +40,17 @@ def print_job(job: Document) -> None:
     )
 
 
+def _undoing(job: Document) -> str | None:
+    if not (compensation := job.get("compensation")):
+        return None
+    left = [f"{undo['name']}: {undo['status']}" for undo in compensation["undos"] if undo["status"] != "undone"]
+    return str(compensation["status"]) + (f" ({brief(', '.join(left), 200)})" if left else "")
+
+
 def effects(job: Document) -> list[Document]:
     """An inspection's receipts without their payloads, each saying whether the job reused it."""
     reused = {entry["receipt_id"] for entry in job["timeline"] if entry["recovered"] or entry["replayed"]}
-    names = ("name", "status", "receipt_id", "operation_id")
+    names = ("name", "status", "receipt_id", "operation_id", "undone")
     return [
         {name: receipt[name] for name in names} | {"recovered": receipt["receipt_id"] in reused}
         for receipt in job["receipts"]
@@ -54,7 +62,16 @@ def print_effects(job: Document) -> None:
         _heading(f"Effects: {len(found)}")
         print_table(
             ("NAME", "STATUS", "RECEIPT", "OPERATION", ""),
-            ((e["name"], e["status"], e["receipt_id"], e["operation_id"], "recovered" * e["recovered"]) for e in found),
+            (
+                (
+                    e["name"],
+                    "undone" if e["undone"] else e["status"],
+                    e["receipt_id"],
+                    e["operation_id"],
+                    "recovered" * e["recovered"],
+                )
+                for e in found
+            ),
         )
 
 
@@ -69,7 +86,7 @@ def print_timeline(job: Document) -> None:
         _heading("Timeline")
         statuses = {receipt["operation_id"]: receipt["status"] for receipt in job["receipts"]}
         rows = (_timeline_row(entry, job, statuses) for entry in job["timeline"])
-        print_table(("CALL", "STATUS", "ATTEMPT", "TIME", "TOKENS", "REUSED", "DETAIL"), rows)
+        print_table(("ROW", "CALL", "STATUS", "ATTEMPT", "TIME", "TOKENS", "REUSED", "DETAIL"), rows)
 
 
 def print_failure(job: Document, *, traceback: bool) -> None:
@@ -100,8 +117,13 @@ def print_next_steps(job: Document) -> None:
         elif entry["kind"] == "approval":
             steps.append(f"crewledger approve {entry['request_id']}")
     hopeless = job["phase"] == "rejected" or (job["error"] or {}).get("type") in ("PayloadConflict", "InvalidRequest")
-    if job.get("interrupted") or (job["status"] == "failed" and not hopeless and not job["content_removed"]):
+    if compensation := job.get("compensation"):
+        if job["status"] == "running" or any(undo["status"] in ("pending", "failed") for undo in compensation["undos"]):
+            steps.append(f"crewledger undo {action_id}" + "   # unless a server does it" * (job["status"] == "running"))
+    elif job.get("interrupted") or (job["status"] == "failed" and not hopeless and not job["content_removed"]):
         steps.append(f"crewledger resume {action_id}")
+    if job["status"] == "failed" and job.get("undoable") and not compensation:
+        steps.append(f"crewledger undo {action_id}   # to give it up")
     if steps:
         _heading("Next")
         say("\n".join(steps))
@@ -111,7 +133,7 @@ def _timeline_row(entry: Document, job: Document, statuses: dict[str, str]) -> t
     status, seconds = entry["status"], entry["seconds"]
     if entry["error"] and (status == "started" or entry["kind"] == "note"):
         status = "raised"
-    elif status == "started" and entry["kind"] == "effect" and entry["ref"] in statuses:
+    elif status == "started" and entry["kind"] in ("effect", "undo") and entry["ref"] in statuses:
         status = statuses[entry["ref"]]
     elif status == "started" and job["waiting_for"]:
         status = "waiting"
@@ -123,6 +145,7 @@ def _timeline_row(entry: Document, job: Document, statuses: dict[str, str]) -> t
         brief(_exception(entry["error"]), 100) if entry["error"] else "",
     ]
     return (
+        entry["id"],
         f"{'  ' * entry['depth']}{entry['kind']} {brief(entry['name'], 40)}",
         {"returned": "done", "superseded": "tried again"}.get(status, status),
         entry["attempt"] or "",

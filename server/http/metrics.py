@@ -15,7 +15,7 @@ from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.store import deliveries, index
 from crewledger.flows.store.counters import BUCKETS, read_counters
 
-_OPEN_PHASES = ("queued", "executing", *WAITING, "cancelling", "needs_review")
+_OPEN_PHASES = ("queued", "executing", *WAITING, "cancelling", "compensating", "needs_review")
 _OUTCOMES = ("completed", "failed", "cancelled", "rejected", "needs_review")
 #: Each family's name and help, the counter behind it, and the values of its `outcome` label if it has one.
 _COUNTERS = (

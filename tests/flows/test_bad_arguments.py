@@ -15,7 +15,7 @@ from crewledger.flows.service.access.audit_trail import trail
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.listings import receipts_page
 from crewledger.flows.service.maintenance.backup import back_up
-from crewledger.receipts import StoreError, UnknownReceipt, UnstorableValue
+from crewledger.receipts import AlreadySettled, StoreError, UnknownReceipt, UnstorableValue
 from crewledger.receipts.support.errors import ApprovalError
 
 ODD = [
@@ -41,7 +41,7 @@ def pay():
     return "paid"
 
 
-@effect
+@effect(compensate=lambda: None)
 def wire():
     raise TimeoutError
 
@@ -76,9 +76,10 @@ def job_that(do):
 GOOD = {
     "start": lambda _: {"crew_id": "desk"},
     "submit": lambda runtime: runtime.pause("desk") and {"crew_id": "desk"},
-    **dict.fromkeys(("resume", "recover", "fork", "inspect", "approvals"), job_that(None)),
+    **dict.fromkeys(("resume", "recover", "fork", "preview_fork", "inspect", "approvals"), job_that(None)),
     **dict.fromkeys(("get", "wait", "input", "erase"), job_that(None)),
     "cancel": job_that("pay"),
+    "undo": job_that("wire"),
     **dict.fromkeys(("resume_many", "cancel_many"), lambda runtime: {"job_ids": [job_that(None)(runtime)["job_id"]]}),
     "feedback": lambda runtime: job_that("ask")(runtime) | {"feedback": "yes"},
     "resolve": lambda runtime: {
@@ -108,7 +109,7 @@ def test_an_odd_argument_is_refused_or_stored_so_that_it_can_be_read(runtime, jo
             before = runtime.list(limit=1000)
             try:
                 call(**good | {name: value})
-            except (Refusal, UnknownReceipt, UnstorableValue, ApprovalError):
+            except (Refusal, UnknownReceipt, AlreadySettled, UnstorableValue, ApprovalError):
                 assert runtime.list(limit=1000) == before, (name, value)
             else:
                 runtime.unpause()

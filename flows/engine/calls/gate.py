@@ -9,6 +9,7 @@ from functools import partial
 from crewledger.flows.engine.calls.invocation import Call
 from crewledger.flows.engine.scopes.control import Halt, needs_review
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.model.errors import Rejected
 from crewledger.flows.model.principal import SYSTEM, is_local
 from crewledger.flows.model.views import JobError, approval_error, moment
 from crewledger.flows.model.waits import Wait
@@ -19,6 +20,9 @@ from crewledger.receipts.receipt import Intent
 from crewledger.receipts.support.procedure import Procedure, blocking
 
 log = logging.getLogger("crewledger")
+
+#: A job that asks for the same call again after so many rejections is ended, so that it cannot ask for ever.
+MAX_REJECTIONS = 3
 
 
 def is_gated(parent: Scope, call: Call, earlier: Record | None) -> Procedure[bool]:
@@ -52,9 +56,13 @@ def payload_changed(call: Call) -> bool:
 
 
 def ask(scope: Scope, call: Call, intent: Intent) -> Procedure[None]:
-    """The ledger has refused the call. Return once it is worth asking the ledger again, or stop the job."""
+    """The ledger has refused the call. Return once it is worth asking the ledger again, or raise or stop the job."""
     run = scope.run
     scope.check()
+    rejections = yield from blocking(partial(run.ledger.approvals.rejections, intent))
+    if len(rejections) >= MAX_REJECTIONS and all(each.call_key != scope.key for each in rejections):
+        message = f"{call.name!r} was rejected {len(rejections)} times, and the job asked for the same call again"
+        scope.abort(Halt("failed", "rejected", JobError(type="Rejected", message=message)))
     approval = yield from blocking(
         partial(
             run.ledger.approvals.request,
@@ -95,6 +103,8 @@ def left_halfway(receipt: Receipt) -> JobError:
 
 
 def _stop_if_refused(scope: Scope, approval: Approval) -> Procedure[None]:
+    if approval.continued:
+        raise Rejected(approval.name, approval.note)
     if approval.status == "expired":
         # Store the expiry now; once the job has ended, the approval would be stored as withdrawn.
         yield from blocking(partial(scope.run.ledger.approvals.lapse, approval, "expired", SYSTEM))

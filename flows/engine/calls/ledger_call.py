@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from typing_extensions import Unpack
 
-from crewledger.flows.engine.calls import gate, operation_ids, outcomes, recorded
+from crewledger.flows.engine.calls import gate, operation_ids, outcomes, recorded, result_types, undo_plans
 from crewledger.flows.engine.calls.invocation import Call, report_end
 from crewledger.flows.engine.calls.reported_failures import raise_if_failed
 from crewledger.flows.engine.contact.facts import contact_of, may_have_changed_world
@@ -22,8 +22,8 @@ from crewledger.flows.engine.scopes.control import TAKEN, Halt, needs_review
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import Record
-from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue
-from crewledger.receipts.receipt import Intent, Origin
+from crewledger.receipts import NotApplied, OutcomeUncertain, Receipt, StoreError, UnstorableValue, WrongResult
+from crewledger.receipts.receipt import Intent, Origin, Undone
 from crewledger.receipts.support.errors import ApprovalRequired, Fenced
 from crewledger.receipts.support.procedure import Procedure
 
@@ -55,6 +55,8 @@ class LedgerCall:
             changed_nothing=self.changed_nothing,
             while_waiting=scope.check,
             scrub=run.scrub,
+            result_schema=result_types.schema_of(call.code.function),
+            undo_json=undo_plans.prepare(scope, call) if call.call_policy.compensate else None,
         )
         run.boundary("before-intent", self.record)
         try:
@@ -87,7 +89,11 @@ class LedgerCall:
                 run.unstored[self.operation_id] = self.result
         except UnstorableValue as refusal:
             scope.abort(needs_review("UnstorableValue", f"effect {call.name!r} cannot be replayed: {refusal}"))
+        except WrongResult as misfit:
+            scope.abort(needs_review("UnstorableValue", f"{misfit}, then resume"))
         outcome = outcomes.returned(run, self.record, self.result)
+        if receipt.resolved_by:
+            outcome["resolved_at"] = receipt.updated_at
         if not may_have_changed_world(run.journal, self.record):
             operation_ids.note_in_rounds(scope, call, self.record.key, None)
         self.finish(outcome, happened=True, writes=writes, receipt_id=receipt.receipt_id, recovered=receipt.recovered)
@@ -95,8 +101,15 @@ class LedgerCall:
 
     def apply(self, intent: Intent) -> Procedure[Receipt]:
         while True:
-            with suppress(ApprovalRequired):
+            try:
                 return (yield from self.run.ledger.apply(intent))
+            except Undone as undone:
+                self.operation_id = self.scope.operation_id = self.record.ref = undone.next_operation_id
+                self.run.recorder.put(self.record)
+                intent = replace(intent, operation_id=self.operation_id)
+                continue
+            except ApprovalRequired:
+                pass
             yield from gate.ask(self.scope, self.call, intent)
 
     def owns(self, receipt: Receipt) -> bool:
@@ -170,7 +183,7 @@ class LedgerCall:
         elif receipt.unstorable:
             self.result = skipping.missing_result(parent, record, receipt.unstorable, receipt.receipt_id)
         else:
-            self.result = receipt.result
+            self.result = result_types.result_of(receipt, self.call.code.function)
 
     def fail(self, error: Exception, earlier: Record | None) -> None:
         """Record an error that the caller is to be told of, or stop the job where it must not go on."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.phases import WORKING
 from crewledger.flows.store.counters import Counts
 from crewledger.flows.store.records import SKIPPED, Record, count_replays, write_records
 from crewledger.flows.store.states import States
@@ -132,7 +133,7 @@ class Recorder:
                 self.lose(error)
                 raise
             Recorder._sync_seconds += (time.monotonic() - began - Recorder._sync_seconds) / 8
-            if job.phase != "executing":
+            if job.phase not in WORKING:
                 self.lost = Fenced("the attempt has ended")
         if events:
             self.on_saved()

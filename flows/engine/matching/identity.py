@@ -87,7 +87,7 @@ class _Object:
     def _fields(self) -> dict[str, Any]:
         value = self.value
         if self.is_receiver:
-            return {name: part for name, part in _own_fields(value).items() if not self._is_time_of_creation(part)}
+            return {name: part for name, part in own_fields(value).items() if not self._is_time_of_creation(part)}
         if hasattr(type(value), "get_secret_value"):
             return {"": contents.secret_digest(value.get_secret_value())}
         own = None if contents.is_resource(value) else contents.attributes(value)
@@ -134,7 +134,7 @@ class Identity:
         tree = encoder.tree(arguments)
         self.payload_hash = codec.digest(tree)
         self._objects = {str(n): _Object(each, False, journal.opened_at) for n, each in enumerate(encoder.unstorable)}
-        if receiver is not None and not _is_known_by_its_scope(receiver):
+        if receiver is not None and not is_known_by_its_scope(receiver):
             self._objects[_RECEIVER] = _Object(receiver, True, journal.opened_at)
         self._stored: dict[str, Any] = {_CLASSES: sorted(encoder.classes)} if encoder.classes else {}
         if encoder.undeclared:
@@ -195,6 +195,11 @@ class Identity:
         """For a record that has this call's name and payload hash."""
         match = self._compare(record.body.get("arguments"), whole=True)
         return min(match, Match.LIKE) if self.differs_in_context(record) else match
+
+    @staticmethod
+    def changed_receiver(record: Record) -> bool:
+        """Whether calls were seen to change the object that the recorded call was made on."""
+        return bool((_objects_in(record.body.get("arguments")) or {}).get(_RECEIVER, {}).get("changing"))
 
     def differs_in_context(self, record: Record) -> str | None:
         """What may have been renewed since the record was made, or may show that it is another call's."""
@@ -264,13 +269,13 @@ def _crewai_base(kind: type) -> type | None:
     return next(filter(_is_crewai, kind.__mro__), None)
 
 
-def _is_known_by_its_scope(receiver: Any) -> bool:
+def is_known_by_its_scope(receiver: Any) -> bool:
     """A Flow or a @CrewBase object holds all that its job does, and its calls are inside its own record."""
     is_flow = any(kind.__name__ == "Flow" and _is_crewai(kind) for kind in type(receiver).__mro__)
     return is_flow or getattr(type(receiver), "is_crew_class", False)
 
 
-def _own_fields(receiver: Any) -> dict[str, Any]:
+def own_fields(receiver: Any) -> dict[str, Any]:
     """A receiver's fields, less CrewAI's own and less ids that a default factory makes anew each time."""
     if isinstance(receiver, type):
         return {}

@@ -16,11 +16,11 @@ from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import OWNED
-from crewledger.flows.model.principal import SYSTEM, checked_name, current_actor
+from crewledger.flows.model.principal import SYSTEM, Principal, checked_name, current_actor
 from crewledger.flows.model.request import MAX_NOTE_LENGTH, checked_note, require_one_of
-from crewledger.flows.model.views import ApprovalsPage, approval_error, approval_view
+from crewledger.flows.model.views import ApprovalsPage, ApprovalView, approval_error, approval_view, moment
 from crewledger.flows.service import recovery
-from crewledger.flows.store import waits
+from crewledger.flows.store import index, waits
 from crewledger.flows.store.paging import read_page
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import StoreError
@@ -42,6 +42,7 @@ class Decisions:
         crews: tuple[str, ...] | None = None,
         cursor: str | None = None,
         limit: int = 50,
+        viewer: Principal | None = None,
     ) -> ApprovalsPage:
         """Newest first. A pending approval whose job has ended is withdrawn, and so not listed as pending."""
         require_one_of(status, (*get_args(ApprovalStatus), "all"), "status")
@@ -60,24 +61,48 @@ class Decisions:
                 lambda approval: approval.approval_id,
             )
             if not [approval for approval in page if self._withdraw_if_job_ended(approval)]:
-                return ApprovalsPage(approvals=list(map(approval_view, page)), next_cursor=next_cursor)
+                return ApprovalsPage(approvals=[self.view(each, viewer) for each in page], next_cursor=next_cursor)
+
+    def view(self, approval: Approval, viewer: Principal | None) -> ApprovalView:
+        """With the time that is really left, which its job's deadline may cut short, and what the viewer may do."""
+        view = approval_view(approval)
+        if approval.status == "pending":
+            if (job := index.at_work(self._stores.database, approval.state_id)) and job["deadline"]:
+                view.expires_at = moment(min(approval.expires_at, job["deadline"]))
+            if viewer and "approver" in viewer.roles:
+                view.may_reject, view.may_approve = True, viewer.name not in approval.started_by
+        return view
 
     def get(self, approval_id: str) -> Approval:
         approval = self._approvals.get(approval_id)
         return self._approvals.get(approval_id) if self._withdraw_if_job_ended(approval) else approval
 
     def decide(
-        self, approval_id: str, verdict: Verdict, payload_hash: str, note: str | None = None, by: str | None = None
+        self,
+        approval_id: str,
+        verdict: Verdict,
+        payload_hash: str,
+        note: str | None = None,
+        by: str | None = None,
+        *,
+        continued: bool = False,
     ) -> Approval:
-        """Approve or reject as `by`, or as the current actor."""
+        """Approve or reject as `by`, or as the current actor. After a `continued` rejection the job goes on."""
         if current_scope.get() is not None:
             raise Conflict("an approval cannot be decided from inside a job")
         if not isinstance(payload_hash, str):
             raise InvalidRequest("payload_hash must be the text that the approval shows")
+        if not isinstance(continued, bool) or (continued and verdict != "rejected"):
+            raise InvalidRequest("continue is true or false, and only a rejection takes it")
         checked_note(note, "a note", MAX_NOTE_LENGTH)
         approver = current_actor() if by is None else checked_name(by)
         approval = self._approvals.decide(
-            self.get(approval_id).approval_id, verdict, approver=approver, payload_hash=payload_hash, note=note
+            self.get(approval_id).approval_id,
+            verdict,
+            approver=approver,
+            payload_hash=payload_hash,
+            note=note,
+            continued=continued,
         )
         # The decision stands even if the job cannot be written just now.
         with suppress(StoreError):
@@ -111,6 +136,8 @@ class Decisions:
             return events
 
         job = self._job(approval)
+        if job and job.compensation:
+            job = None
         if job and job.owner and job.phase not in OWNED and _ends(job, approval):
             job, changed = self._end_held(job, approval), True
         elif job and job.status == "running" and job.phase not in OWNED:
@@ -118,7 +145,7 @@ class Decisions:
         # An attempt may have looked at the approval before it was decided, and be about to wait for it.
         if job and job.phase in OWNED and not changed:
             return None
-        if job and job.phase == "rejected":
+        if job and (job.phase == "rejected" or job.compensation):
             self.withdraw_all(job)
         self._approvals.mark_delivered(approval)
         return job if changed else None
@@ -142,7 +169,7 @@ class Decisions:
         return ended
 
     def _job_has_ended(self, approval: Approval) -> bool:
-        return not self._states.is_running(approval.state_id)
+        return not index.at_work(self._stores.database, approval.state_id)
 
     def _job(self, approval: Approval) -> JobState | None:
         try:
@@ -152,14 +179,16 @@ class Decisions:
 
 
 def _apply_outcome(job: JobState, transaction: Transaction, approval: Approval) -> Sequence[Event] | None:
-    if job.status != "running" or job.phase in OWNED:
+    if job.status != "running" or job.phase in OWNED or job.compensation:
         return None
     # A job that still waits for a withdrawn approval asks anew.
-    if approval.status in ("approved", "withdrawn"):
+    if approval.status in ("approved", "withdrawn") or approval.continued:
         return waits.settle(job, transaction, approval.approval_id, approval.status)
     return [job.fail(approval_error(approval), "rejected")] if _ends(job, approval) and not job.owner else None
 
 
 def _ends(job: JobState, approval: Approval) -> bool:
     waited_for = job.wait(approval.approval_id)
-    return approval.status == "rejected" or (approval.status == "expired" and waited_for is not None)
+    if approval.status == "rejected":
+        return not approval.continued
+    return approval.status == "expired" and waited_for is not None

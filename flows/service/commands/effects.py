@@ -47,11 +47,15 @@ class Effects(Commands):
         who: Principal,
         receipt_id: str,
         outcome: Literal["applied", "not_applied"],
-        result: Any = None,
+        result: Any = ...,
         note: str | None = None,
+        *,
+        correct: bool = False,
+        check: bool = True,
     ) -> Receipt:
+        """`correct` replaces an earlier resolution. Without `check`, the result need not fit the return annotation."""
         self._require_own(who, receipt_id=receipt_id)
-        return self._jobs.resolve(receipt_id, outcome, result, note)
+        return self._jobs.resolve(receipt_id, outcome, result, note, correct=correct, check=check)
 
     @command(APPROVAL_READERS)
     def approvals(
@@ -64,13 +68,13 @@ class Effects(Commands):
         limit: int = 50,
     ) -> ApprovalsPage:
         return self._jobs.decisions.page(
-            status=status, action_id=action_id, crews=who.crews, cursor=cursor, limit=limit
+            status=status, action_id=action_id, crews=who.crews, cursor=cursor, limit=limit, viewer=who
         )
 
     @command(APPROVAL_READERS)
     def approval(self, who: Principal, approval_id: str) -> ApprovalView:
         self._require_own(who, approval_id=approval_id)
-        return approval_view(self._jobs.decisions.get(approval_id))
+        return self._jobs.decisions.view(self._jobs.decisions.get(approval_id), who)
 
     @command(APPROVERS)
     def decide(
@@ -81,9 +85,12 @@ class Effects(Commands):
         payload_hash: str,
         note: str | None = None,
         approver: str | None = None,
+        *,
+        continued: bool = False,
     ) -> ApprovalView:
         """Only a principal who works on the store itself may name another `approver`."""
         self._require_own(who, approval_id=approval_id)
         if approver is not None and not is_local(who.name):
             raise Forbidden(f"{who.name!r} can decide only under its own name")
-        return approval_view(self._jobs.decisions.decide(approval_id, verdict, payload_hash, note, approver))
+        decisions = self._jobs.decisions
+        return approval_view(decisions.decide(approval_id, verdict, payload_hash, note, approver, continued=continued))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 from crewledger.flows.model.errors import Conflict, InvalidRequest
 from crewledger.flows.model.job import JobState
@@ -19,10 +20,13 @@ from crewledger.flows.model.request import Request, checked_id
 from crewledger.flows.model.views import (
     Job,
 )
-from crewledger.flows.service import children, feedback, recovery
+from crewledger.flows.service import children, feedback, forks, recovery
 from crewledger.flows.service.access.rules import require_own_states
 from crewledger.flows.service.commands.base import Commands, command
 from crewledger.receipts.support.procedure import Procedure, blocking
+
+#: How long a cancel waits for undos once the job's own work has stopped. They go on after it has answered.
+_UNDO_SECONDS = 2.0
 
 
 class NotYetStopped(Conflict):
@@ -51,14 +55,19 @@ class Running(Commands):
 
     @command(CALLERS_AND_OPERATORS)
     def fork(
-        self, who: Principal, source_id: str, action_id: str | None = None, from_step: str | None = None
+        self,
+        who: Principal,
+        source_id: str,
+        action_id: str | None = None,
+        from_step: str | None = None,
+        from_row: int | None = None,
     ) -> JobState:
         source = self._runnable(who, source_id)
         for name, value in (("action_id", action_id), ("from_step", from_step)):
             if value is not None:
                 checked_id(value, name)
         self.offer.require_room(self._jobs, who, source.crew_id, source.options.concurrency_key, action_id)
-        return self._jobs.fork(source.action_id, action_id, from_step, crews=who.crews)
+        return self._jobs.fork(source.action_id, action_id, forks.checked_start(from_step, from_row), crews=who.crews)
 
     @command(CALLERS_AND_OPERATORS)
     def answer(self, who: Principal, action_id: str, text: str, request_id: str | None = None) -> JobState:
@@ -81,9 +90,13 @@ class Running(Commands):
         """
         give_up = time.monotonic() + seconds
         job = yield from blocking(partial(self._request_cancel, who, action_id, reason))
-        on_requested()
-        while job.status == "running":
-            if time.monotonic() > give_up:
+        if not job.compensation:
+            on_requested()
+        undos_end = inf
+        while job.status == "running" and time.monotonic() < undos_end:
+            if job.compensation:
+                undos_end = min(undos_end, give_up, time.monotonic() + _UNDO_SECONDS)
+            elif time.monotonic() > give_up:
                 raise NotYetStopped(job.view(), "a tool is still running")
             yield wait
             job = yield from blocking(partial(self._jobs.states.get, action_id))

@@ -14,6 +14,7 @@ from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import SYSTEM
 from crewledger.flows.model.views import JobError
+from crewledger.flows.service import compensation
 from crewledger.flows.store import index, schedules
 from crewledger.flows.store.state_json import DamagedState
 from crewledger.flows.store.stores import Stores
@@ -46,6 +47,8 @@ class Unfinished:
             "check the outside systems before you resume it"
         )
 
+        undos = {job.id: compensation.progress(copy, job) for job in self.jobs if job.undoable or job.compensation}
+
         def stop(
             seen: JobState, found: uncertainty.Assessment, job: JobState, _: Transaction
         ) -> Sequence[Event] | None:
@@ -55,6 +58,12 @@ class Unfinished:
             job.fence += 1
             job.uncertain_effects = uncertainty.listed(found.effects)
             job.stopped_by = [receipt.receipt_id for receipt in found.blocking]
+            if job.stopping == "cancel" and job.undoable and not job.compensation:
+                job.compensate("cancelled", cut_off=True)
+            if job.compensation:
+                # The original may have undone more, so the rest waits until a person asks for it.
+                job.cut_off = True
+                return [job.end_compensation(*undos.get(job.id, ([], [])))]
             if job.stopping == "cancel":
                 return [job.cancel(uncertain=True)]
             return [job.fail(JobError(type="Restored", message=message), "needs_review", uncertain=True)]

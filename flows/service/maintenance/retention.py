@@ -100,6 +100,7 @@ def erase(stores: Stores, job_id: str) -> Erased:
 def _prune_job(stores: Stores, row: Row, cutoff: float) -> bool:
     def empty(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
         moved_on = job.phase == "needs_review" or (job.finished_at or cutoff) >= cutoff
+        moved_on |= bool(job.compensation and job.compensation.status != "done")
         return None if moved_on or job.content_removed else _empty(job, transaction, "pruned")
 
     try:

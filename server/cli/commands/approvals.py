@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
@@ -77,9 +78,10 @@ def approve(**given: Any) -> None:
 
 
 @click.command()
+@click.option("--continue", "continue_", is_flag=True, help="Give the job the note, and let it go on.")
 @_decision_options
 def reject(**given: Any) -> None:
-    """Refuse an effect, and so end its job for good."""
+    """Refuse an effect, and so end its job unless --continue is given."""
     _decide("rejected", **given)
 
 
@@ -93,6 +95,7 @@ def _decide(
     approver: str | None,
     yes: bool,
     as_json: bool,
+    continue_: bool = False,
 ) -> None:
     hashes = {given for given in (hash_argument, payload_hash) if given is not None}
     if len(hashes) > 1:
@@ -104,7 +107,7 @@ def _decide(
         if asks and shown["status"] == "pending":
             _print_approval(shown)
             click.confirm("Approve this?" if verdict == "approved" else "Reject this?", abort=True)
-    decide = client.approve if verdict == "approved" else client.reject
+    decide = client.approve if verdict == "approved" else partial(client.reject, continue_=continue_)
     decide(approval_id, hashes.pop().strip(), note=note, approver=approver, wait=False)
     approval = document(client.approval(approval_id))
     if as_json:
@@ -112,8 +115,11 @@ def _decide(
         return
     if not asks:
         _print_approval(approval)
-    if verdict == "approved":
-        say(f"A server runs the job on. Without one: crewledger resume {shlex.quote(approval['action_id'])}", err=True)
+    action_id = shlex.quote(approval["action_id"])
+    if verdict == "approved" or continue_:
+        say(f"A server runs the job on. Without one: crewledger resume {action_id}", err=True)
+    elif client.get(approval["action_id"]).phase == "compensating":
+        say(f"A server undoes the job's effects. Without one: crewledger undo {action_id}", err=True)
     else:
         say("The job ends as rejected.", err=True)
 

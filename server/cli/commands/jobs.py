@@ -96,22 +96,39 @@ def list_jobs(client: JobApi | None, as_json: bool, **filters: Any) -> None:
 @click.option("--outcome", type=_OUTCOME, help="The outcome, as an option.")
 @click.option("--applied", is_flag=True, help="The effect happened.")
 @click.option("--not-applied", is_flag=True, help="It did not, so a resume may perform it.")
-@click.option("--result", help="What the effect would have returned: JSON, or else plain text.")
+@click.option("--result", help="What the effect would have returned, as text.")
+@click.option("--result-json", help="The same as JSON, for a number, a list or an object.")
+@click.option("--correct", is_flag=True, help="Replace an earlier resolution.")
+@click.option("--check/--no-check", default=True, help="Check the result against the effect's return annotation.")
 @click.option("--note", help="How you know.")
 @client_options
 @unused_registry_options
 @json_option
 def resolve(
-    client: JobApi, receipt_id: str, result: str | None, note: str | None, as_json: bool, **said: str | bool | None
+    client: JobApi,
+    receipt_id: str,
+    result: str | None,
+    result_json: str | None,
+    note: str | None,
+    correct: bool,
+    check: bool,
+    as_json: bool,
+    **said: str | bool | None,
 ) -> None:
     """Say whether an uncertain effect happened. RECEIPT_ID may also be its operation id."""
     outcomes = {name if value is True else value for name, value in said.items() if value}
     if len(outcomes) != 1:
         raise click.UsageError("give one outcome: applied or not_applied")
     applied = outcomes == {"applied"}
-    if result is not None and not applied:
+    if result is not None and result_json is not None:
+        raise click.UsageError("give --result or --result-json, and not both")
+    if (result, result_json) != (None, None) and not applied:
         raise click.UsageError("an effect that was not applied has no --result")
-    receipt = document(client.resolve(receipt_id, "applied" if applied else "not_applied", _result(result), note))
+    text = ... if result is None else result
+    value = text if result_json is None else parse_json(result_json, "--result-json")
+    receipt = document(
+        client.resolve(receipt_id, "applied" if applied else "not_applied", value, note, correct=correct, check=check)
+    )
     if as_json:
         print_json(receipt)
     else:
@@ -121,13 +138,3 @@ def resolve(
 def _interrupted(client: JobApi, job: Document) -> bool:
     """A job whose process died is stored as running. A server takes such jobs over by itself."""
     return job["phase"] in OWNED and not uses_server() and client.inspect(job["action_id"]).interrupted
-
-
-def _result(text: str | None) -> Any:
-    try:
-        return text and parse_json(text, "--result")
-    except click.UsageError:
-        # Broken JSON is refused and not stored as text, because a resolution cannot be taken back.
-        if text and text.lstrip().startswith(("{", "[", '"')):
-            raise
-        return text

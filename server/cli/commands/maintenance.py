@@ -56,7 +56,12 @@ def cancel(client: JobApi, chosen: Chosen, reason: str | None, as_json: bool) ->
     if (job_id := chosen.only) is None:
         report = chosen.apply("cancel", partial(client.cancel_many, reason=reason))
         return print_report(report, "cancelled", as_json=as_json)
-    (print_json if as_json else job_text.print_job)(document(client.cancel(job_id, reason, timeout=_CANCEL_SECONDS)))
+    job = document(client.cancel(job_id, reason, timeout=_CANCEL_SECONDS))
+    if as_json:
+        print_json(job)
+    else:
+        job_text.print_job(job)
+        job_text.print_next_steps(job)
     return Exit.DONE
 
 

@@ -32,6 +32,10 @@ class DecisionBody(Body):
     note: str | None = Field(None, max_length=MAX_NOTE_LENGTH)
 
 
+class RejectionBody(DecisionBody):
+    continued: bool = Field(False, alias="continue")
+
+
 @routes.get("/approvals", roles=APPROVAL_READERS, query=ApprovalsQuery, response=ApprovalsPage)
 async def list_approvals(request: web.Request, query: ApprovalsQuery) -> ApprovalsPage:
     """Approvals with their payloads, newest first."""
@@ -50,18 +54,16 @@ async def approve(request: web.Request, body: DecisionBody) -> ApprovalView:
     return await _decide(request, "approved", body)
 
 
-@routes.post("/approvals/{approval_id}/reject", roles=APPROVERS, body=DecisionBody, response=ApprovalView)
-async def reject(request: web.Request, body: DecisionBody) -> ApprovalView:
-    """Refuse the effect, and end its job."""
+@routes.post("/approvals/{approval_id}/reject", roles=APPROVERS, body=RejectionBody, response=ApprovalView)
+async def reject(request: web.Request, body: RejectionBody) -> ApprovalView:
+    """Refuse the effect, and end its job. With `continue`, the call raises `Rejected` and the job goes on."""
     return await _decide(request, "rejected", body)
 
 
 async def _decide(request: web.Request, verdict: Verdict, body: DecisionBody) -> ApprovalView:
     context = request.app[CONTEXT]
-    approval = await ask(
-        request, JobService.decide, request.match_info["approval_id"], verdict, body.payload_hash, body.note
-    )
-    if verdict == "approved" and approval.crew_id in context.crews:
+    approval = await ask(request, JobService.decide, request.match_info["approval_id"], verdict, **dict(body))
+    if (verdict == "approved" or approval.continued) and approval.crew_id in context.crews:
         context.dispatcher.submit(approval.action_id)
     context.changes.notify(approval.action_id)
     return approval

@@ -54,6 +54,8 @@ class FeedbackBody(Body):
 class ForkBody(Body):
     action_id: Id | None = None
     from_step: Id | None = None
+    #: The `id` of a row of the timeline, in place of `from_step`.
+    from_row: int | None = None
 
 
 class Timeline(BaseModel):
@@ -154,7 +156,7 @@ async def resume_job(request: web.Request, body: ResumeBody) -> Job:
 )
 async def fork_job(request: web.Request, body: ForkBody) -> Job:
     """Start a new job that keeps a job's work before a step, or all of it."""
-    job = await ask(request, JobService.fork, request.match_info["action_id"], body.action_id, body.from_step)
+    job = await ask(request, JobService.fork, request.match_info["action_id"], **dict(body))
     return request.app[CONTEXT].dispatch_if_queued(job).view()
 
 

@@ -28,6 +28,10 @@ class ResolveBody(Body):
     outcome: Literal["applied", "not_applied"]
     result: Any = None
     note: str | None = Field(None, max_length=MAX_NOTE_LENGTH)
+    #: Replaces an earlier resolution.
+    correct: bool = False
+    #: False is for an effect whose return annotation is wrong.
+    check: bool = True
 
 
 @routes.get("/receipts", roles=OPERATORS, query=ReceiptsQuery, response=ReceiptsPage)
@@ -44,5 +48,6 @@ async def get_receipt(request: web.Request) -> ReceiptView:
 
 @routes.post("/receipts/{receipt_id}/resolve", roles=OPERATORS, body=ResolveBody, response=ReceiptView)
 async def resolve_receipt(request: web.Request, body: ResolveBody) -> ReceiptView:
-    """Say whether an uncertain effect happened."""
-    return receipt_view(await ask(request, JobService.resolve, request.match_info["receipt_id"], **dict(body)))
+    """Say whether an uncertain effect happened, or correct what was said."""
+    given = {name: getattr(body, name) for name in body.model_fields_set}
+    return receipt_view(await ask(request, JobService.resolve, request.match_info["receipt_id"], **given))

@@ -60,10 +60,10 @@ def test_from_step_may_name_a_task(lab):
     assert (lab.happened, lab.asked) == (["a", "b", "b"], 6)
 
 
-def test_from_step_in_a_loop_is_its_first_pass(lab):
-    lab.start(router_loop)
+def test_a_pass_of_a_loop_is_named_by_its_row(lab):
+    first = next(row for row in lab.start(router_loop).timeline if row.name == "decide")
 
-    assert answer(fork(lab, from_step="decide")) == "sent x sent x sent x"
+    assert answer(fork(lab, from_row=first.id)) == "sent x sent x sent x"
     assert len(lab.facts("left")) == 3 + 2
 
 

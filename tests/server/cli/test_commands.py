@@ -108,7 +108,7 @@ def test_an_uncertain_effect_must_be_resolved_before_a_resume(run, tmp_path):
     assert refused.code == 2
     assert receipt["receipt_id"] in refused.err
     assert run("resolve", receipt["receipt_id"], "applied", "--not-applied").code == 2
-    assert run("resolve", receipt["receipt_id"], "applied", "--result", '{"broken"').code == 2
+    assert run("resolve", receipt["receipt_id"], "applied", "--result-json", '{"broken"').code == 2
     assert run("resolve", receipt["receipt_id"], "--outcome", "applied", "--result", "RF-1").code == 0
     assert "RF-1" in run("resume", "a", "--json").json["output"]["raw"]
     assert len(outside(tmp_path)) == 1

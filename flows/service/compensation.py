@@ -1,0 +1,131 @@
+"""Which effects of a job are left to undo, and queueing an ended job for that. The ledger is the only truth here."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from crewledger.flows.engine.recovery import uncertainty
+from crewledger.flows.model.compensation import Cause, Undo
+from crewledger.flows.model.errors import Conflict
+from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.views import UncertainEffect
+from crewledger.flows.store import index
+from crewledger.flows.store.events import reopen_log
+from crewledger.flows.store.stores import Stores, audit_entry
+from crewledger.receipts import Receipt
+from crewledger.receipts.db.database import Transaction
+
+
+def effects_and_undos(stores: Stores, job: JobState) -> list[tuple[Receipt, Receipt | None]]:
+    """Newest first, the effects that are this job's to undo, each with its undo's receipt if that has been tried."""
+    undos = {receipt.undoes: receipt for receipt in stores.ledger.of_job(job.id) if receipt.undoes}
+    effects = [effect for effect in stores.ledger.undoable(job.id) if effect.undo_json]
+    effects.sort(key=lambda effect: json.loads(effect.undo_json or "")["order"], reverse=True)
+    return [(effect, undos.get(effect.receipt_id)) for effect in effects]
+
+
+def is_due(job: JobState, effect: Receipt, undo: Receipt | None) -> bool:
+    """Whether to call an undo now. One that raises is called once for each time that the job is queued for undoing."""
+    if effect.status != "applied" or undo is None:
+        return effect.status == "applied"
+    is_from_before = undo.updated_at < job.compensating_since
+    if undo.status == "not_applied":
+        return is_from_before or bool(undo.resolved_by)
+    was_cut_short = bool(undo.owner)
+    return undo.status == "uncertain" and undo.recoverable and (is_from_before or was_cut_short)
+
+
+def view(effect: Receipt, undo: Receipt | None) -> Undo:
+    shown = Undo(
+        name=effect.name,
+        receipt_id=effect.receipt_id,
+        undo_receipt_id=undo.receipt_id if undo else None,
+        status="pending",
+    )
+    if effect.status != "applied":
+        shown.status = "effect_uncertain"
+    elif undo and undo.status == "applied":
+        shown.status = "undone"
+    elif undo and not undo.resolved_by:
+        shown.status = "failed" if undo.status == "not_applied" else "uncertain"
+        shown.error = undo.error and undo.error.partition(":")[0]
+    return shown
+
+
+def progress(stores: Stores, job: JobState) -> tuple[list[Undo], list[UncertainEffect]]:
+    """The job's undos, and its effects and undos that are uncertain."""
+    pairs = effects_and_undos(stores, job)
+    receipts = [*stores.ledger.of_job(job.id), *(effect for effect, _ in pairs)]
+    return [view(*pair) for pair in pairs], uncertainty.listed(uncertainty.uncertain(receipts))
+
+
+def undo(stores: Stores, action_id: str) -> JobState:
+    """Give up a failed job and have its effects undone, or try again the undos that an ended job has left."""
+    seen = stores.states.get(action_id)
+    if seen.compensation and seen.status == "running":
+        return seen
+    if seen.status in ("running", "completed"):
+        advice = "cancel it to have it undone" if seen.status == "running" else "only a job that did not can be undone"
+        raise Conflict(f"job {action_id!r} {'is running' if seen.status == 'running' else 'completed'}; {advice}")
+    if not seen.replayable:
+        raise Conflict(f"the content of job {action_id!r} is gone, so it cannot be undone")
+    standing = [effect for effect, _ in effects_and_undos(stores, seen) if not effect.undone]
+    if not standing and not seen.compensation:
+        raise Conflict(f"job {action_id!r} has performed no effect that is declared with compensate=")
+    if not standing:
+        return catch_up(stores, action_id)
+    if fork := _fork_that_keeps(stores, action_id, standing):
+        raise Conflict(f"job {action_id!r} cannot be undone, since its fork {fork!r} rests on its effects")
+    record = audit_entry("undo_requested", seen)
+
+    def queue(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+        if (job.stage, job.fence, job.replayable) != (seen.stage, seen.fence, True):
+            return None
+        record(transaction)
+        return _queue(job, transaction)
+
+    job = stores.states.change(action_id, "undo", queue)
+    return job if job.compensation else undo(stores, action_id)
+
+
+def catch_up(stores: Stores, action_id: str) -> JobState:
+    """After a resolution: bring an undone job's view up to date, and queue the job if that has left an undo to do."""
+    seen = stores.states.get(action_id)
+    if seen.status == "running" or not seen.compensation:
+        return seen
+    undos, uncertain = progress(stores, seen)
+    if (undos, uncertain) == (seen.compensation.undos, seen.uncertain_effects):
+        return seen
+    standing = [effect for effect, _ in effects_and_undos(stores, seen) if not effect.undone]
+    goes_on = any(each.status == "pending" for each in undos) and not _fork_that_keeps(stores, action_id, standing)
+    moved_on = False
+
+    def update(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+        nonlocal moved_on
+        if moved_on := job != seen:
+            return None
+        job.note_undos(undos, uncertain)
+        return _queue(job, transaction) if goes_on else []
+
+    job = stores.states.change(action_id, "resolve", update)
+    return catch_up(stores, action_id) if moved_on else job
+
+
+def _queue(job: JobState, transaction: Transaction) -> Sequence[Event]:
+    reopen_log(transaction, job.id, job.event_count)
+    cause: Cause = "cancelled" if job.status == "cancelled" else "rejected" if job.phase == "rejected" else "failed"
+    return [job.compensate(cause, cut_off=job.cut_off or (job.uncertain_outcome and not job.uncertain_effects))]
+
+
+def _fork_that_keeps(stores: Stores, action_id: str, effects: list[Receipt]) -> str | None:
+    """A fork that runs or has completed, and took one of these effects as done."""
+    operation_ids = {effect.operation_id for effect in effects}
+    for row in index.forks_of(stores.database, action_id):
+        if row["status"] in ("running", "completed"):
+            records = stores.records(stores.states.get(row["action_id"]))
+            if any(record.ref in operation_ids and record.body.get("happened") for record in records):
+                return str(row["action_id"])
+        if fork := _fork_that_keeps(stores, row["action_id"], effects):
+            return fork
+    return None

@@ -1,0 +1,494 @@
+"""Undoing effects, in one process. tests/flows/recovery/test_undoing.py has the kills."""
+
+import threading
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
+
+import pytest
+from crewai import LLM, Agent, Crew, Task
+from crewai.flow.flow import Flow, listen, start
+from crewai.tools import BaseTool, tool
+from pydantic import BaseModel, PrivateAttr
+
+from crewledger.flows import Conflict, Runtime, current_job, effect, idempotency_key
+from crewledger.flows.model.principal import local_principal
+from crewledger.flows.service.job_service import JobService
+from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.maintenance.backup import back_up
+from crewledger.flows.testing import happened
+from crewledger.receipts import NotApplied, OutcomeUncertain
+from support.flows import flow_of
+from support.waiting import wait_until
+from support.world import script
+
+
+class Shop:
+    """Effects over a log. A name in `broken` raises what it maps to."""
+
+    def __init__(self):
+        log, broken = self.log, self.broken = [], {}
+
+        def release(item, result):
+            if error := broken.get(f"release {item}"):
+                raise error()
+            log.append(f"release {item} {result}")
+
+        def reserve(item: str, count: int = 1) -> str:
+            log.append(f"reserve {item}")
+            if error := broken.get(f"reserve {item}"):
+                raise error()
+            return f"hold-{len(log)}"
+
+        self.release, self.bare = release, reserve
+        self.reserve = effect(compensate=release)(reserve)
+
+
+@pytest.fixture
+def shop():
+    return Shop()
+
+
+@effect(approval=True, approval_ttl=3600)
+def ship() -> str:
+    return "shipped"
+
+
+def lost_reply():
+    happened("request")
+    return TimeoutError("no reply")
+
+
+def fail(error=ValueError):
+    raise error("no")
+
+
+def order(shop, then, items="ab"):
+    class Order(Flow):
+        @start()
+        def hold(self):
+            return [shop.reserve(item) for item in items]
+
+        @listen(hold)
+        def finish(self):
+            return then()
+
+    return Order
+
+
+def statuses(job):
+    return job.compensation.status, [undo.status for undo in job.compensation.undos]
+
+
+UNDONE = ["reserve a", "reserve b", "release b hold-2", "release a hold-1"]
+
+
+def test_a_job_that_fails_for_good_is_undone_newest_first_and_never_resumed(open_runtime, shop, tmp_path):
+    runtime = open_runtime(order(shop, fail))
+    job = runtime.start("it", action_id="j")
+    assert (job.status, job.phase, job.error.type, shop.log) == ("failed", "done", "ValueError", UNDONE)
+    assert statuses(job) == ("done", ["undone", "undone"])
+    seen = runtime.inspect("j")
+    assert [(row.name, row.arguments["item"]) for row in seen.timeline if row.kind == "undo"] == [
+        ("release", "b"),
+        ("release", "a"),
+    ]
+    assert [(each.undone, bool(each.undoes)) for each in seen.receipts] == [(True, False)] * 2 + [(False, True)] * 2
+    jobs = Jobs.open(tmp_path / "state")
+    names = [event.name for event in jobs.events(jobs.find("j"))]
+    jobs.close()
+    assert names[-1] == "failed" and names.count("failed") == names.count("compensating") == 1
+    with pytest.raises(Conflict, match="was undone"):
+        runtime.resume("j")
+    assert runtime.start("it", action_id="j") == runtime.cancel("j") == runtime.undo("j") == job
+    assert shop.log == UNDONE
+
+
+@pytest.mark.parametrize("ending", ["cancel", "reject", "sleep"])
+def test_a_waiting_job_is_undone_by_a_process_that_never_ran_it(open_runtime, shop, ending):
+    flow = order(shop, (lambda: current_job().sleep(3600)) if ending == "sleep" else ship)
+    assert open_runtime(flow).start("it", action_id="j").undoable
+    runtime = open_runtime(flow)
+    if ending == "reject":
+        [approval] = runtime.approvals()
+        job = runtime.reject(approval.approval_id, approval.payload_hash)
+    else:
+        job = runtime.cancel("j")
+    assert (job.status, job.phase) == (("failed", "rejected") if ending == "reject" else ("cancelled", "done"))
+    assert (shop.log, runtime.approvals()) == (UNDONE, [])
+
+
+def test_an_approval_that_expires_has_its_job_undone(open_runtime, shop):
+    runtime = open_runtime(order(shop, effect(lambda: None, approval=True, approval_ttl=0.001)))
+    runtime.start("it", action_id="j")
+    job = runtime.recover("j")
+    assert (job.error.type, shop.log) == ("ApprovalExpired", UNDONE)
+
+
+def test_a_cancel_with_no_code_at_hand_leaves_the_undoing_to_whoever_has_it(open_runtime, shop, tmp_path):
+    flow = order(shop, ship)
+    with Runtime({"it": flow}, tmp_path / "state") as runtime:
+        runtime.start("it", action_id="j")
+    with Runtime({}, tmp_path / "state") as runtime:
+        job = runtime.cancel("j")
+        assert (job.status, job.phase, runtime.approvals()) == ("running", "compensating", [])
+        assert [each.action_id for each in runtime.list(phase="compensating")] == ["j"]
+        assert runtime.list(phase="queued") == []
+    assert (open_runtime(flow).recover("j").status, shop.log) == ("cancelled", UNDONE)
+
+
+@pytest.mark.parametrize("give_up", ["undo", "cancel"])
+def test_a_job_that_a_resume_could_help_stands_until_it_is_given_up(open_runtime, shop, give_up):
+    runtime = open_runtime(order(shop, partial(fail, ConnectionError)))
+    job = runtime.start("it", action_id="j")
+    assert (job.error.resumable, job.undoable, job.compensation, shop.log) == (True, True, None, UNDONE[:2])
+    job = getattr(runtime, give_up)("j")
+    assert (job.status, job.error.resumable, shop.log) == ("failed", False, UNDONE)
+
+
+def test_a_job_is_undone_once_its_retries_are_spent(open_runtime, shop):
+    tries = []
+    flow = order(shop, lambda: (tries.append(list(shop.log)), fail(ConnectionError)))
+    runtime = open_runtime(flow, retry={"max_attempts": 2, "first_delay": 0.01})
+    runtime.start("it", action_id="j")
+    wait_until(lambda: runtime.recover("j").status == "failed")
+    assert shop.log == UNDONE
+    assert tries[-1] == UNDONE[:2]
+
+
+def test_only_an_ended_job_with_something_to_undo_can_be_given_up(open_runtime, shop):
+    for name, flow in {
+        "completed": order(shop, str),
+        "is running": order(shop, ship),
+        "no effect": flow_of(fail),
+    }.items():
+        runtime = open_runtime(flow)
+        with pytest.raises(Conflict, match=name):
+            runtime.undo(runtime.start("it").action_id)
+
+
+@pytest.mark.parametrize("outcome", ["applied", "not_applied"])
+def test_an_uncertain_effect_is_undone_only_once_it_is_resolved_as_applied(open_runtime, shop, outcome):
+    shop.broken["reserve b"] = lost_reply
+    runtime = open_runtime(order(shop, str))
+    job = runtime.start("it", action_id="j")
+    assert (job.phase, shop.log) == ("needs_review", UNDONE[:2])
+    job = runtime.undo("j")
+    assert (statuses(job), shop.log[2:]) == (("incomplete", ["effect_uncertain", "undone"]), ["release a hold-1"])
+    runtime.resolve(job.uncertain_effects[0].receipt_id, outcome, "found")
+    job = runtime.recover("j")
+    assert (job.compensation.status, job.uncertain_outcome) == ("done", False)
+    assert shop.log[3:] == ["release b found"] * (outcome == "applied")
+
+
+@pytest.mark.parametrize("again", ["undo", "resume"])
+def test_a_failed_undo_is_shown_holds_up_no_other_and_can_be_tried_again(open_runtime, shop, again, tmp_path):
+    shop.broken["release b"] = KeyError
+    runtime = open_runtime(order(shop, ship))
+    runtime.start("it", action_id="j")
+    job = runtime.cancel("j")
+    assert (job.status, statuses(job)) == ("cancelled", ("incomplete", ["failed", "undone"]))
+    assert job.compensation.undos[0].error == "KeyError"
+    jobs = Jobs.open(tmp_path / "state")
+    assert JobService(jobs).prune(local_principal(), 1e-9).pruned == 0
+    shop.broken.clear()
+    job = getattr(runtime, again)("j")
+    assert (job.status, job.compensation.status, sorted(shop.log)) == ("cancelled", "done", sorted(UNDONE))
+    assert [event.terminal for event in jobs.events(jobs.find("j"))].count(True) == 1
+    jobs.close()
+
+
+@pytest.mark.parametrize("outcome", ["applied", "not_applied"])
+def test_an_uncertain_undo_is_not_repeated_until_a_person_has_looked(open_runtime, shop, outcome):
+    shop.broken["release a"] = lost_reply
+    runtime = open_runtime(order(shop, fail, "a"))
+    runtime.start("it", action_id="j")
+    shop.broken.clear()
+    job = runtime.undo("j")
+    assert (statuses(job), shop.log) == (("incomplete", ["uncertain"]), ["reserve a"])
+    with pytest.raises(Conflict, match="may or may not"):
+        runtime.fork("j")
+    runtime.resolve(job.uncertain_effects[0].receipt_id, outcome)
+    assert runtime.recover("j").compensation.status == "done"
+    assert shop.log[1:] == ["release a hold-1"] * (outcome == "not_applied")
+
+
+def test_an_undo_that_is_declared_idempotent_is_tried_again_with_the_same_key(open_runtime):
+    keys = []
+
+    @effect(idempotent=True)
+    async def release():
+        keys.append(idempotency_key())
+        if len(keys) == 1:
+            raise TimeoutError
+
+    reserve = effect(lambda: "held", compensate=release)
+    runtime = open_runtime(flow_of(lambda: (reserve(), fail())))
+    assert statuses(runtime.start("it", action_id="j")) == ("incomplete", ["uncertain"])
+    assert runtime.undo("j").compensation.status == "done"
+    assert keys == [keys[0]] * 2 and len(runtime.inspect("j").receipts) == 2
+
+
+def test_an_effect_inside_an_undo_is_not_repeated_when_the_undo_is(open_runtime):
+    log = []
+    refund = effect(lambda: log.append("refund"))
+
+    def release():
+        refund()
+        log.append("release")
+        if log.count("release") == 1:
+            raise NotApplied
+
+    reserve = effect(lambda: "held", compensate=release)
+    runtime = open_runtime(flow_of(lambda: (reserve(), fail())))
+    runtime.start("it", action_id="j")
+    assert (runtime.undo("j").compensation.status, log) == ("done", ["refund", "release", "release"])
+
+
+def test_an_undo_that_asks_for_approval_fails_and_the_job_still_ends(open_runtime):
+    reserve = effect(lambda: "held", compensate=lambda: ship())
+    runtime = open_runtime(flow_of(lambda: (reserve(), fail())))
+    job = runtime.start("it")
+    assert (job.status, job.compensation.status, runtime.approvals()) == ("failed", "incomplete", [])
+
+
+def test_a_business_key_belongs_to_the_job_that_performed_it_and_is_free_once_undone(open_runtime, shop):
+    keys = []
+
+    @effect(operation_id="stock:a", compensate=shop.release)
+    def reserve(item: str) -> str:
+        keys.append(idempotency_key())
+        return shop.bare(item)
+
+    runtime = open_runtime(flow_of(lambda: (reserve("a"), ship())[0]))
+    runtime.start("it", action_id="owner")
+    runtime.start("it", action_id="finder")
+    assert (runtime.cancel("finder").compensation, shop.log) == (None, ["reserve a"])
+    runtime.cancel("owner")
+    runtime.start("it", action_id="second")
+    runtime.cancel("second")
+    runtime.start("it", action_id="third")
+    [approval] = runtime.approvals()
+    assert runtime.approve(approval.approval_id, approval.payload_hash).output["raw"] == "hold-5"
+    assert shop.log == ["reserve a", "release a hold-1", "reserve a", "release a hold-3", "reserve a"]
+    assert len(set(keys)) == 3
+
+
+def test_a_business_key_whose_undo_is_uncertain_answers_nobody(open_runtime, shop, tmp_path):
+    shop.broken["release a"] = lost_reply
+    reserve = effect(shop.bare, operation_id="stock:a", compensate=shop.release)
+    runtime = open_runtime(flow_of(lambda: (reserve("a"), fail())))
+    runtime.start("it")
+    assert (runtime.start("it").phase, shop.log) == ("needs_review", ["reserve a"])
+    jobs = Jobs.open(tmp_path / "state")
+    with pytest.raises(OutcomeUncertain):
+        jobs.ledger.apply_once("stock:a", {"item": "a", "count": 1}, str)
+    jobs.close()
+
+
+def test_a_fork_performs_undone_effects_anew_and_keeps_those_that_stand(open_runtime, shop):
+    mail = effect(lambda to: shop.log.append(f"mail {to}"))
+    works = []
+
+    class Order(Flow):
+        @start()
+        def hold(self):
+            self.state["hold"] = shop.reserve("a")
+
+        @listen(hold)
+        def tell(self):
+            mail("ann")
+
+        @listen(tell)
+        def finish(self):
+            return self.state["hold"] if works else fail()
+
+    runtime = open_runtime(Order)
+    runtime.start("it", action_id="j")
+    works.append(True)
+    assert [(each.name, each.undone) for each in runtime.preview_fork("j")] == [("reserve", True)]
+    assert runtime.fork("j").output["raw"] == "hold-4"
+    assert runtime.fork("j", from_step="finish").output["raw"] == "hold-5"
+    assert shop.log == ["reserve a", "mail ann", "release a hold-1", "reserve a", "reserve a"]
+
+
+def test_a_job_is_not_undone_under_a_fork_that_rests_on_it(open_runtime, shop):
+    works = []
+    runtime = open_runtime(order(shop, lambda: works or fail(ConnectionError)))
+    runtime.start("it", action_id="j")
+    works.append(True)
+    assert runtime.fork("j", action_id="fork").status == "completed"
+    with pytest.raises(Conflict, match="its fork 'fork'"):
+        runtime.undo("j")
+    assert (runtime.cancel("j").compensation, shop.log) == (None, UNDONE[:2])
+
+
+def test_a_restored_copy_undoes_nothing_until_it_is_asked(shop, tmp_path):
+    flow = order(shop, ship)
+    with Runtime({"it": flow}, tmp_path / "state") as runtime:
+        runtime.start("it", action_id="j")
+    jobs = Jobs.open(tmp_path / "state")
+    jobs.request_stop("j", "cancel")
+    back_up(jobs, tmp_path / "copy")
+    jobs.close()
+    with Runtime({"it": flow}, tmp_path / "copy") as runtime:
+        assert statuses(runtime.recover("j")) == ("incomplete", ["pending", "pending"])
+        assert (runtime.undo("j").status, shop.log) == ("cancelled", UNDONE)
+
+
+def test_an_undo_of_a_flows_method_sees_the_state_that_the_job_left(open_runtime):
+    released = []
+
+    class Order(Flow):
+        def release(self, item):
+            released.append((item, self.state["hold"]))
+
+        @effect(compensate=release)
+        def reserve(self, item):
+            return f"hold-{item}"
+
+        @start()
+        def hold(self):
+            self.state["hold"] = self.reserve("a")
+            ship()
+
+    open_runtime(Order).start("it", action_id="j")
+    assert (open_runtime(Order).cancel("j").compensation.status, released) == ("done", [("a", "hold-a")])
+
+
+def test_an_undo_of_a_method_gets_its_own_object(open_runtime):
+    released = []
+
+    class Warehouse:
+        def __init__(self, region):
+            self.region = region
+
+        def release(self, item):
+            released.append((self.region, item, self is north))
+
+        @effect(compensate=release)
+        def reserve(self, item):
+            return "held"
+
+    north = Warehouse("north")
+    job = open_runtime(flow_of(lambda: (north.reserve("a"), Warehouse("south").reserve("b"), fail()))).start("it")
+    assert (job.compensation.status, released) == ("done", [("south", "b", False), ("north", "a", True)])
+
+
+@pytest.mark.parametrize("kind", ["function", "class", "object"])
+def test_an_agents_tool_is_undone(open_runtime, world, tag, kind):
+    released = []
+
+    def build():
+        def release(name, result):
+            released.append((name, result))
+
+        def pay(name: str) -> str:
+            """Pay someone."""
+            return "paid"
+
+        class Payer(BaseTool):
+            name: str = "pay"
+            description: str = "Pay someone."
+            _paid: dict = PrivateAttr(default_factory=dict)
+
+            def take_back(self, name):
+                released.append((name, self._paid[name]))
+
+            @effect(compensate=take_back)
+            def _run(self, name: str) -> str:
+                self._paid[name] = "paid"
+                return "paid"
+
+        tools = {
+            "function": lambda: tool("pay")(effect(pay, compensate=release)),
+            "class": Payer,
+            "object": lambda: effect(tool("pay")(pay), compensate=release),
+        }
+        llm = LLM(model="openai/gpt-4o-mini", base_url=f"{world.url}/v1", api_key="none", max_retries=0)
+        agent = Agent(role="Clerk", goal="Pay", backstory="Careful.", llm=llm, tools=[tools[kind]()])
+        task = Task(description="{a}", expected_output="Text", agent=agent, callback=lambda _: ship())
+        return Crew(agents=[agent], tasks=[task])
+
+    runtime = open_runtime(build)
+    assert runtime.start("it", {"a": script(tag, pay="ann")}, action_id=tag).phase == "awaiting_approval"
+    job = runtime.cancel(tag)
+    assert released == [("ann", "paid")], [each.error for each in runtime.inspect(tag).receipts]
+    assert job.compensation.status == "done"
+
+
+def test_functions_from_one_definition_are_told_apart(open_runtime):
+    released = []
+
+    def reserver(region):
+        return effect(lambda: None, compensate=lambda: released.append(region))
+
+    north, south = reserver("north"), reserver("south")
+    open_runtime(flow_of(lambda: (north(), south(), fail()))).start("it")
+    assert released == ["south", "north"]
+
+
+def test_an_undo_that_the_code_no_longer_has_is_named(open_runtime):
+    reserve = effect(lambda: None, compensate=lambda: None)
+    open_runtime(flow_of(lambda: (reserve(), ship()))).start("it", action_id="j")
+    runtime = open_runtime(flow_of(ship))
+    job = runtime.cancel("j")
+    assert statuses(job) == ("incomplete", ["failed"])
+    assert "no longer has the function" in runtime.inspect("j").receipts[-1].error
+
+
+class Hold(BaseModel):
+    price: Decimal
+
+
+@dataclass
+class Item:
+    sku: str
+
+
+def test_an_undo_gets_values_with_their_types_even_from_a_resolution(open_runtime):
+    given = []
+
+    @effect(compensate=lambda **all_of_them: given.append(all_of_them))
+    def reserve(item: Item, count: int = 2) -> Hold:
+        raise lost_reply()
+
+    runtime = open_runtime(flow_of(lambda: reserve(Item("a"))))
+    job = runtime.start("it", action_id="j")
+    runtime.resolve(job.uncertain_effects[0].receipt_id, "applied", {"price": "12.50"})
+    runtime.undo("j")
+    assert given == [{"item": Item("a"), "count": 2, "result": Hold(price=Decimal("12.50"))}]
+
+
+def test_an_effect_that_could_not_be_undone_is_not_performed(open_runtime):
+    log = []
+    reserve = effect(lambda lock: log.append("reserve"), compensate=lambda lock: None)
+    job = open_runtime(flow_of(lambda: reserve(threading.Lock()))).start("it")
+    assert (job.phase, log) == ("needs_review", []) and "could not be undone" in job.error.message
+
+
+@pytest.mark.parametrize(
+    ("undo", "message"),
+    [
+        (lambda sku: None, "takes 'sku', but can take only item, result"),
+        (lambda self, item: None, "takes 'self'"),
+        (lambda item, /: None, "by name"),
+        (lambda *items: None, "by name"),
+        (lambda: (yield), "generator"),
+        (ship, "needs approval"),
+        ("release", "not a str"),
+    ],
+)
+def test_an_undo_that_could_not_be_called_is_refused_at_declaration(undo, message):
+    def reserve(item: str) -> str:
+        """Reserve."""
+
+    for target in (reserve, tool("reserve")(reserve))[: 1 if "self" in message else 2]:
+        with pytest.raises(TypeError, match=message):
+            effect(compensate=undo)(target)
+
+
+def test_an_undo_that_is_made_inside_a_step_is_refused(open_runtime):
+    runtime = open_runtime(flow_of(lambda: effect(lambda: None, compensate=lambda: None)))
+    assert runtime.start("it", action_id="j").error.type == "TypeError"
+    assert "no later process could find it" in runtime.inspect("j").timeline[-1].error.text
