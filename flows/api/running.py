@@ -18,6 +18,7 @@ from crewledger.flows.model.views import Job
 from crewledger.flows.runner.async_methods import async_method
 from crewledger.flows.service.commands.running import NotYetStopped
 from crewledger.flows.service.job_service import JobService
+from crewledger.receipts.support.errors import StoreUnavailable
 from crewledger.receipts.support.procedure import drive
 
 
@@ -148,11 +149,16 @@ class Running(Base):
         )
         body = {name: getattr(request, name) for name in ("crew_id", "action_id", "input", "operation", "timeout_ms")}
         headers = {"Idempotency-Key": ACTION_ID_AS_KEY, "Prefer": "respond-async" + (", attended" if wait else "")}
-        job = self._ask(
-            Job,
-            lambda service, who: service.admit(who, request).view(),
-            post("jobs", body=body | request.options.given(), headers=headers, idempotent=True),
-        )
+        try:
+            job = self._ask(
+                Job,
+                lambda service, who: service.admit(who, request).view(),
+                post("jobs", body=body | request.options.given(), headers=headers, idempotent=True),
+            )
+        except StoreUnavailable as error:
+            # The job may exist, under an id that the caller has never seen.
+            error.args = (f"{error}; it is safe to send again with action_id={request.action_id!r}",)
+            raise
         return self._go_on(job, wait)
 
 

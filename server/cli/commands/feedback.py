@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
 
-from crewledger.flows.model.errors import Conflict
+from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.server.cli import job_text
 from crewledger.server.cli.display import Document, Exit, document, print_json, say
 from crewledger.server.cli.job_ids import job_argument
@@ -65,10 +66,13 @@ def deliver(runner: Runner, remote: Client | None, what: str, send: Callable[[Jo
     job = send(local_client(runner.store))
     served = _has_server(runner.store)
     if job.phase == "queued" and runner.registry and not served:
-        return runner.go_on(job.action_id, lambda runtime: runtime.recover(job.action_id))
+        # The job may be a script's, which no registry has.
+        with suppress(UnknownId):
+            return runner.go_on(job.action_id, lambda runtime: runtime.recover(job.action_id))
     _print(document(job), as_json=runner.as_json)
     if job.phase == "queued" and not served:
-        say(f"The {what} is stored. Start a server, or run `crewledger resume` with --registry, to go on.", err=True)
+        ways = "start a server, run the job's script again, or run `crewledger resume` with --registry"
+        say(f"The {what} is stored. To go on, {ways}.", err=True)
     return Exit.DONE
 
 

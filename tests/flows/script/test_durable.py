@@ -16,11 +16,14 @@ from pydantic import BaseModel
 
 from crewledger.flows import (
     Conflict,
+    Entry,
     InvalidRequest,
     JobStopped,
     NeedsAnswer,
     NeedsReview,
+    Policy,
     RegistryError,
+    Retry,
     Runtime,
     current_job,
     durable,
@@ -307,3 +310,28 @@ def test_what_cannot_be_stored_is_named_and_never_made_up(store, caplog):
         durable(Billing).kickoff({"lock": threading.Lock()})
     with pytest.raises(RegistryError, match="not a str"):
         durable("support")
+
+
+def test_an_entry_brings_its_policy_and_its_retries_use_the_same_object():
+    errors = iter([ConnectionError("down")])
+
+    def flaky(flow):
+        flow.state["log"].append("second")
+        if error := next(errors, None):
+            raise error
+
+    flow = Steps(flaky)
+    durable(Entry(flow, policy=Policy(retry=Retry(max_attempts=2, first_delay=0.01)))).kickoff()
+    assert flow.state["log"] == ["first", "second"]
+
+
+class Doubling(Flow):
+    @start()
+    def double(self):
+        if "n" in self.state:
+            return 2 * self.state["n"]
+        return [output["raw"] for output in current_job().map("doubling", [{"n": 1}, {"n": 2}])]
+
+
+def test_a_named_flow_can_be_its_own_children():
+    assert durable(Doubling(), name="doubling").kickoff() == ["2", "4"]

@@ -3,16 +3,21 @@
 import os
 import pty
 import runpy
+import shlex
 import signal
+import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 
 from crewledger.flows.testing.processes import exit_code, fork, in_clean_process
+from support.commands import crewledger
 from support.waiting import wait_until
+from support.world import script
 
 SCRIPT = '''
 import os, signal, sys, time
@@ -197,3 +202,64 @@ def test_a_terminal_is_asked_and_is_asked_nothing_twice(folder, kind):
     second.type("\nyes\n")
     assert second.result() == "'published in blue'"
     assert b"Which" not in second.seen
+
+
+PROJECT = """
+import sys
+
+from crewai import Agent, Crew, Task
+from crewai.flow.flow import Flow, listen, start
+from crewai.flow.persistence import persist
+from pydantic import BaseModel
+
+from support.stock_crews import clerk
+
+
+class State(BaseModel):
+    text: str = ""
+    tokens: int = 0
+    log: list[str] = []
+
+
+@persist()
+class Settling(Flow[State]):
+    @start()
+    def note(self):
+        self.state.log.append("noted")
+
+    @listen(note)
+    def settle(self):
+        self.state.tokens = crew.kickoff({"a": self.state.text}).token_usage.total_tokens
+        return self.state
+
+
+agent = clerk()
+crew = Crew(agents=[agent], tasks=[Task(description="{a}", expected_output="Text", agent=agent, human_input=True)])
+flow = Settling()
+
+from crewledger.flows import durable
+
+assert durable(flow).kickoff({"text": sys.argv[1]}, action_id="job") is flow.state
+print(flow.state.log, flow.state.tokens)
+"""
+
+
+@pytest.mark.slow
+def test_objects_made_before_crewledger_was_imported_survive_a_kill_and_a_question(tmp_path, world, tag):
+    (tmp_path / "settle.py").write_text(PROJECT)
+    environment = os.environ | {"WORLD_URL": world.url, "PYTHONPATH": str(Path(__file__).parents[2])}
+    options = {"cwd": tmp_path, "env": environment, "stdin": subprocess.DEVNULL, "text": True}
+    command = [sys.executable, "settle.py", script(tag, pay=tag)]
+    world.hold(f"model:{tag}:1")
+    with subprocess.Popen(command, **options) as first:
+        world.reached(f"model:{tag}:1")
+        first.kill()
+    world.release(f"model:{tag}:1")
+
+    asked = subprocess.run(command, capture_output=True, **options)
+    [advised] = [line for line in asked.stderr.splitlines() if line.startswith("  crewledger feedback")]
+    words = ["" if word == "TEXT" else word for word in shlex.split(advised)[1:]]
+    assert crewledger(tmp_path, *words, "--demo").code == 0
+    done = subprocess.run(command, capture_output=True, **options)
+    assert done.stdout.splitlines()[-1:] == ["['noted'] 30"], done.stderr
+    assert (world.count[f"effect:{tag}"], world.count[f"model:{tag}:0"]) == (1, 1)
