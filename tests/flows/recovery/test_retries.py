@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 from crewai import Crew
-from crewai.utilities.rpm_controller import RPMController
 
 from crewledger.flows import effect, read_only, resumable
+from crewledger.flows.store import model_requests
 from crewledger.flows.testing import ScriptedModel, call, happened
 from crewledger.receipts import NotApplied
 from support.lab import answer, die, first_time, stop
@@ -174,12 +174,14 @@ def test_a_plain_callback_that_raised_is_not_run_again_unasked(lab):
 
 def test_replayed_calls_do_not_count_against_max_rpm(lab):
     def target():
-        RPMController._wait_for_next_minute = lambda _: happened("waited")
-        return crew_of(clerk(pays("a", "b"), max_rpm=2))
+        reserve = model_requests.reserve
+        # The three calls use up the limit, so counting a replayed one would mean a wait.
+        model_requests.reserve = lambda *arguments: reserve(*arguments) and die()
+        return crew_of(clerk(pays("a", "b"), max_rpm=3))
 
     lab.start(target, kill="after-receipt", nth=2)
 
-    assert (answer(lab.recover()), lab.happened) == ("paid a, paid b", [])
+    assert answer(lab.recover()) == "paid a, paid b"
 
 
 def test_three_attempts_that_record_nothing_new_fail_the_job(lab):
