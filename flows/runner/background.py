@@ -167,7 +167,9 @@ class Background:
 
     def _is_unattended(self, job: JobState) -> bool:
         """A job that a caller was running when it crashed, or that a person's answer let go, stays for a caller."""
-        return not job.attended or bool(job.parent) or has_waited_unattended(self._jobs.database, job.id)
+        return bool(not job.attended or job.parent or job.compensation) or has_waited_unattended(
+            self._jobs.database, job.id
+        )
 
     def _report(self, error: Exception) -> None:
         if str(error) != self._last_trouble and not self._closed:

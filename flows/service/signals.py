@@ -39,7 +39,7 @@ def send(stores: Stores, seen: JobState, name: str, payload: Any, signal_id: str
             if earlier["name"] != name or _canonical(json.loads(earlier["payload_json"])) != _canonical(payload):
                 raise Conflict(f"the signal id {key!r} has been used with another name or body; use a new id")
             return None
-        if job.status != "running" or job.stopping == "cancel":
+        if job.status != "running" or job.stopping == "cancel" or job.compensation:
             advice = "; if it is resumed, send the signal again" if job.status == "failed" else ""
             raise Conflict(f"job {job.action_id!r} has ended, so the signal {name!r} was not kept{advice}")
         signals.add(transaction, job.id, name, key, gateway_json.dumps(payload))

@@ -10,6 +10,7 @@ from typing import Any
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import SYSTEM, current_actor
+from crewledger.flows.model.waits import BY_PEOPLE
 from crewledger.flows.store import waits
 from crewledger.flows.store.events import StoredEvent, read_events
 from crewledger.flows.store.pauses import Pauses
@@ -53,13 +54,14 @@ class Stores:
         return read_records(self.database, job.id)
 
     def settle_wait(self, seen: JobState, key: str, result: Any, actor: str | None = None) -> JobState:
-        """Settle a wait and audit that, unless the job has been stopped, taken over or timed out since it was seen."""
+        """Settle a wait, auditing an answer, unless the job has been stopped, taken over or timed out since it was seen."""
         actor = actor or current_actor()
 
         def settle(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
             if job.fence != seen.fence or job.overdue():
                 return None
-            if (events := waits.settle(job, transaction, key, result)) is not None:
+            is_question = (wait := job.wait(key)) and wait.kind in BY_PEOPLE
+            if (events := waits.settle(job, transaction, key, result)) is not None and is_question:
                 audit.record(transaction, actor, "answered", action_id=job.action_id, crew_id=job.crew_id, subject=key)
             return events
 

@@ -116,6 +116,10 @@ def print_next_steps(job: Document) -> None:
             steps.append(f"crewledger feedback {action_id} TEXT")
         elif entry["kind"] == "approval":
             steps.append(f"crewledger approve {entry['request_id']}")
+        elif entry["kind"] == "signal":
+            steps.append(f"crewledger signal {action_id} {shlex.quote(entry['name'])} JSON")
+        elif entry["kind"] == "timer":
+            steps.append(f"crewledger serve   # goes on with it at {entry['due_at']}")
     hopeless = job["phase"] == "rejected" or (job["error"] or {}).get("type") in ("PayloadConflict", "InvalidRequest")
     if compensation := job.get("compensation"):
         if job["status"] == "running" or any(undo["status"] in ("pending", "failed") for undo in compensation["undos"]):

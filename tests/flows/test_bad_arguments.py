@@ -82,6 +82,7 @@ GOOD = {
     "undo": job_that("wire"),
     **dict.fromkeys(("resume_many", "cancel_many"), lambda runtime: {"job_ids": [job_that(None)(runtime)["job_id"]]}),
     "feedback": lambda runtime: job_that("ask")(runtime) | {"feedback": "yes"},
+    "signal": lambda runtime: job_that("ask")(runtime) | {"name": "paid"},
     "resolve": lambda runtime: {
         "receipt_id": runtime.start("desk", {"do": "wire"}).uncertain_effects[0].receipt_id,
         "outcome": "applied",
