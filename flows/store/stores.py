@@ -54,7 +54,7 @@ class Stores:
         return read_records(self.database, job.id)
 
     def settle_wait(self, seen: JobState, key: str, result: Any, actor: str | None = None) -> JobState:
-        """Settle a wait, auditing an answer, unless the job has been stopped, taken over or timed out since it was seen."""
+        """Settle a wait, unless the job has been stopped, taken over or timed out since. An answer is audited."""
         actor = actor or current_actor()
 
         def settle(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
