@@ -264,6 +264,7 @@ class JobState(BaseModel):
 
     def complete(self, output: dict[str, Any]) -> Event:
         self._end("completed", uncertain=False)
+        self.undoable = False
         self.output = output | {"uncertain_effects": self._listed_effects()}
         return Event("completed", within_frame(self.output))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -27,6 +28,8 @@ from crewledger.receipts.receipt import Intent, Origin
 from crewledger.receipts.support.errors import Fenced
 from crewledger.receipts.support.procedure import Procedure, drive
 
+log = logging.getLogger("crewledger")
+
 _BUDGETS = ("max_model_calls", "max_tool_calls", "max_tokens", "max_cost")
 _PLAIN_TYPES = ("string", "integer", "boolean", "null")
 
@@ -50,6 +53,8 @@ def undo_effects(root: Scope, stores: Stores, registry: Registry) -> dict[str, A
             drive(_Undo(root, effect, lookup).through_ledger())
             with run.lock:
                 state.undos[index] = compensation.view(effect, stores.ledger.get(effect.undo_operation_id))
+    if left := sum(undo.status != "undone" for undo in state.undos):
+        log.warning("job %r has %d effects that are not undone; its view lists them", run.job.action_id, left)
     return {}
 
 

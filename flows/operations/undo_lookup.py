@@ -27,7 +27,7 @@ from crewledger.flows.model.views import JobError
 from crewledger.flows.operations import batch, replay, run
 from crewledger.flows.operations.work import Work, perform
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.store.records import Record, enclosing
+from crewledger.flows.store.records import Record
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import NotApplied, Receipt, codec
 
@@ -79,8 +79,10 @@ class Lookup:
         recorded = recorded or Record(0, "", "effect", effect.name, 0, 0, body={"arguments": payload})
         fits: dict[Match, list[Any]] = {fit: [] for fit in Match}
         for each in _distinct(x for x in reach if class_name(type(x)) == wanted.class_name):
-            # A Flow has no identity of its own, so only the job's outermost one is known to be the effect's.
-            if not is_known_by_its_scope(each) or (each is self._replayed and _in_outermost_flow(effect)):
+            # A Flow or a @CrewBase object has no identity of its own, so only the outermost is known to be the one.
+            if not is_known_by_its_scope(each) or _is_in_outermost(
+                effect, "flow" if each is self._replayed else "crew"
+            ):
                 fits[Identity(self._journal, arguments, each).match(recorded)].append(each)
         best = fits[Match.SAME] or fits[Match.LIKE]
         if len(best) == 1 or (fits[Match.SAME] and wanted.fields is not None):
@@ -209,8 +211,10 @@ def _distinct(values: Iterable[Any]) -> list[Any]:
     return list(by_identity.values())
 
 
-def _in_outermost_flow(effect: Receipt) -> bool:
-    return not any(key.rpartition("/")[2].startswith("item:") for key in enclosing(effect.call_key or ""))
+def _is_in_outermost(effect: Receipt, kind: str) -> bool:
+    """Whether the effect was performed by the job's own crew or Flow, and by no other of that kind inside it."""
+    kinds = [part.partition(":")[0] for part in (effect.call_key or "").split("/")]
+    return kinds[0] == kind and kinds.count(kind) == 1
 
 
 def _rebuilt(kind: type, fields: dict[str, Any]) -> Any:

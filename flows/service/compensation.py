@@ -9,6 +9,7 @@ from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.compensation import Cause, Undo
 from crewledger.flows.model.errors import Conflict
 from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.phases import REOPENED_TO_UNDO
 from crewledger.flows.model.views import UncertainEffect
 from crewledger.flows.store import index
 from crewledger.flows.store.events import reopen_log
@@ -87,6 +88,18 @@ def undo(stores: Stores, action_id: str) -> JobState:
 
     job = stores.states.change(action_id, "undo", queue)
     return job if job.compensation else undo(stores, action_id)
+
+
+def note_applied(stores: Stores, action_id: str) -> None:
+    """A correction has shown that the job did perform an effect with an undo, after it was thought to have none."""
+
+    def mark(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+        if job.undoable or job.compensation or job.status == "completed" or not job.replayable:
+            return None
+        job.undoable = True
+        return _queue(job, transaction) if job.stage in REOPENED_TO_UNDO else []
+
+    stores.states.change(action_id, "resolve", mark)
 
 
 def catch_up(stores: Stores, action_id: str) -> JobState:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from math import inf
 from typing import Any
 
@@ -48,9 +49,13 @@ def checked_start(from_step: str | None, from_row: int | None) -> Start:
 def inherit(stores: Stores, receipts: list[Receipt], start: Start, source: JobState, fork: JobState) -> list[Record]:
     """Return the records that the fork keeps, and count their tokens and cost as its own."""
     records = _journal(stores, receipts, source)
-    kept = _kept(records, redo.receipts_of(stores.ledger, records), start)
+    kept, now = _kept(records, redo.receipts_of(stores.ledger, records), start), time.time()
     for record in kept:
         record.attempt = record.replays = 0
+        if record.kind in redo.CONTAINERS and record.status in ("started", "raised"):
+            # It ends in the fork, and its time must not count the days in between.
+            record.started_at = now
+            record.finished_at = record.finished_at and now
         fork.spend(record.body.get("usage", {}), record.body.get("cost", 0))
         if record.kind == "flow" and "opening" in record.body:
             state = record.body["opening"]

@@ -77,7 +77,7 @@ def outline(stores: Stores, job: JobState, cursor: str = "") -> Outline:
         return {
             "id": record.began,
             "parent": next((ids[key] for key in enclosing(record.key) if key in ids), None),
-            "kind": record.kind,
+            "kind": "undo" if "undoes" in record.body else record.kind,
             "name": record.name,
             "status": record.status,
             "attempt": record.attempt,

@@ -12,7 +12,7 @@ from crewledger.flows.store.record_body import RecordBody
 from crewledger.flows.store.records import PLAIN_CODE, SKIPPED, Record, enclosing
 from crewledger.receipts import Ledger, Receipt, UnknownReceipt
 
-_CONTAINERS = ("flow", "crew", "task", "agent", "answer", "delegation", "item")
+CONTAINERS = ("flow", "crew", "task", "agent", "answer", "delegation", "item")
 _KEPT_WHEN_REOPENED = ("exact", "opening", "arguments", "context", "accepted_as", "tasks", "definition")
 
 
@@ -46,7 +46,7 @@ def built_on(records: list[Record], effects: list[Record]) -> list[Record]:
         for record in live
         if record.key in around
         or (
-            record.kind in (*_CONTAINERS, *PLAIN_CODE)
+            record.kind in (*CONTAINERS, *PLAIN_CODE)
             and record.began > first_end
             and skipped.isdisjoint(enclosing(record.key))
         )

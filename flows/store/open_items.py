@@ -25,8 +25,10 @@ def deadlines(database: Database, state_ids: list[str]) -> dict[str, float | Non
     found: dict[str, float | None] = {}
     for start in range(0, len(state_ids), _IDS_AT_A_TIME):
         clause, values = where({"state_id IN ?": tuple(state_ids[start : start + _IDS_AT_A_TIME])})
-        rows = database.read(f"SELECT state_id, status, deadline FROM jobs {clause}", values)
-        found |= {row["state_id"]: row["deadline"] for row in rows if row["status"] == "running"}
+        rows = database.read(f"SELECT state_id, status, compensating, deadline FROM jobs {clause}", values)
+        found |= {
+            row["state_id"]: row["deadline"] for row in rows if row["status"] == "running" and not row["compensating"]
+        }
     return found
 
 

@@ -123,15 +123,20 @@ def _keep_log(plan: Plan, folder: Path) -> None:
 
 def review(runtime: Runtime, job: Job) -> None:
     """An `on_stop` that does as a careful operator would: resolve each effect as it really went, then resume."""
-    if job.phase != "needs_review" or not Tally.current:
+    if not (job.phase == "needs_review" or has_uncertain_undo(job)) or not Tally.current:
         return
     left = {fact.operation_id: fact for fact in Tally.current.facts() if fact.what == "left"}
     for effect in job.uncertain_effects:
         if fact := left.get(effect.operation_id):
-            runtime.resolve(effect.receipt_id, "applied", codec.decode(fact.result))
+            runtime.resolve(effect.receipt_id, "applied", codec.decode(fact.result), check=False)
         else:
             runtime.resolve(effect.receipt_id, "not_applied")
-    runtime.resume(job.action_id)
+    (runtime.recover if job.compensation else runtime.resume)(job.action_id)
+
+
+def has_uncertain_undo(job: Job) -> bool:
+    """An undone job does not stop for review. It ends, and lists what a person must look at."""
+    return bool(job.compensation and any("uncertain" in undo.status for undo in job.compensation.undos))
 
 
 def _live(plan: Plan, folder: Path, tally: Tally, aim: Point | None, *, first: bool) -> None:
@@ -168,7 +173,7 @@ def _drive(plan: Plan, runtime: Runtime, clock: Clock, trial: Trial, skipped: Pa
         if job.status == "failed" and job.children:
             # A child's review is a stop of the whole job.
             job = next(iter(runtime.list(phase="needs_review")), job)
-        if job.phase in ("done", "rejected") or job.phase == plan.expect == "waiting":
+        if (job.phase in ("done", "rejected") and not has_uncertain_undo(job)) or job.phase == plan.expect == "waiting":
             return job
         waits = [(each, wait) for each in open_jobs for wait in each.waiting_for]
         if wanted := [(each, w) for each, w in waits if w.kind == "signal" and w.details["name"] in plan.signals]:

@@ -11,7 +11,7 @@ from itertools import zip_longest
 
 from crewledger.flows.testing.observed_effects import Fact
 from crewledger.flows.testing.report import Outcome, SweepError, Verdict
-from crewledger.flows.testing.trial import Trial
+from crewledger.flows.testing.trial import Trial, has_uncertain_undo
 
 _WORD = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.+Z-]+|[\w.-]+|[^\w\s]|\s+")
 _UNRECORDED = "nothing records it, so move it into an @effect"
@@ -44,12 +44,16 @@ class Judge:
         if job is None or clean is None:
             return Outcome(point, "wrong", f"the process did not end well:\n{trial.log}", None, {}, ())
         stopped = may_stop and job.phase == "needs_review" and clean.phase != "needs_review"
-        faults = [*self._repeats(trial), *(() if stopped else self._differences(trial))]
+        undo_stopped = may_stop and has_uncertain_undo(job) and not has_uncertain_undo(clean)
+        faults = [*self._repeats(trial), *(() if stopped or undo_stopped else self._differences(trial))]
         reviews = tuple(stop.error.message for stop in trial.stops if stop.error)
         verdict: Verdict = "recovered" if trial.disturbed else "not reached"
         reason = ""
         if faults:
             verdict, reason = "wrong", "; ".join(faults)
+        elif undo_stopped:
+            names = ", ".join(repr(effect.name) for effect in job.uncertain_effects)
+            verdict, reason = "stopped for review", f"undoing is incomplete, since {names} may or may not have happened"
         elif stopped and job.error:
             verdict, reason = "stopped for review", job.error.message
         return Outcome(point, verdict, reason, job, dict(self._count(trial.facts)), reviews)

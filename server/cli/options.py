@@ -50,8 +50,7 @@ def store_options(command: Callback) -> Callback:
     @setting_option("database_url")
     @functools.wraps(command)
     def with_store(*, state_dir: Path | None, state_file: Path | None, database_url: str | None, **others: Any) -> Any:
-        directory = state_directory(state_dir, state_file) or DEFAULT_STATE_DIR
-        return command(store=Store(directory.absolute(), database_url), **others)
+        return command(store=store_of_command(), **others)
 
     return with_store
 
@@ -121,6 +120,13 @@ def client_options(command: Callback, *, without_store: Literal["refuse", "none"
 
 #: For a listing, which is empty where there is no store: `client` is then None.
 listing_client_options = functools.partial(client_options, without_store="none")
+
+
+def store_of_command() -> Store:
+    """The store that the flags of the current command name."""
+    flags = click.get_current_context().params
+    directory = state_directory(flags["state_dir"], flags["state_file"]) or DEFAULT_STATE_DIR
+    return Store(directory.absolute(), flags["database_url"])
 
 
 def uses_server() -> bool:

@@ -56,6 +56,15 @@ class Runner:
         jobs.close()
         return self._run(reference, lambda _: act)
 
+    def finish_undoing(self, job: Job) -> Job:
+        """Undo a cancelled job here, if its code is at hand."""
+        if self.as_json:
+            reserve_stdout()
+        if not self.registry or job.crew_id not in (registry := self._load(self.registry)).entries:
+            return job
+        with Runtime(registry, self.store.open(), max_held_jobs=0, background=False) as runtime:
+            return runtime.recover(job.action_id)
+
     def resume_many(self, chosen: Chosen) -> BulkReport:
         """With a registry the jobs are run here. Without one they are only queued."""
         if self.as_json:

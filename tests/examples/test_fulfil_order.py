@@ -35,8 +35,12 @@ def cancel(runtime, job):
     ("address", "options", "effects"),
     [
         ("1 Quay Street", {"signals": PAID, "points": "after-effect", "plain": False}, ["reserve", "collect", "ship"]),
-        ("", {"signals": PAID, "expect": "failed"}, ["reserve", "collect", "refund", "release"]),
-        ("", {"expect": "failed", "points": "*:release"}, ["reserve", "release"]),
+        (
+            "",
+            {"signals": PAID, "expect": "failed", "points": ["after-effect", "before-settle", "*:refund"]},
+            ["reserve", "collect", "refund", "release"],
+        ),
+        ("", {"expect": "failed", "points": "after-intent:release"}, ["reserve", "release"]),
         ("", {"on_stop": cancel, "expect": "cancelled", "points": "*:release"}, ["reserve", "release"]),
     ],
     ids=["shipped", "refused by the carrier", "never paid", "cancelled"],

@@ -103,9 +103,8 @@ def prepare(scope: Scope, call: Call) -> str | None:
         receiver=_receiver_plan(receiver) if takes_receiver(undo, call.arguments.named) else None,
     )
     with run.lock:
-        is_news, run.job.undoable = not run.job.undoable, True
-    if is_news or run.recorder.holds_records:
-        run.save(scope)
+        run.job.undoable = True
+    run.save(scope)
     return json.dumps(plan.model_dump())
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from crewledger.flows.engine.journal.index import Journal
 from crewledger.flows.model.job import JobState
 from crewledger.flows.store.records import Record
-from crewledger.receipts import Receipt
+from crewledger.receipts import Receipt, codec
 
 _PREFIX = "undo:"
 
 
 def key_of_undo(effect: Receipt) -> str:
-    return f"{_PREFIX}{effect.receipt_id}#0"
+    """Made from the effect's place in the job, so that a sweep knows it again in another run."""
+    return f"{_PREFIX}{codec.digest(effect.call_key)[:24]}#0"
 
 
 def is_undo(key: str | None) -> bool:

@@ -13,7 +13,7 @@ from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.principal import ANY_ROLE, Principal
 from crewledger.flows.model.request import require_one_of
-from crewledger.flows.model.views import ApprovalView, Job, ReceiptView, approval_view, moment, receipt_view
+from crewledger.flows.model.views import ApprovalView, Job, ReceiptView, moment, receipt_view
 from crewledger.flows.service.commands.base import Commands, command
 from crewledger.flows.service.inbox import Section, Waiting, checked_cursor, waiting_for_people
 from crewledger.flows.service.purpose import Purpose, purpose_of
@@ -99,7 +99,7 @@ class Inbox(Commands):
         elif job is None:
             return None
         elif waiting.section == "approvals":
-            item.approval = approval_view(self._jobs.decisions.get(waiting.key))
+            item.approval = self._jobs.decisions.view(self._jobs.decisions.get(waiting.key), who)
             item.purpose = purpose_of(self._jobs, job, waiting.key)
         elif waiting.section == "questions":
             if not (wait := job.wait(waiting.key)):

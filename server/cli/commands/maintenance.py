@@ -1,4 +1,4 @@
-"""`crewledger cancel`, `receipts`, `erase`, `backup` and `prune`. None of them runs a job, or imports CrewAI."""
+"""`crewledger cancel`, `receipts`, `erase`, `backup` and `prune`. Only a cancel that undoes a job imports CrewAI."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ from crewledger.server.cli.options import (
     json_option,
     listing_client_options,
     page_options,
+    store_of_command,
     uses_server,
 )
-from crewledger.server.cli.registries import unused_registry_options
+from crewledger.server.cli.registries import registry_options, unused_registry_options
 from crewledger.server.settings.flags import setting_option
 
 if TYPE_CHECKING:
@@ -49,14 +50,19 @@ _CANCEL_SECONDS = 15
 @choosing_options
 @click.option("--reason", help="Kept with the job.")
 @client_options
-@unused_registry_options
+@registry_options
 @json_option
-def cancel(client: JobApi, chosen: Chosen, reason: str | None, as_json: bool) -> Exit:
+def cancel(client: JobApi, chosen: Chosen, reason: str | None, registry: str | None, as_json: bool) -> Exit:
     """Stop a job, and wait until its work has stopped. With several ids or a filter, it does not wait."""
     if (job_id := chosen.only) is None:
         report = chosen.apply("cancel", partial(client.cancel_many, reason=reason))
         return print_report(report, "cancelled", as_json=as_json)
-    job = document(client.cancel(job_id, reason, timeout=_CANCEL_SECONDS))
+    stopped = client.cancel(job_id, reason, timeout=_CANCEL_SECONDS)
+    if stopped.phase == "compensating" and registry and not uses_server():
+        from crewledger.server.cli.running import Runner
+
+        stopped = Runner(store_of_command(), registry, None, False, as_json).finish_undoing(stopped)
+    job = document(stopped)
     if as_json:
         print_json(job)
     else:

@@ -1,4 +1,4 @@
-"""Undoing effects, in one process. tests/flows/recovery/test_undoing.py has the kills."""
+"""Undoing effects, in one process. The kills are in tests/flows/testing/test_sweeping_undos.py."""
 
 import threading
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from crewledger.flows.service.job_service import JobService
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.maintenance.backup import back_up
 from crewledger.flows.testing import happened
-from crewledger.receipts import NotApplied, OutcomeUncertain
+from crewledger.receipts import AlreadySettled, NotApplied, OutcomeUncertain
 from support.flows import flow_of
 from support.waiting import wait_until
 from support.world import script
@@ -179,6 +179,37 @@ def test_an_uncertain_effect_is_undone_only_once_it_is_resolved_as_applied(open_
     job = runtime.recover("j")
     assert (job.compensation.status, job.uncertain_outcome) == ("done", False)
     assert shop.log[3:] == ["release b found"] * (outcome == "applied")
+
+
+def test_an_effect_that_a_correction_shows_to_have_happened_is_undone_after_all(open_runtime, shop):
+    shop.broken["reserve a"] = lost_reply
+    runtime = open_runtime(order(shop, str, "a"))
+    [uncertain] = runtime.start("it", action_id="j").uncertain_effects
+    runtime.resolve(uncertain.receipt_id, "not_applied")
+    runtime.pause()
+    runtime.resume("j", wait=False)
+    runtime.cancel("j", timeout=0)
+    runtime.unpause()
+    assert (runtime.recover("j").status, runtime.get("j").compensation) == ("cancelled", None)
+    runtime.resolve(uncertain.receipt_id, "applied", "found", correct=True)
+    assert (runtime.recover("j").status, shop.log) == ("cancelled", ["reserve a", "release a found"])
+    with pytest.raises(AlreadySettled, match="an undo has acted on it"):
+        runtime.resolve(uncertain.receipt_id, "not_applied", correct=True)
+
+
+def test_a_cancel_undoes_a_running_child_and_its_parent(open_runtime, shop):
+    class Family(Flow):
+        @start()
+        def work(self):
+            shop.reserve(self.state.get("item", "a"))
+            return ship() if "item" in self.state else current_job().map("other", [{"item": "b"}])
+
+    runtime = open_runtime(Family)
+    runtime.submit("it", action_id="j")
+    wait_until(runtime.approvals)
+    runtime.cancel("j")
+    wait_until(lambda: [job.status for job in runtime.list()] == ["cancelled"] * 2)
+    assert sorted(shop.log) == sorted(UNDONE)
 
 
 @pytest.mark.parametrize("again", ["undo", "resume"])

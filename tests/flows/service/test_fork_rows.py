@@ -4,6 +4,7 @@ import pytest
 from crewai.flow.flow import Flow, listen, or_, router, start
 
 from crewledger.flows import InvalidRequest, effect
+from support.flows import flow_of
 
 
 @pytest.fixture
@@ -46,6 +47,15 @@ def test_a_fork_from_a_row_repeats_just_what_its_preview_lists(runtime, paid, na
     whole = runtime.inspect(fork.action_id).timeline[0]
     assert whole.started_at > runtime.get("j").finished_at
     assert runtime.preview_fork("j") == []
+
+
+def test_a_fork_of_a_failed_job_does_not_count_the_time_before_it(open_runtime):
+    works = []
+    runtime = open_runtime(flow_of(lambda: works[0]))
+    source = runtime.start("it")
+    works.append("done")
+    fork = runtime.inspect(runtime.fork(source.action_id).action_id)
+    assert fork.status == "completed" and fork.timeline[0].started_at > source.finished_at < fork.started_at
 
 
 def test_a_place_that_is_ambiguous_or_unknown_is_refused(runtime, paid):

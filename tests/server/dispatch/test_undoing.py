@@ -1,6 +1,5 @@
 """Undoing, rejecting and resolving through a server. With --cluster, these run on PostgreSQL and Temporal."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -16,9 +15,11 @@ pytestmark = pytest.mark.slow
 def server(world, new_store, tmp_path_factory):
     settings = {"REGISTRY": "support.undoing_crews:crews", **new_store()}
     running = Sidecar(tmp_path_factory.mktemp("undoing"), world.url, **settings).start()
-    running.approver = json.loads(running.cli("token", "create", "ann", "--role", "approver", "--json"))["token"]
-    yield running
-    running.kill()
+    try:
+        running.approver = running.cli("token", "create", "ann", "--role", "approver").strip()
+        yield running
+    finally:
+        running.kill()
 
 
 def view(server, action):
