@@ -6,13 +6,12 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from datetime import datetime
 from itertools import accumulate
-from typing import Any
 
 from aiohttp import web
 from pydantic import BaseModel
 
+from crewledger.flows.api.following import JobEvent
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
@@ -40,13 +39,6 @@ _CHARACTERS_AT_A_TIME = 64 * 1024
 
 class EventsQuery(Query):
     cursor: int = 0
-
-
-class JobEvent(BaseModel):
-    event: str
-    sequence: int
-    time: datetime
-    data: dict[str, Any]
 
 
 class EventsPage(BaseModel):

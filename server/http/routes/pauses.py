@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from aiohttp import web
-from pydantic import BaseModel
 
+from crewledger.flows.api.operating import PauseList
 from crewledger.flows.model.principal import ANY_ROLE, OPERATORS
 from crewledger.flows.service.job_service import JobService
-from crewledger.flows.store.pauses import Pause
 from crewledger.server.http.access import ask
 from crewledger.server.http.messages import Body, Query
 from crewledger.server.http.routes.start import Id
@@ -19,10 +18,6 @@ routes = Routes()
 class PauseBody(Body):
     #: Every crew, if none is named.
     crew_id: Id | None = None
-
-
-class PauseList(BaseModel):
-    pauses: list[Pause]
 
 
 @routes.get("/pauses", roles=ANY_ROLE, query=Query, response=PauseList)

@@ -335,3 +335,10 @@ class Doubling(Flow):
 
 def test_a_named_flow_can_be_its_own_children():
     assert durable(Doubling(), name="doubling").kickoff() == ["2", "4"]
+
+
+@pytest.mark.cluster
+def test_on_postgresql(postgres):
+    url = postgres.new_database()
+    results = [durable(Billing(), state_dir=url).kickoff(INPUTS, action_id="bill") for _ in range(2)]
+    assert results == [Billing().kickoff(INPUTS)] * 2

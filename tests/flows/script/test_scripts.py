@@ -19,6 +19,8 @@ from support.commands import crewledger
 from support.waiting import wait_until
 from support.world import script
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = '''
 import os, signal, sys, time
 from datetime import date
@@ -190,6 +192,11 @@ def test_a_terminal_is_asked_and_is_asked_nothing_twice(folder, kind):
     unattended.expect("no terminal to ask at")
     assert unattended.end() != 0
 
+    interrupted = Script(folder, kind, "live", terminal=True)
+    interrupted.expect("> ")
+    os.kill(interrupted.pid, signal.SIGINT)
+    assert interrupted.end() == 130
+
     first = Script(folder, kind, "live", terminal=True)
     first.expect("Which \\x1b[31mcolour?")
     first.type("blue\n")
@@ -244,7 +251,6 @@ print(flow.state.log, flow.state.tokens)
 """
 
 
-@pytest.mark.slow
 def test_objects_made_before_crewledger_was_imported_survive_a_kill_and_a_question(tmp_path, world, tag):
     (tmp_path / "settle.py").write_text(PROJECT)
     environment = os.environ | {"WORLD_URL": world.url, "PYTHONPATH": str(Path(__file__).parents[2])}
