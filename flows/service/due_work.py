@@ -9,7 +9,7 @@ from functools import partial
 from math import inf
 from typing import NamedTuple, TypeVar
 
-from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.errors import Refusal
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.plans import CrewPlan
@@ -93,7 +93,7 @@ class DueWork:
         """One job that cannot be read or written must not hold up the others, nor fill the log."""
         try:
             return change()
-        except (StoreError, UnknownId) as error:
+        except (StoreError, Refusal) as error:
             if str(error) not in self._reported:
                 self._reported.add(str(error))
                 log.error("%s", error)

@@ -111,6 +111,22 @@ def test_max_rpm_is_shared_by_the_jobs_of_an_entry(open_over, limit):
         assert [job.result().status for job in jobs] == ["completed"] * 4
 
 
+def test_an_async_crew_waits_for_max_rpm_in_the_store_and_not_in_crewai(open_over):
+    class Twice(Flow):
+        @start()
+        async def work(self):
+            crew = provider.crew(of_agent=1)
+            crew.tasks.append(Task(description="Again", expected_output="It", agent=crew.agents[0]))
+            await crew.akickoff()
+
+    runtime = open_over({"it": Twice})
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(runtime.start, "it")
+        settle_at(1, 1)
+        a_minute_passes(runtime)
+        assert job.result().status == "completed"
+
+
 def test_each_agent_has_its_own_max_rpm_and_a_controller_of_the_users_is_left_alone(open_over):
     def work():
         (own := RPMController(max_rpm=5)).check_or_wait()
