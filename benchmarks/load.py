@@ -91,7 +91,7 @@ def waiting(flow: str, number: float = 0) -> Request:
         job = asyncio.create_task(_post(session, flow, action, "", number=number))
         if flow == "listening":
             # Long enough for the job to come to rest, and uneven, in case a server polls.
-            await asyncio.sleep(random.uniform(0.1, 0.3))
+            await asyncio.sleep(random.uniform(0.3, 0.5))
             began = time.time()
             async with session.post(f"/jobs/{action}/signals/go", json={}) as response:
                 expect(response.ok, True)

@@ -9,7 +9,8 @@ from crewledger.flows import seams
 from crewledger.flows.engine.users_code import note_preloaded
 
 # Collect less often: a job makes thousands of objects, and reference counting frees nearly all.
-_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+# The older generations are small once the imports are frozen, so they are collected soon, before garbage piles up.
+_THRESHOLDS = 10_000, 2, 2
 
 
 def preload(*modules: str) -> None:
@@ -19,7 +20,7 @@ def preload(*modules: str) -> None:
         note_preloaded()
         # The collector would otherwise touch, and so copy, every page that the children share.
         gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(*_THRESHOLDS)
     # The imports leave some 50 MB freed but not returned. Only glibc has this call.
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
