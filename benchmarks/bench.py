@@ -41,6 +41,8 @@ def expect(got: object, wanted: object) -> None:
 class Bench:
     def __init__(self, root: Path, *, quick: bool, peers: bool) -> None:
         self.world = World()
+        #: Folders that several rows start from, by what they hold. `clear` leaves them.
+        self.kept: dict[object, Path] = {}
         self._root, self._quick, self._peers = root, quick, peers
 
     def scaled(self, count: int) -> int:
@@ -53,7 +55,7 @@ class Bench:
         return Path(tempfile.mkdtemp(dir=self._root))
 
     def clear(self) -> None:
-        for path in self._root.iterdir():
+        for path in {*self._root.iterdir()} - {*self.kept.values()}:
             shutil.rmtree(path, ignore_errors=True)
 
     @contextmanager

@@ -66,18 +66,19 @@ def stop(bench: Bench) -> Iterator[Figure]:
 
 
 def soak(bench: Bench) -> Iterator[Figure]:
-    """Memory, descriptors and threads over 20,000 jobs."""
-    early, count = bench.scaled(2000), bench.scaled(20_000)
+    """Memory, descriptors and threads over 12,000 jobs."""
+    lap = bench.scaled(4000)
     measures = {"MB": megabytes, "descriptors": psutil.Process.num_fds, "threads": psutil.Process.num_threads}
     figures: dict[str, list[Figure]] = {unit: [] for unit in measures}
-    with bench.server(US, CLIENTS) as server:
-        for more, done in ((early, early), (count - early, count)):
-            load.drive(server, load.wired(bench.world), more // 20, CLIENTS)
-            load.drive(server, load.instant(), more - more // 20, CLIENTS)
+    # With few workers, each runs enough jobs to fill its caches.
+    with bench.server(US, CLIENTS, WORKERS=2) as server:
+        for done in (lap, 2 * lap, 3 * lap):
+            load.drive(server, load.wired(bench.world), lap // 20, CLIENTS)
+            load.drive(server, load.instant(), lap - lap // 20, CLIENTS)
             for unit, measure in measures.items():
                 figures[unit].append(Figure(ALONE, f"After {done:,} jobs", unit, {US: total(server, measure)}))
-    for pair in figures.values():
-        yield from pair
+    for series in figures.values():
+        yield from series
 
 
 def commands(bench: Bench) -> Iterator[Figure]:

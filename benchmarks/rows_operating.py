@@ -43,9 +43,9 @@ def reading(bench: Bench) -> Iterator[Figure]:
 
         for work, paths in _PATHS.items():
             yield from compare(work, partial(_get, [path.format(job=job) for path in paths]), 100)
-        yield from compare("`crewledger list`", lambda server: server.cli("list"), 7)
-        yield from compare("`crewledger inspect --url`", lambda s: s.cli("inspect", job, "--url", s.url), 7)
-        yield from compare("Start-up", lambda server: server.kill() or server.start(), 3)
+        yield from compare("`crewledger list`", lambda server: server.cli("list"), 3)
+        yield from compare("`crewledger inspect --url`", lambda s: s.cli("inspect", job, "--url", s.url), 3)
+        yield from compare("Start-up", lambda server: server.kill() or server.start(), 1)
 
 
 def slow_readers(bench: Bench) -> Iterator[Figure]:
@@ -59,7 +59,7 @@ def slow_readers(bench: Bench) -> Iterator[Figure]:
                 with ExitStack() as readers:
                     for _ in range(_READERS):
                         _stall(readers.enter_context(socket.socket()), server, job)
-                    time.sleep(3)
+                    time.sleep(2)
                     grown = (server.process.memory_info().rss - before) / 1e6
             yield Figure(ALONE, f"Growth with {_READERS} stalled readers of a {megabytes} MB answer", "MB", {US: grown})
 

@@ -21,14 +21,12 @@ SLOW_SYNC_MS = 2
 
 def instant(bench: Bench) -> Iterator[Figure]:
     """Blocking jobs on an instant model."""
-    count = bench.scaled(1000)
-    loads = _each(bench, load.instant(), count, CLIENTS)
-    yield from _throughput(f"{count:,} blocking jobs, {CLIENTS} clients, instant model", loads)
+    yield from _throughput(f"Blocking jobs, {CLIENTS} clients, instant model", _each(bench, load.instant(), 1000))
 
 
 def wired(bench: Bench) -> Iterator[Figure]:
     """The OpenAI provider over loopback."""
-    loads = _each(bench, load.wired(bench.world), bench.scaled(200), CLIENTS)
+    loads = _each(bench, load.wired(bench.world), 400)
     yield from _throughput(f"OpenAI provider, two model calls and a tool, 200 tokens, {CLIENTS} clients", loads)
 
 
@@ -44,7 +42,7 @@ def memory(bench: Bench) -> Iterator[Figure]:
 
     def weigh(name: str, **settings: object) -> float:
         with bench.server(name, CLIENTS, **settings) as server:
-            load.drive(server, load.instant(), bench.scaled(200), CLIENTS)
+            load.drive(server, load.instant(), bench.scaled(100), CLIENTS)
             return total(server, megabytes)
 
     sizes = {name: weigh(name) for name in bench.contestants("DBOS")}
@@ -55,8 +53,8 @@ def memory(bench: Bench) -> Iterator[Figure]:
 def postgres(bench: Bench) -> Iterator[Figure]:
     """One node on PostgreSQL, beside DBOS on PostgreSQL. Needs PostgreSQL's server programs."""
     cases = {
-        "instant model": (load.instant(), bench.scaled(300)),
-        "OpenAI provider": (load.wired(bench.world), bench.scaled(100)),
+        "instant model": (load.instant(), bench.scaled(200)),
+        "OpenAI provider": (load.wired(bench.world), bench.scaled(80)),
     }
     loads: dict[str, dict[str, Load]] = {work: {} for work in cases}
     with closing(Postgres().start()) as database:
@@ -72,7 +70,7 @@ def postgres(bench: Bench) -> Iterator[Figure]:
 def latency(bench: Bench) -> Iterator[Figure]:
     """One job at a time, with small and large inputs and outputs."""
     cases = {
-        "One job at a time, instant model, median": (load.instant(), 200, {"bare": 1.0}),
+        "One job at a time, instant model, median": (load.instant(), 100, {"bare": 1.0}),
         "The same with a 1 MiB input": (load.instant(size=2**20 - 100), 10, {}),
         "The same with a 4 MiB output": (load.instant(words=2**22 // 32), 5, {}),
     }
@@ -104,7 +102,7 @@ def status_reads(bench: Bench) -> Iterator[Figure]:
     """Reading a job's status while 16 clients keep the server busy."""
 
     async def read_under_load(server: Sidecar, action: str) -> list[float]:
-        busy = asyncio.create_task(load.drive_async(server, load.instant(), bench.scaled(200), CLIENTS))
+        busy = asyncio.create_task(load.drive_async(server, load.instant(), bench.scaled(120), CLIENTS))
         times = []
         async with load.connect(server) as session:
             while not busy.done():
@@ -135,9 +133,9 @@ def syncs(bench: Bench) -> Iterator[Figure]:
     if not shutil.which("strace"):
         raise FileNotFoundError("this row needs strace")
     cases = {
-        "instant model, one at a time": (load.instant(), 20, 1),
-        "two model calls and a tool, one at a time": (load.wired(bench.world), 10, 1),
-        f"instant model, {CLIENTS} clients": (load.instant(), 64, CLIENTS),
+        "instant model, one at a time": (load.instant(), 10, 1),
+        "two model calls and a tool, one at a time": (load.wired(bench.world), 5, 1),
+        f"instant model, {CLIENTS} clients": (load.instant(), 48, CLIENTS),
         "instant model, 128 clients": (load.instant(), 128, 128),
     }
     counts: dict[str, dict[str, float]] = {work: {} for work in cases}
@@ -158,11 +156,14 @@ def syncs(bench: Bench) -> Iterator[Figure]:
     yield Figure(SERVER, f"The last of those, with {SLOW_SYNC_MS} ms added to each sync", "jobs/s", rates)
 
 
-def _each(bench: Bench, request: Request, count: int, clients: int) -> dict[str, Load]:
+def _each(bench: Bench, request: Request, count: int) -> dict[str, Load]:
+    """The peers get a quarter of the jobs, which keeps them busy for about as long."""
     loads = {}
     for name in bench.contestants("bare", "DBOS"):
-        with bench.server(name, clients) as server:
-            loads[name] = load.warm_and_drive(server, request, count, clients)
+        with bench.server(name, CLIENTS) as server:
+            loads[name] = load.warm_and_drive(
+                server, request, bench.scaled(count if name == US else count // 4), CLIENTS
+            )
     return loads
 
 

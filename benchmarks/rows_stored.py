@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
@@ -20,24 +21,20 @@ _SEED = "seed-action-id"
 
 def stored(bench: Bench) -> Iterator[Figure]:
     """The same work with 100,000 jobs stored."""
-    count, crowd = bench.scaled(100_000), bench.scaled(200)
+    count = bench.scaled(100_000)
     full, empty = f"{count:,} stored", "empty"
     folders = {full: filled(bench, count), empty: bench.folder()}
     results: dict[tuple[str, str], dict[str, float]] = {}
     for name, folder in folders.items():
         with bench.server(US, CLIENTS, folder=folder) as server:
-            instant = load.warm_and_drive(server, load.instant(), bench.scaled(1000), CLIENTS)
-            wired = load.warm_and_drive(server, load.wired(bench.world), bench.scaled(300), CLIENTS)
-            alone = load.drive(server, load.instant(), bench.scaled(200), 1)
-        with bench.server(US, crowd, folder=folder) as server:
-            load.drive(server, load.wired(bench.world), CLIENTS, CLIENTS)
-            slow = load.drive(server, load.wired(bench.world, wait=2), crowd, crowd)
+            instant = load.warm_and_drive(server, load.instant(), bench.scaled(600), CLIENTS)
+            wired = load.warm_and_drive(server, load.wired(bench.world), bench.scaled(200), CLIENTS)
+            alone = load.drive(server, load.instant(), bench.scaled(100), 1)
         cases = f"flow:{bench.scaled(40)}:41:0", f"effect:{bench.scaled(2000)}"
         flow, effect = bench.in_process(US, *cases, folder=folder)
         for key, value in {
             (f"Instant model, {CLIENTS} clients", "jobs/s"): instant.rate,
             (f"OpenAI provider, {CLIENTS} clients", "jobs/s"): wired.rate,
-            (f"The same, {crowd} jobs at once, 2 s a model call", "jobs/s"): slow.rate,
             ("One job at a time, median", "ms"): median(alone.times) * 1000,
             ("A 41-step Flow, median", "ms"): flow * 1000,
             ("`Ledger.apply_once`, median", "ms"): effect * 1000,
@@ -48,6 +45,16 @@ def stored(bench: Bench) -> Iterator[Figure]:
 
 
 def filled(bench: Bench, count: int) -> Path:
+    """A new folder whose store holds so many jobs."""
+    if count not in bench.kept:
+        bench.kept[count] = _fill(bench, count)
+    shutil.copytree(bench.kept[count] / "state", (folder := bench.folder()) / "state")
+    # Or the disk would still be busy with the copy.
+    os.sync()
+    return folder
+
+
+def _fill(bench: Bench, count: int) -> Path:
     """Run one real job with a tool call, and copy every row that it left under new ids."""
     folder = bench.folder()
     with bench.server(US, 1, folder=folder) as server:
