@@ -47,7 +47,8 @@ def _implied(job: JobState, step: str, events: Sequence[Event]) -> Iterator[tupl
         yield ("recoveries", "resumed" if job.phase == "queued" else "needs_review"), 1
     for event in events:
         if event.name == "started" and job.started_at:
-            yield from _observed("wait", job.started_at - job.created_at)
+            start_at = job.options.start_at.timestamp() if job.options.start_at else 0
+            yield from _observed("wait", job.started_at - max(job.created_at, start_at))
         elif event.name == job.status and job.finished_at:
             yield ("jobs", job.stage), 1
             yield from _observed("duration", job.finished_at - job.created_at)
