@@ -12,10 +12,11 @@ from itertools import zip_longest
 
 from pydantic import BaseModel
 
+from crewledger.flows.engine.journal.undo_records import is_undo
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.views import moment
 from crewledger.flows.service.signals import unread_rows
-from crewledger.flows.service.timeline import TimelineEntry, is_hidden, timeline, was_replayed
+from crewledger.flows.service.timeline import TimelineEntry, is_hidden, kind_of, timeline, was_replayed
 from crewledger.flows.store import journal_outline
 from crewledger.flows.store.records import Record, enclosing
 from crewledger.flows.store.stores import Stores
@@ -134,9 +135,10 @@ def _rows(stores: Stores, job: JobState, page: list[tuple[Record, dict[str, obje
     bodies = journal_outline.bodies(stores.database, job.id, [record.began for record, _ in page])
     rows = []
     for record, facts in page:
-        body = bodies.get(record.began, {})
+        body = record.body = bodies.get(record.began, {})
         from_body = {
             "started_at": moment(record.started_at),
+            "kind": kind_of(record),
             "recovered": body.get("recovered", False),
             "tokens": body.get("usage", {}).get("total_tokens", 0),
             "error_type": body.get("error", {}).get("type"),
@@ -148,5 +150,9 @@ def _rows(stores: Stores, job: JobState, page: list[tuple[Record, dict[str, obje
 
 def _cause(job: JobState, records: list[Record]) -> int | None:
     """An attempt that ends on an exception leaves a note of it. Those of earlier attempts explain nothing now."""
-    wanted = ("note", "failure", job.attempt)
+    attempt = job.attempt
+    if job.compensation:
+        # Undoing takes attempts of its own, after the one that failed.
+        attempt = max((record.attempt for record in records if not is_undo(record.key)), default=0)
+    wanted = ("note", "failure", attempt)
     return next((r.began for r in reversed(records) if (r.kind, r.name, r.attempt) == wanted), None)

@@ -68,7 +68,7 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
     return [
         TimelineEntry(
             id=record.began,
-            kind="undo" if "undoes" in record.body else record.kind,
+            kind=kind_of(record),
             name=record.name,
             depth=sum(key not in hidden for key in enclosing(record.key)),
             status=record.status,
@@ -89,6 +89,10 @@ def timeline(records: list[Record]) -> list[TimelineEntry]:
         for record in sorted(records, key=place)
         if record.key not in hidden
     ]
+
+
+def kind_of(record: Record) -> str:
+    return "undo" if "undoes" in record.body else record.kind
 
 
 def is_hidden(record: Record) -> bool:

@@ -50,7 +50,7 @@ def for_new_job(registry: str | None, crew_id: str | None) -> str:
         return registry
     if crew_id is None:
         return _searched("is required") if crew_ids_in_sources() else DEMO_REGISTRY
-    if crew_id in demo.registry and crew_id not in crew_ids_in_sources():
+    if crew_id in demo.NAMES and crew_id not in crew_ids_in_sources():
         return DEMO_REGISTRY
     return _searched(f"is required to run {crew_id!r}")
 
@@ -59,7 +59,7 @@ def for_job(registry: str | None, jobs: Jobs, job: JobState) -> str:
     """A job of the user's may have the same crew id as one of the demo's, and must never be given the demo's code."""
     if registry:
         return registry
-    if job.crew_id in demo.registry:
+    if job.crew_id in demo.NAMES:
         roots = {record.name for record in jobs.records(job) if not record.scope and record.kind != "note"}
         if roots == {demo.NAMES[job.crew_id]} or _demo_mark(job.id) in jobs.database.meta():
             return DEMO_REGISTRY

@@ -1,116 +1,116 @@
-// Signing in, the bar, the keys, and which page an address shows.
+// The frame around every page: the bar, the warnings, and which page the address shows.
 
-import { get, keepFresh, session } from "./api.js";
-import { empty, errorSlot, fill, h, labelled, sync } from "./dom.js";
-import { effectsPage, receiptPage } from "./effects.js";
-import { inboxPage, readInbox } from "./inbox.js";
-import { jobPage } from "./job.js";
-import { jobsPage } from "./jobs.js";
+import { get, may, session, signIn, signOut } from "./core/api.js";
+import { dropDrafts, useDrafts } from "./core/drafts.js";
+import { count, sentence } from "./core/format.js";
+import { listenForKeys } from "./core/keys.js";
+import { staleness, useLive } from "./core/live.js";
+import { steadyThePointer } from "./core/pointer.js";
+import { route } from "./core/router.js";
+import { html, render, useLayoutEffect, useRef } from "./core/view.js";
+import { JobPage } from "./job/page.js";
+import { DeliveriesPage } from "./pages/deliveries.js";
+import { EffectsPage, ReceiptPage } from "./pages/effects.js";
+import { InboxPage, sum } from "./pages/inbox.js";
+import { JobsPage } from "./pages/jobs.js";
+import { OverviewPage } from "./pages/overview.js";
+import { SchedulesPage } from "./pages/schedules.js";
+import { SignIn } from "./pages/sign_in.js";
+import { StartPage } from "./pages/start.js";
+import { Notice, time } from "./parts/basics.js";
+import { Button } from "./parts/controls.js";
+import { Confirm, Dialogs, Toast, openDialog } from "./parts/dialog.js";
 
-const [main, nav, account, banners] = ["main", "nav", "#account", "#banners"].map((s) => document.querySelector(s));
-let page = new AbortController();
-let signedIn = new AbortController();
+/** Those with a label are in the bar, where the keys 1, 2, ... open them. */
+const PAGES = {
+  jobs: { label: "Jobs", List: JobsPage, One: JobPage },
+  inbox: { label: "Inbox", List: InboxPage },
+  effects: { label: "Effects", List: EffectsPage, One: ReceiptPage, role: "operator" },
+  overview: { label: "Overview", List: OverviewPage },
+  schedules: { label: "Schedules", List: SchedulesPage },
+  webhooks: { label: "Webhooks", List: DeliveriesPage, role: "operator" },
+  start: { List: StartPage, role: "caller" },
+};
 
-function draw(section, id, query, signal) {
-  if (section === "inbox") return inboxPage(signal);
-  if (section === "jobs") return id ? jobPage(id, signal) : jobsPage(query, signal);
-  if (section === "effects") return id ? receiptPage(id, signal) : effectsPage(query, signal);
-  return h(".panel", empty("No such page", "Pick one from the bar above."));
+function SignOut() {
+  const unsent = useDrafts().length > 0;
+  const act = () => (dropDrafts(), signOut(), "Signed out");
+  const ask = () =>
+    openDialog(html`<${Confirm} title="Sign out?" verb="Sign out" danger act=${act}>
+      <p>This discards what you have typed and not sent.</p>
+    <//>`);
+  return html`<${Button} kind="small" onClick=${unsent ? ask : act}>Sign out<//>`;
 }
 
-function route() {
-  page.abort();
-  page = new AbortController();
-  document.querySelector("dialog")?.close();
-  if (!session.who) return;
-  const [place, search] = (location.hash.slice(2) || "jobs").split("?");
-  const [section, segment = ""] = place.split("/");
-  // Unlike decodeURIComponent, this takes a mistyped escape without throwing.
-  const id = new URLSearchParams(`id=${segment}`).get("id");
-  for (const link of nav.children) link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
-  document.title = `${id || section.charAt(0).toUpperCase() + section.slice(1)} · crewledger`;
-  fill(main, draw(section, id, Object.fromEntries(new URLSearchParams(search)), page.signal));
-  main.focus({ preventScroll: true });
-  scrollTo(0, 0);
+function Bar({ who, section, waiting }) {
+  const link = ([name, { label, role }], index) =>
+    label &&
+    (!role || may(role)) &&
+    html`<a href="#/${name}" aria-current=${name === section ? "page" : null} aria-keyshortcuts=${index + 1}>
+      ${label}${name === "inbox" && html` <span class="count ${waiting ? "wait" : ""}">${count(waiting)}</span>`}
+    </a>`;
+  return html`
+    <header class="bar">
+      <a class="brand" href="#/jobs"><img src="/console/icon.svg" alt="" width="22" height="22" />crewledger</a>
+      <nav aria-label="Pages">${Object.entries(PAGES).map(link)}</nav>
+      <div class="account">
+        <span class="name">${who.name}</span><span class="roles quiet">${who.roles.join(", ")}</span><${SignOut} />
+      </div>
+    </header>
+  `;
 }
 
-function enter(who) {
-  session.who = who;
-  signedIn = new AbortController();
-  const waiting = h("span.count");
-  const link = (name, key, more) => h("a", { href: `#/${name.toLowerCase()}`, title: `Key: ${key}` }, name, more);
-  fill(nav, link("Jobs", 1), link("Inbox", 2, waiting), session.may("operator") && link("Effects", 3));
-  fill(
-    account,
-    h("span", who.name),
-    h("span.quiet", who.roles.join(", ")),
-    h("button", { onclick: () => leave() }, "Sign out"),
-  );
-  async function refresh() {
-    const [{ total, more }, { pauses }] = await Promise.all([readInbox(), get("/pauses")]);
-    fill(waiting, total && `${total}${more ? "+" : ""}`);
-    const banner = ({ crew_id }) => h("p", `The queue of ${crew_id ?? "every crew"} is paused. Its new jobs wait.`);
-    sync(banners, session.who ? pauses : [], ({ crew_id }) => crew_id, banner);
-  }
-  // The page reports a server that cannot be reached.
-  keepFresh(refresh, () => {}, signedIn.signal, 5000);
-  route();
+/** It lies over the page, so that its coming and going moves nothing. */
+function StaleWarning() {
+  const stale = staleness.use();
+  useLayoutEffect(() => void document.body.classList.toggle("stale", Boolean(stale)), [stale]);
+  return html`
+    <div class="stale-warning">
+      <span role="alert">${stale && `Out of date. ${sentence(stale.reason)} `}</span>
+      ${stale && html`<span>Last updated ${time(stale.since)}.</span>`}
+    </div>
+  `;
 }
 
-function leave(reason) {
-  session.who = null;
-  session.forget();
-  signedIn.abort();
-  route();
-  [nav, account, banners].forEach((part) => fill(part));
-  document.title = "Sign in · crewledger";
-  const [errors, setError] = errorSlot();
-  setError(reason);
-  const token = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
-  async function onsubmit(event) {
-    event.preventDefault();
-    session.keep(token.value.trim());
-    try {
-      enter(await get("/whoami"));
-    } catch (error) {
-      session.forget();
-      setError(error.status === 401 ? new Error("the server does not know that token") : error);
-    }
-  }
-  const help = [
-    "The server's own is in ",
-    h("code", ".crewledger/token"),
-    ", or make one with ",
-    h("code", "crewledger token create"),
-    ".",
-  ];
-  const form = [
-    h("h1", "Sign in"),
-    labelled("Token", token),
-    errors,
-    h("button.primary", "Sign in"),
-    h("p.quiet", help),
-  ];
-  fill(main, h("form.panel.sign-in", { onsubmit }, form));
-  token.focus();
+function Page({ section, id, query, sections }) {
+  const { List, One, role } = Object.hasOwn(PAGES, section) ? PAGES[section] : {};
+  if (!List) return html`<h1>No such page</h1><p>Pick one from the bar above.</p>`;
+  if (role && !may(role)) return html`<h1>Not for this token</h1><p>This page needs the ${role} role.</p>`;
+  return id && One ? html`<${One} key=${id} id=${id} />` : html`<${List} query=${query} sections=${sections} />`;
 }
 
-function onKey(event) {
-  const typing = event.target.closest("input, textarea, select, dialog");
-  if (typing || event.ctrlKey || event.metaKey || event.altKey) return;
-  const stops = [...main.querySelectorAll("a.row, summary, article h3")];
-  const step = { j: 1, k: -1 }[event.key];
-  if (step) {
-    const next = stops[Math.max(0, stops.indexOf(document.activeElement) + step)];
-    if (next?.tagName === "H3") next.tabIndex = -1;
-    next?.focus();
-  } else if (event.key === "/") main.querySelector("[type=search]")?.focus();
-  else if (/^[1-3]$/.test(event.key)) nav.children[event.key - 1]?.click();
-  else return;
-  event.preventDefault();
+function Frame({ who }) {
+  const [place, main] = [route.use(), useRef()];
+  const sections = useLive(() => get("/inbox", { limit: 1 }), "inbox", { every: 5000 }).data?.sections;
+  const pauses = useLive(() => get("/pauses"), "pauses", { every: 10_000 }).data?.pauses ?? [];
+  useLayoutEffect(() => {
+    // A change of filter also drops the cursor, and must leave the focus in its field.
+    if (!document.activeElement.closest(".filters, .tabs")) main.current.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }, [place.section, place.id, place.query.cursor]);
+  const pause = ({ crew_id }) =>
+    html`<${Notice} key=${crew_id} tone="wait">
+      The queue of ${crew_id ?? "every crew"} is paused. Its new jobs wait.
+    <//>`;
+  return html`
+    <${Bar} who=${who} section=${place.section} waiting=${sections ? sum(sections, "can_act") : 0} />
+    <main class="stack" tabindex="-1" ref=${main}>
+      ${pauses.map(pause)}
+      <${Page} ...${place} sections=${sections} />
+    </main>
+    <${Dialogs} />
+  `;
 }
 
-addEventListener("hashchange", route);
-addEventListener("keydown", onKey);
-session.events.addEventListener("expired", () => leave(new Error("the token is no longer valid")));
-get("/whoami").then(enter, (error) => leave(error.status === 401 ? null : error));
+function Console() {
+  const { who, reason } = session.use();
+  return html`
+    ${who ? html`<${Frame} who=${who} />` : who === null && html`<${SignIn} reason=${reason} />`}
+    <aside aria-label="Messages"><${Toast} /><${StaleWarning} /></aside>
+  `;
+}
+
+steadyThePointer();
+listenForKeys();
+render(html`<${Console} />`, document.querySelector("#console"));
+signIn();

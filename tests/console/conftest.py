@@ -1,6 +1,11 @@
 import shutil
+from contextlib import closing
 
 import pytest
+
+from crewledger.flows.service.jobs import Jobs
+from support.browsing import WIDE
+from support.sidecar import Sidecar
 
 FLAGS = (
     *("--disable-gpu", "--disable-quic", "--no-first-run"),
@@ -8,27 +13,62 @@ FLAGS = (
 )
 
 
-# Playwright keeps an event loop running in this thread, which tests of other modules must not meet.
-@pytest.fixture(scope="module")
+# Playwright keeps an event loop running in this thread, which tests of other packages must not meet.
+@pytest.fixture(scope="package")
 def browser():
     from playwright.sync_api import expect, sync_playwright
 
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.fail("these tests need chromium on PATH")
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=FLAGS) as launched:
         yield launched
 
 
+@pytest.fixture(scope="package")
+def server(world, tmp_path_factory):
+    settings = {"REGISTRY": "support.console_crews:crews", "WEBHOOK_ALLOWED_HOSTS": "127.0.0.1"}
+    secret = "whsec_" + "c2VjcmV0" * 4
+    running = Sidecar(tmp_path_factory.mktemp("console"), world.url, WEBHOOK_SECRET=secret, **settings).start()
+    yield running
+    running.kill()
+
+
+@pytest.fixture(scope="package")
+def stores(server):
+    with closing(Jobs.open(server.folder / "state")) as jobs:
+        yield jobs
+
+
 @pytest.fixture
-def page(browser, operated):
+def token(stores, tag):
+    """Makes a token, whose name is the test's tag after a word of the test's choice."""
+    return lambda name, *roles: stores.tokens.create(f"{name}-{tag}", roles, ())
+
+
+@pytest.fixture
+def page(browser, server):
     """A tab that fails its test if a script throws, the policy is breached, or anything is asked of another host."""
     faults = []
-    with browser.new_context() as context:
+    with browser.new_context(viewport=WIDE) as context:
         tab = context.new_page()
-        tab.set_default_timeout(60_000)
-        tab.on("pageerror", lambda error: faults.append(error.message))
+        tab.set_default_timeout(30_000)
+        tab.on("pageerror", lambda error: faults.append(error.stack or error.message))
         tab.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
-        tab.on("request", lambda request: request.url.startswith(operated.url) or faults.append(request.url))
+        tab.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
         yield tab
+        assert tab.locator("main b, main img:not([src$='icon.svg'])").count() == 0, "text has become markup"
     assert faults == []
+
+
+@pytest.fixture
+def visit(page, server, token):
+    """Signs in at a page, by default with every role."""
+
+    def sign_in(place="", *roles):
+        page.goto(f"{server.url}/#/{place}")
+        page.get_by_label("Token").fill(token("viewer", *(roles or ("caller", "operator", "approver"))))
+        page.keyboard.press("Enter")
+        page.get_by_role("navigation", name="Pages").wait_for()
+
+    return sign_in

@@ -24,6 +24,8 @@ from crewledger.receipts import StoreError
 class InboxItem(BaseModel):
     section: Section
     key: str
+    #: Lists the items that come after this one.
+    cursor: str
     since: datetime
     #: When it lapses, by its own expiry or by its job's timeout.
     due_at: datetime | None
@@ -89,6 +91,7 @@ class Inbox(Commands):
         item = InboxItem(
             section=waiting.section,
             key=waiting.key,
+            cursor=waiting.place,
             since=moment(waiting.since),
             due_at=moment(waiting.due) if waiting.due else None,
             can_act=waiting.can_act,
