@@ -52,7 +52,8 @@ def stopped(job: Job) -> JobStopped:
     if job.error is None:
         why = f" ({job.cancel_reason})" if job.cancel_reason else ""
         return JobStopped(f"job {job.action_id!r} was cancelled{why}; use a new action id to start again", job)
-    return JobStopped(f"job {job.action_id!r} failed with {job.error.type}: {job.error.message}", job)
+    undone = "; its effects were undone, so use a new action id to start again" if job.compensation else ""
+    return JobStopped(f"job {job.action_id!r} failed with {job.error.type}: {job.error.message}{undone}", job)
 
 
 def _command(words: str, state_dir: StateDir) -> str:

@@ -15,6 +15,7 @@ from crewledger.flows.engine.recovery.uncertainty import assess
 from crewledger.flows.engine.scopes.run import label
 from crewledger.flows.engine.scopes.scope import current_scope
 from crewledger.flows.model.errors import Conflict, InvalidRequest, RegistryError, UnknownId
+from crewledger.flows.model.job import JobState
 from crewledger.flows.model.request import trimmed_id
 from crewledger.flows.model.views import Job
 from crewledger.flows.registry.entries import Entry, Registry, is_a
@@ -132,23 +133,27 @@ class _Call:
         state = self._jobs.states.get(action_id)
         if not state.can_be_resumed:
             return job
-        if not (reviewed or accept_changes):
-            try:
-                require_nothing_to_review(self._jobs, state)
-            except Conflict:
-                # The job's own error names the cause, unless that was an effect which has been resolved since.
-                if job.phase == "needs_review" and (job.uncertain_effects or not state.stopped_by):
-                    return job
-                reason = assess(self._jobs.records(state), self._jobs.ledger.of_job(state.id)).reason()
-                raise advice.needs_review(
-                    job, f"it did not go on, as {reason or 'it stopped'}", self._state_dir
-                ) from None
+        if not (reviewed or accept_changes or self._may_go_on(state)):
+            return job
         try:
             return self._runtime.resume(action_id, accept_changes=accept_changes)
         except Conflict:
             if job.uncertain_effects:
                 return job
             raise
+
+    def _may_go_on(self, job: JobState) -> bool:
+        """Whether resuming waives nothing. Raises `NeedsReview` where the job's own error would not say why not."""
+        with suppress(Conflict):
+            require_nothing_to_review(self._jobs, job)
+            return True
+        reason = assess(self._jobs.records(job), self._jobs.ledger.of_job(job.id)).reason()
+        if job.error and job.error.type == "ReplayDrift" and not job.under_review and not reason:
+            # The change may have been undone. If not, the job stops at the same place.
+            return True
+        if job.phase == "needs_review" and (job.uncertain_effects or not job.stopped_by):
+            return False
+        raise advice.needs_review(job.view(), f"it did not go on, as {reason or 'it had stopped'}", self._state_dir)
 
     def see_through(self, job: Job) -> Job:
         """Block until the job has ended, asking at the terminal whenever it needs a person."""

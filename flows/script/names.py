@@ -29,14 +29,13 @@ def name_of(target: Any) -> str:
 
 
 def _work_of(crew: Any) -> str:
-    """A digest of what the tasks say before inputs are put in, without dates and ids."""
+    """A digest of its tasks' texts and its agents' roles as they were before any run, without dates and ids."""
     texts = [
-        str(text)
-        for task in crew.tasks
-        for text in (
-            task._original_description or task.description,
-            task.agent and (task.agent._original_role or task.agent.role),
-        )
+        *(
+            task._original_description or getattr(task, "_input_description", None) or task.description
+            for task in crew.tasks
+        ),
+        *(agent._original_role or agent.role for agent in crew.agents),
     ]
     return codec.digest(fingerprint(texts).loose)[:8]
 

@@ -337,6 +337,43 @@ def test_a_named_flow_can_be_its_own_children():
     assert durable(Doubling(), name="doubling").kickoff() == ["2", "4"]
 
 
+def test_a_crew_keeps_its_name_although_a_run_changes_it():
+    agent = Agent(role="Writer on {topic}", goal="Write", backstory="Brief.", llm=ScriptedModel())
+    task = Task(description="Report on {topic}.", expected_output="Text")
+    made = Crew(agents=[agent], tasks=[task], process="hierarchical", manager_llm=ScriptedModel("managed"))
+    assert [durable(made).kickoff({"topic": "otters"}, action_id="job").raw for _ in range(2)] == ["managed"] * 2
+
+
+@effect
+def book(seat):
+    return f"booked {seat}"
+
+
+def test_changed_code_stops_the_job_until_the_change_is_undone():
+    def run(seat, divisor):
+        return durable(Steps(lambda _: (book(seat), 1 / divisor)[0])).kickoff(action_id="job")
+
+    with pytest.raises(ZeroDivisionError):
+        run("1A", 0)
+    for _ in range(2):
+        with pytest.raises(NeedsReview, match="accept_changes=True"):
+            run("2B", 1)
+    assert run("1A", 1) == "booked 1A"
+
+
+@effect(compensate=lambda: None)
+def reserve():
+    pass
+
+
+def test_a_job_that_was_undone_raises_its_exception_and_does_not_go_on():
+    run = partial(durable(Steps(lambda _: (reserve(), 1 / 0))).kickoff, action_id="job")
+    with pytest.raises(ZeroDivisionError):
+        run()
+    with pytest.raises(JobStopped, match="were undone"):
+        run()
+
+
 @pytest.mark.cluster
 def test_on_postgresql(postgres):
     url = postgres.new_database()
