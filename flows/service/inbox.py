@@ -14,7 +14,7 @@ from crewledger.flows.model.principal import APPROVAL_READERS, CALLERS_AND_OPERA
 from crewledger.flows.store import open_items
 from crewledger.flows.store.stores import Stores
 
-Section = Literal["approvals", "questions", "effects", "reviews"]
+Section = Literal["approvals", "questions", "effects", "reviews", "undos"]
 
 #: An item ranks as due this long after it began to wait, unless it lapses sooner.
 _PATIENCE_SECONDS = 24 * 3600
@@ -67,6 +67,10 @@ def waiting_for_people(stores: Stores, who: Principal, job: JobState | None = No
     for row in open_items.stopped_for_review(stores.database, narrowing):
         can_act = steers and row["state_id"] not in blocked
         items.append(Waiting("reviews", row["state_id"], row["action_id"], _seconds(row["timestamp"]), None, can_act))
+
+    for row in open_items.left_with_effects_to_undo(stores.database, narrowing):
+        can_act = "operator" in who.roles
+        items.append(Waiting("undos", row["state_id"], row["action_id"], _seconds(row["timestamp"]), None, can_act))
     return sorted(items, key=lambda item: item.place)
 
 

@@ -47,6 +47,11 @@ def stopped_for_review(database: Database, narrowing: Narrowing) -> list[Row]:
     return database.read(f"SELECT action_id, state_id, timestamp FROM {_JOBS} {clause}", values)
 
 
+def left_with_effects_to_undo(database: Database, narrowing: Narrowing) -> list[Row]:
+    clause, values = where({"status <> ?": "running", **narrowing})
+    return database.read(f"SELECT action_id, state_id, timestamp FROM {_JOBS} {clause} AND undo_incomplete = 1", values)
+
+
 def receipts_listed_by_stopped_jobs(database: Database) -> list[Row]:
     """The `receipt_id` of each effect that a job under review has listed as uncertain, with the job's `state_id`."""
     return database.read(

@@ -254,6 +254,7 @@ def _changing_columns(job: JobState) -> dict[str, Any]:
         "fence": job.fence,
         "held": job.held,
         "compensating": int(bool(job.compensation)),
+        "undo_incomplete": int(job.compensation is not None and job.compensation.status == "incomplete"),
         "ended_ms": None if job.finished_at is None else int(job.finished_at * 1000),
         "failure_class": job.error.failure_class if job.error and job.status == "failed" else None,
         "cost": None if job.has_unknown_cost else job.own_cost,

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from crewledger.flows.model.request import Request
 from crewledger.flows.model.views import JobError
-from support.browsing import MARKUP, button, card, confirm, go, press, reached, refresh, review, start, state
+from support.browsing import MARKUP, PHONE, button, card, confirm, go, press, reached, refresh, review, start, state
 from support.world import script
 
 pytestmark = pytest.mark.browser
@@ -154,7 +154,7 @@ def test_more_than_a_hundred_items_come_oldest_first_and_page_to_the_end(visit, 
         stores.admit(Request("retired", name))
         stores.states.change(name, "recover", lambda job, _: [job.fail(error, "needs_review")])
     visit("inbox?section=reviews")
-    expect(page.get_by_role("link", name="Stopped jobs")).to_have_text("Stopped jobs 103")
+    expect(page.get_by_role("link", name="Stopped")).to_have_text("Stopped 103")
     for first in range(0, 100, 25):
         expect(page.get_by_role("article").first).to_contain_text(names[first])
         page.get_by_role("link", name="Next").press("Enter")
@@ -165,3 +165,19 @@ def test_more_than_a_hundred_items_come_oldest_first_and_page_to_the_end(visit, 
     assert server.http.get("/audit", params={"action_id": names[-1]}).json()["entries"][0]["action"] == "archived"
     for name in names[:-1]:
         stores.states.archive(name)
+
+
+def test_on_a_touch_screen_no_row_moves_until_asked(browser, server, token, tag):
+    start(server, f"{tag}-1", "question", tags={"touch": tag}, until="awaiting_feedback")
+    with browser.new_context(viewport=PHONE, has_touch=True, is_mobile=True) as phone:
+        page = phone.new_page()
+        page.goto(f"{server.url}/#/jobs?tag=touch={tag}")
+        page.get_by_label("Token").fill(token("thumb", "caller"))
+        button(page, "Sign in").tap()
+        expect(page.locator("tbody .badge")).to_be_in_viewport()
+        start(server, f"{tag}-2", "question", tags={"touch": tag})
+        refresh(page)
+        expect(page.get_by_text("1 new")).to_be_visible()
+        button(page, "Update list").tap()
+        expect(page.locator("tbody a")).to_have_text([f"{tag}-2", f"{tag}-1"])
+    reached(server, f"{tag}-2", "awaiting_feedback")

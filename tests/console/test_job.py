@@ -152,6 +152,9 @@ def test_an_undo_that_failed_is_shown_and_tried_again(visit, page, server, tag):
     expect(button(page, "Resume")).to_be_disabled()
     expect(page.locator(".notice pre").first).to_contain_text("no such hotel")
     (server.folder / tag).touch()
-    press(page, "Undo")
+    go(page, "inbox?section=undos")
+    expect(card(page, tag)).to_contain_text("These still stand: book.")
+    press(card(page, tag), "Undo")
     confirm(page, "Undo")
-    expect(undo).to_have_text("Undone")
+    expect(card(page, tag).locator(".badge")).to_have_text("Undone")
+    assert server.http.get("/inbox", params={"section": "undos"}).json()["items"] == []

@@ -8,15 +8,24 @@ import { Arriving, Button } from "../parts/controls.js";
 import { Confirm, openDialog } from "../parts/dialog.js";
 import { ApprovalCard } from "./approval.js";
 import { QuestionCard } from "./question.js";
-import { EffectCard, ReviewCard } from "./stopped.js";
+import { EffectCard, ReviewCard, UndoCard } from "./stopped.js";
 
 export const PAGE_SIZE = 25;
 /** Long enough to read what became of a card. */
 const LINGER_MILLISECONDS = 15_000;
-const CARDS = { approvals: ApprovalCard, questions: QuestionCard, effects: EffectCard, reviews: ReviewCard };
+const CARDS = {
+  approvals: ApprovalCard,
+  questions: QuestionCard,
+  effects: EffectCard,
+  reviews: ReviewCard,
+  undos: UndoCard,
+};
 
-// A job that stops for review again is a new matter, and gets a new card.
-const keyOf = (item) => (item.section === "reviews" ? `${item.key} ${item.job.attempt}` : item.key);
+/** These are about a job as a whole, which its own page says at the top. */
+export const isAboutJob = ({ section }) => section === "reviews" || section === "undos";
+
+// A job that stops again is a new matter, and gets a new card.
+const keyOf = (item) => (isAboutJob(item) ? `${item.section} ${item.key} ${item.job.attempt}` : item.key);
 
 export const useCards = (items) => useSteady(items, keyOf, { room: PAGE_SIZE, linger: LINGER_MILLISECONDS });
 

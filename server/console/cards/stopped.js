@@ -1,12 +1,12 @@
-// The cards of an uncertain effect, and of a job that has stopped for review.
+// The cards of an uncertain effect, of a job that has stopped for review, and of one that could not be undone.
 
-import { get, maySteer, path } from "../core/api.js";
+import { get, may, maySteer, path } from "../core/api.js";
 import { receiptUrl } from "../core/router.js";
 import { html } from "../core/view.js";
-import { ArchiveButton, ResumeButton } from "../job/actions.js";
+import { ArchiveButton, ResumeButton, UndoButton } from "../job/actions.js";
 import { explanation } from "../job/outcome.js";
 import { Block, Facts } from "../parts/basics.js";
-import { jobBadge, receiptBadge } from "../parts/states.js";
+import { badge, jobBadge, receiptBadge } from "../parts/states.js";
 import { Card, needs, useFate } from "./card.js";
 import { ResolveButtons, finding } from "./resolve.js";
 
@@ -24,10 +24,31 @@ export function EffectCard({ item, gone }) {
   `;
 }
 
+function useJob(item, gone) {
+  const archived = (error) =>
+    error.status === 404 ? { ...item.job, phase: "archived", compensation: null } : Promise.reject(error);
+  return useFate(item, gone, () => get(path`/jobs/${item.job.action_id}/brief`).catch(archived)) ?? item.job;
+}
+
+export function UndoCard({ item, gone }) {
+  const job = useJob(item, gone);
+  const status = job.compensation?.status;
+  const closed = status !== "incomplete" || job.attempt !== item.job.attempt;
+  const standing = item.job.compensation?.undos.filter((undo) => undo.status !== "undone") ?? [];
+  const outcome = { done: "Its effects have been undone.", incomplete: "The next try failed too." }[status];
+  return html`
+    <${Card} item=${item} title="Effects that were not undone" closed=${closed}
+      badge=${status === "done" ? badge("undone") : closed ? jobBadge(job) : badge("failed", "Undo incomplete")}
+      status=${closed ? outcome : !may("operator") && needs("operator")}
+      actions=${html`<${UndoButton} job=${job} off=${closed} /><${ArchiveButton} job=${job} />`}>
+      <p class="prose">These still stand: ${[...new Set(standing.map(({ name }) => name))].join(", ")}.</p>
+    <//>
+  `;
+}
+
 export function ReviewCard({ item, gone }) {
-  const archived = (error) => (error.status === 404 ? { ...item.job, phase: "archived" } : Promise.reject(error));
-  const job = useFate(item, gone, () => get(path`/jobs/${item.job.action_id}/brief`).catch(archived)) ?? item.job;
-  const closed = job.phase !== "needs_review";
+  const job = useJob(item, gone);
+  const closed = job.phase !== "needs_review" || job.attempt !== item.job.attempt;
   const blocked = !item.can_act && "An operator must first resolve its uncertain effect.";
   return html`
     <${Card} item=${item} title=${item.job.error?.type ?? "Stopped"} closed=${closed}

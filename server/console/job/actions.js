@@ -81,11 +81,11 @@ export function ArchiveButton({ job }) {
       ${job.undoable && html`<${Notice} tone="wait">Its effects stay as they are. To undo them, do that first.<//>`}
     <//>
   `;
-  const off = job.phase !== "needs_review";
+  const off = job.phase !== "needs_review" && job.compensation?.status !== "incomplete";
   return may("operator") && html`<${Button} off=${off} onClick=${() => openDialog(dialog)}>Archive<//>`;
 }
 
-export function UndoButton({ job }) {
+export function UndoButton({ job, off: closed }) {
   const again = job.compensation?.status === "incomplete";
   const act = async () => (await post(path`/jobs/${job.action_id}/undo`), `Undoing ${job.action_id}`);
   const dialog = html`
@@ -99,6 +99,6 @@ export function UndoButton({ job }) {
       </p>
     <//>
   `;
-  const off = !again && !(job.undoable && job.status === "failed" && !job.compensation);
+  const off = closed || (!again && !(job.undoable && job.status === "failed" && !job.compensation));
   return may("operator") && html`<${Button} off=${off} onClick=${() => openDialog(dialog)}>Undo<//>`;
 }

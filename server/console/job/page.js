@@ -5,7 +5,7 @@ import { count, money, took } from "../core/format.js";
 import { useLive } from "../core/live.js";
 import { jobUrl, pageUrl, useTitle } from "../core/router.js";
 import { html } from "../core/view.js";
-import { Cards, PAGE_SIZE, UnsentDrafts, useCards } from "../cards/list.js";
+import { Cards, PAGE_SIZE, UnsentDrafts, isAboutJob, useCards } from "../cards/list.js";
 import { Empty, Facts, Pending, Section, jobLink, tagLinks, time } from "../parts/basics.js";
 import { jobBadge, jobMarks } from "../parts/states.js";
 import { ArchiveButton, CancelButton, ResumeButton, UndoButton } from "./actions.js";
@@ -72,7 +72,7 @@ function Job({ job }) {
     when,
   });
   const inbox = useLive(() => get("/inbox", { action_id, limit: PAGE_SIZE }), action_id, { every: 5000, when }).data;
-  const cards = useCards(inbox?.items.filter(({ section }) => section !== "reviews") ?? []);
+  const cards = useCards(inbox?.items.filter((item) => !isAboutJob(item)) ?? []);
   const cause = outline.data?.cause ?? null;
   const timeline = !operator
     ? html`<${Section} title="Timeline"><${Empty} title="The timeline and the input need the operator role" /><//>`

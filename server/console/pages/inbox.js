@@ -72,8 +72,9 @@ export function InboxPage({ query, sections }) {
     ["All", {}, counts ? sum(counts, "can_act") : 0],
     may("operator", "approver") && tab("Approvals", "approvals"),
     tab("Questions", "questions"),
-    may("operator") && tab("Uncertain effects", "effects"),
-    tab("Stopped jobs", "reviews"),
+    may("operator") && tab("Uncertain", "effects"),
+    tab("Stopped", "reviews"),
+    may("operator") && tab("Undos", "undos"),
     may("operator", "approver") && ["Past approvals", { section: "history" }],
   ];
   const waiting = data

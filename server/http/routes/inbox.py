@@ -25,5 +25,5 @@ class InboxQuery(Query):
 
 @routes.get("/inbox", roles=ANY_ROLE, query=InboxQuery, response=InboxPage)
 async def get_inbox(request: web.Request, query: InboxQuery) -> InboxPage:
-    """The approvals, questions, uncertain effects and stopped jobs that the token may see, most urgent first."""
+    """Approvals, questions, uncertain effects, stopped jobs and failed undos, most urgent first."""
     return await ask(request, JobService.inbox, **dict(query))
