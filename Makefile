@@ -38,6 +38,7 @@ test-cluster: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile --timeout 600 -m cluster $(ARGS)
 	$(BIN)/pytest -q -n 2 --dist loadfile --cluster $(API_TESTS) $(ARGS)
 	$(BIN)/pytest -q --cluster -m slow tests/server/http/test_long_lived_jobs.py -k outlive
+	$(BIN)/pytest -q --cluster -m slow tests/server/dispatch/test_undoing.py
 
 # CrewAI's own tests with the seams installed, cut off from the network. Needs Linux, with `unshare` and `ip`.
 test-crewai: $(READY)

@@ -146,6 +146,15 @@ def test_a_job_that_a_resume_could_help_stands_until_it_is_given_up(open_runtime
     assert (job.status, job.error.resumable, shop.log) == ("failed", False, UNDONE)
 
 
+def test_a_job_that_has_timed_out_stands_and_no_timeout_cuts_its_undoing_short(open_runtime, shop):
+    runtime = open_runtime(order(shop, ship))
+    runtime.start("it", action_id="j", timeout_ms=600_000)
+    runtime._jobs.states.change("j", "test", lambda job, _: setattr(job, "deadline", 1.0) or [])
+    job = runtime.recover("j")
+    assert (job.error.type, job.compensation, shop.log) == ("TimeoutError", None, UNDONE[:2])
+    assert (runtime.undo("j").error.type, shop.log) == ("TimeoutError", UNDONE)
+
+
 def test_a_job_is_undone_once_its_retries_are_spent(open_runtime, shop):
     tries = []
     flow = order(shop, lambda: (tries.append(list(shop.log)), fail(ConnectionError)))

@@ -3,6 +3,7 @@
 import random
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 from crewai.flow.flow import Flow, start
 
@@ -30,16 +31,16 @@ def test_whenever_a_cancel_comes_each_effect_is_undone_once_and_a_key_is_held_on
                 step()
             current_job().wait_for("never")
 
-    chance = random.Random(7)
-    with Runtime({"order": Order}, connect()) as runtime:
+    chance, cancels = random.Random(7), []
+    with Runtime({"order": Order}, connect()) as runtime, ThreadPoolExecutor(8) as pool:
         for number, signal in enumerate(reached):
             runtime.submit("order", {"number": number}, action_id=str(number))
             for _ in range(chance.randint(1, 4)):
                 assert signal.acquire(timeout=60)
-            threading.Thread(target=runtime.cancel, args=[str(number)]).start()
+            cancels.append(pool.submit(runtime.cancel, str(number)))
+        assert all(cancel.result(60) for cancel in cancels)
         wait_until(lambda: {job.status for job in runtime.list()} == {"cancelled"})
         assert not any(job.undoable or job.uncertain_outcome for job in runtime.list())
-        wait_until(lambda: not any("cancel" in thread.name for thread in threading.enumerate()))
 
     held = Counter()
     for item, change in log:

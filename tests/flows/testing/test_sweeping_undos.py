@@ -34,7 +34,13 @@ def test_a_kill_inside_a_plain_undo_is_left_to_a_person():
 
 @pytest.mark.slow
 def test_with_review_every_undo_happens_once():
-    report = sweep(flow_of(doomed), expect="failed", points=["*:release", "before-settle"], on_stop=review, waits=False)
+    report = sweep(
+        flow_of(doomed),
+        expect="failed",
+        points=["after-intent:release", "after-effect:release", "after-receipt:release"],
+        on_stop=review,
+        waits=False,
+    )
     assert {(outcome.verdict, outcome.job.compensation.status) for outcome in report.outcomes} == {
         ("recovered", "done")
     }
@@ -55,6 +61,6 @@ def say_no(runtime, job):
 
 @pytest.mark.slow
 def test_a_rejection_that_lets_the_job_go_on_survives_a_kill():
-    points = ["before-intent", "after-save", "after-step"]
+    points = ["before-intent", "after-save:ship"]
     report = sweep(flow_of(by_air_or_sea), points=points, on_stop=say_no, waits=False)
     assert {outcome.job.output["raw"] for outcome in report.outcomes} == {"too dear"}

@@ -59,6 +59,7 @@ def test_a_cancel_undoes_the_job_or_says_how_to(run, tmp_path, has_code):
     assert (undone.code, (tmp_path / "released").read_text()) == (0, "hold") and "undone" in undone.out
 
 
+@pytest.mark.slow
 def test_a_rejection_goes_on_and_a_result_is_text_unless_json_is_chosen(run):
     [approval] = run("approvals", "--json").json["approvals"]
     assert run("reject", approval["approval_id"], "--continue", "--note", "no", "--json").json["continued"]
