@@ -72,7 +72,7 @@ class DueWork:
         if self._scheduler:
             self._try(self._scheduler.fire_due)
         stopping = [action_id for action_id, phase in owned.items() if phase == "cancelling"]
-        return Found(changed, stopping, jobs.queue.any_ready())
+        return Found(changed, stopping, self._picker.has_candidates())
 
     def pick(self, count: int, taken: Collection[Pick] = (), skip: Collection[str] = ()) -> list[Pick]:
         """Up to `count` jobs to start now. `taken` are the picks that have not ended. For one thread at a time."""

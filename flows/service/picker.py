@@ -35,16 +35,13 @@ class Picker:
 
     def pick(self, count: int, taken: Collection[Pick] = (), skip: Collection[str] = ()) -> list[Pick]:
         """Up to `count` jobs that can start now. `taken` are earlier picks, which may not have been claimed yet."""
-        priorities = {row["name"]: row["priority"] for row in self._queue.branches(())}
-        if not priorities:
+        if not (priorities := self._top_priorities()):
             self._rounds.clear()
             return []
-        free = self._pauses.free([crew_id for crew_id in priorities if crew_id in self._plans])
-        priorities = {crew_id: priorities[crew_id] for crew_id in free}
         load = _Load(self._plans, skip)
         for pick in taken:
             load.add(pick)
-        if any(self._plans[crew_id].limits for crew_id in free):
+        if any(self._plans[crew_id].limits for crew_id in priorities):
             for row in self._queue.owned():
                 load.add(Pick(row["action_id"], row["crew_id"], row["concurrency_key"]))
         picks: list[Pick] = []
@@ -52,6 +49,14 @@ class Picker:
             picks.append(found)
             load.add(found)
         return picks
+
+    def has_candidates(self) -> bool:
+        """Whether a crew of this process that is not paused has a job queued. Any thread may ask."""
+        return self._queue.any_ready() and bool(self._top_priorities())
+
+    def _top_priorities(self) -> dict[str, int]:
+        queued = {row["name"]: row["priority"] for row in self._queue.branches(()) if row["name"] in self._plans}
+        return {crew_id: queued[crew_id] for crew_id in self._pauses.free(list(queued))} if queued else {}
 
     def _next(self, priorities: dict[str, int], load: _Load) -> Pick | None:
         """`priorities` has each crew's highest that is worth a look, and is lowered as each proves to have nothing."""
