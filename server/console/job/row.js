@@ -27,7 +27,7 @@ function marks(row, job) {
     row.replayed && tag("replayed", "good"),
     row.recovered && tag("recovered", "good"),
     row.error_type && tag(row.error_type, "bad"),
-    row.status === "superseded" && tag("tried again"),
+    row.status === "superseded" && tag(row.kind === "step" && !row.error_type ? "entered again" : "tried again"),
     outcome
       ? tag(stateName(outcome).toLowerCase(), outcome === "uncertain" ? "wait" : "")
       : isOpenEnded(row) && progress(row, job),

@@ -35,7 +35,10 @@ const CHARTS = [
   },
 ];
 
-const shown = (chart, figures) => (figures[chart.field] === null ? "–" : chart.format(figures[chart.field]));
+function shown({ field, format }, figures) {
+  if (field === "cost" && figures.unpriced && !figures.cost) return "unknown";
+  return figures[field] === null ? "–" : format(figures[field]);
+}
 
 function Chart({ chart, crew, labels }) {
   const values = crew.periods.map((figures) => figures[chart.field] ?? 0);
