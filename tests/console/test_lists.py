@@ -73,6 +73,12 @@ def test_the_list_holds_still_under_the_pointer_and_acts_on_many_jobs(visit, pag
     confirm(page, "Cancel 3 jobs")
     expect(page.locator("tbody .badge")).to_have_text(["Sleeping", *["Cancelled"] * 3, "Failed"])
 
+    page.get_by_label("Page", exact=True).press("Space")
+    press(page, "Resume selected")
+    expect(page.get_by_role("dialog")).to_contain_text("4 jobs will be left out")
+    confirm(page, "Resume 1 job")
+    assert server.settled(f"{tag}-failed")["attempt"] == 2
+
 
 def test_the_demos_order_is_started_from_a_form_signalled_rejected_and_undone(visit, page, server, token, tag):
     visit("start?crew_id=shop-order")
