@@ -29,10 +29,13 @@ def slug(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name[:60], flags=re.ASCII)
 
 
-def inside(scope: Scope, body: Body) -> Procedure[Any]:
-    """Run user code in its scope. If a stop was raised inside it, it is raised again whatever the code did."""
+def inside(scope: Scope, body: Body, wrapped: Body | None = None) -> Procedure[Any]:
+    """Run user code in its scope. If a stop was raised inside it, it is raised again whatever the code did.
+
+    `wrapped` is the user's code, if `body` is ours around it.
+    """
     try:
-        files = look_ahead(scope, body)
+        files = look_ahead(scope, wrapped or body)
         try:
             with scope.current():
                 result = yield body

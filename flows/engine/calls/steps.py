@@ -270,4 +270,4 @@ def _execute(step: _Step, body: partial[Any]) -> Procedure[Any]:
         return await result if inspect.iscoroutine(result) else result
 
     watch.stop_at_gaps()
-    return (yield from recorded.inside(step.scope, call))
+    return (yield from recorded.inside(step.scope, call, body))

@@ -84,7 +84,7 @@ class _Search:
     def __init__(self) -> None:
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque()
-        self.names = set(_IMPLICIT)
+        self.names = _IMPLICIT
         #: The attributes of modules, classes and objects that are followed by name.
         self._namespaces: list[Mapping[str, Any]] = []
         #: The package of the first function found. It is the user's even if it is installed like a library.
@@ -93,18 +93,18 @@ class _Search:
 
     def find(self, body: Any) -> Contact | None:
         self._add([body])
-        searched = names = 0
+        searched, tried = 0, self.names
         first = None
         while self._waiting:
             while self._waiting:
                 contact = self._visit(*self._waiting.popleft())
                 first = first or contact
             # A name that was found late may be an attribute of an object that was found early.
-            start = searched if names == len(self.names) else 0
-            searched, names = len(self._namespaces), len(self.names)
-            for namespace in self._namespaces[start:]:
-                if named := namespace.keys() & self.names:
-                    self._add(map(namespace.get, named))
+            late, tried = self.names - tried, self.names
+            for at in range(0 if late else searched, len(self._namespaces)):
+                if named := self._namespaces[at].keys() & (late if at < searched else tried):
+                    self._add(map(self._namespaces[at].get, named))
+            searched = len(self._namespaces)
         if "uvloop" in sys.modules and native.package_of(asyncio.get_event_loop_policy()) == "uvloop":
             return first or native.verdict("uvloop")
         return first
@@ -163,16 +163,17 @@ class _Search:
             return _native(package)
         names, imports = _named_in(code)
         self.names |= names
-        self._add(map(function.__globals__.get, names))
-        self._add(map(sys.modules.get, imports))
-        self._add(gc.get_referents(*function.__closure__ or ()))
-        self._add([function.__defaults__, function.__kwdefaults__])
+        held = *gc.get_referents(*function.__closure__ or ()), function.__defaults__, function.__kwdefaults__
+        self._add([*map(function.__globals__.get, names), *map(sys.modules.get, imports), *held])
         unseen = native.UNSEEN.intersection(name.partition(".")[0] for name in imports)
         return native.verdict(min(unseen)) if unseen else None
 
     def _object(self, value: Any, depth: int) -> Contact | None:
         kind, package = type(value), native.package_of(value)
         is_class, is_module = issubclass(kind, type), issubclass(kind, ModuleType)
+        if package == "crewledger" and not is_module and BaseModel in (model := value if is_class else kind).__mro__:
+            # The class of a Flow's state is derived from the user's, and is then named as one of ours.
+            package = native.package_of(model.__bases__[-1])
         if package in native.FRAMEWORK or self._is_users(package):
             if package == "crewledger" or (package in native.FRAMEWORK and (is_class or is_module)):
                 return None

@@ -86,7 +86,8 @@ def shape_of(value: Any) -> Shape | None:
     if (shape := shape_of_class(kind)) is None or is_transient(value):
         return None
     if shape is CLASS:
-        return shape if is_users_module(str(value.__module__)) else None
+        # CrewAI derives the class of a Flow's state from the user's.
+        return shape if any(is_users_module(str(each.__module__)) for each in (value, *value.__bases__)) else None
     if shape is TUPLE and SCALARS.issuperset(map(type, shape.members(value))):
         return None
     return None if shape is _SEALED and libraries.holds_a_client(value) else shape
