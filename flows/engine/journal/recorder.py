@@ -20,11 +20,14 @@ from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import Transaction
 from crewledger.receipts.support.errors import Fenced
 
-# A buffered write waits this long for another sync. In a stream the wait grows, which merges more tokens.
+# Buffered writes are saved once the job has written nothing for this long. A stream's writes wait no longer than
+# this, which grows to merge more tokens.
 _FIRST_LINGER = 0.01
 _LONGEST_LINGER = 0.05
-# Where only a viewer would miss the write, it waits as long as several syncs now take, to spare a store that is busy.
-_SYNCS_TO_WAIT, _LONGEST_WHEN_BUSY = 5, 0.1
+# What a crash could only make the job do again, such as a step without contact, is saved at least this often.
+_LONGEST_UNSAVED = 0.1
+# What only a viewer would miss waits as long as several syncs now take, to spare a store that is busy.
+_SYNCS_TO_WAIT = 5
 # Someone is waiting for a call's first token.
 _FIRST_TOKEN_LINGER = 0.001
 _CHUNK_CHARACTERS = 64 * 1024
@@ -60,7 +63,9 @@ class Recorder:
         self._saving = threading.Lock()
         self._streamed_calls: set[str] = set()
         self._linger = _FIRST_LINGER
-        #: When what is held must be saved, and when the thread that does so will next look, if there is one.
+        #: What is held is saved once the job has been quiet for `_quiet` seconds, and at `_deadline` in any case.
+        self._quiet = self._deadline = inf
+        #: When that is, and when the thread that saves will next look, if there is one.
         self._due = inf
         self._next_look: float | None = None
         self._hurry = threading.Condition(self.lock)
@@ -77,7 +82,10 @@ class Recorder:
             if self.on_record:
                 self.on_record(record)
             self.progress += is_progress
-            self._save_within(self._linger if record.finished and record.kind in SKIPPED else self._idle_linger())
+            if not record.repeatable or "contact" in record.body:
+                self._save_within(self._linger)
+            else:
+                self._save_when_quiet(is_work=record.finished and record.kind in SKIPPED)
 
     def count_replay(self, record: Record, tokens_saved: int) -> None:
         with self.lock:
@@ -88,7 +96,7 @@ class Recorder:
     def emit(self, name: str, data: dict[str, Any]) -> None:
         with self.lock:
             self._events.append(Event(name, data))
-            self._save_within(self._linger if name == "chunk" else self._idle_linger())
+            self._save_when_quiet(is_work=False)
 
     def stream(self, call_id: str, text: str, fields: dict[str, Any]) -> None:
         """Add a model's text to the log, merged with the same call's text that is not yet saved."""
@@ -99,6 +107,7 @@ class Recorder:
                 if chunk is None or len(chunk["content"]) >= _CHUNK_CHARACTERS:
                     chunk = self._open_chunks[call_id] = {"content": "", **fields, "call_id": call_id}
                     self.emit("chunk", chunk)
+                    self._save_within(self._linger)
                 chunk["content"] += text[start : start + _CHUNK_CHARACTERS]
             if self.job.stream and call_id not in self._streamed_calls:
                 self._streamed_calls.add(call_id)
@@ -114,7 +123,8 @@ class Recorder:
                 rows = [record.row(self.job.id) for record in self._records.values()]
                 replayed, events = self._replayed, self._events
                 self._linger = min(self._linger * 1.5, _LONGEST_LINGER) if self._open_chunks else _FIRST_LINGER
-                self._records, self._replayed, self._events, self._open_chunks, self._due = {}, [], [], {}, inf
+                self._records, self._replayed, self._events, self._open_chunks = {}, [], [], {}
+                self._quiet = self._deadline = self._due = inf
                 self.job = state or self.job
                 self.job.event_count += len(events)
                 job = self.job.model_copy(update={"usage": self.job.usage.model_copy()})
@@ -148,12 +158,15 @@ class Recorder:
             self._closed = True
             self._hurry.notify()
 
-    def _idle_linger(self) -> float:
-        when_busy = min(self._sync_seconds * _SYNCS_TO_WAIT, _LONGEST_WHEN_BUSY)
-        return self._linger if self.job.stream else max(self._linger, when_busy)
+    def _save_when_quiet(self, *, is_work: bool) -> None:
+        quiet = _FIRST_LINGER if is_work else max(_FIRST_LINGER, self._sync_seconds * _SYNCS_TO_WAIT)
+        self._quiet = min(self._quiet, quiet)
+        self._save_within(self._linger if self.job.stream else _LONGEST_UNSAVED)
 
     def _save_within(self, seconds: float) -> None:
-        self._due, self._asked = min(self._due, time.monotonic() + seconds), True
+        now = time.monotonic()
+        self._deadline = min(self._deadline, now + seconds)
+        self._due, self._asked = min(self._deadline, now + self._quiet), True
         if self._closed:
             return
         if self._next_look is None:
