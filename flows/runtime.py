@@ -127,6 +127,8 @@ class Runtime(JobApi):
             self._runner.run(job)
         elif self._go_on(job.view(), wait=False).status == "running":
             sleep(_POLL_SECONDS)
+        if job.children:
+            sleep(_POLL_SECONDS)
 
     def _batches(self, job_id: str, cursor: int) -> Iterator[tuple[list[JobEvent], float]]:
         """The events that are stored by now, and how long to pause before asking for more."""

@@ -114,7 +114,8 @@ class Running(Base):
                 return self._ask(Job, local, post("jobs", job.action_id, "cancel", body=body, idempotent=True))
             except NotYetStopped as error:
                 # A server waits only so long for each request.
-                if error.job.status != "running" or time.monotonic() >= deadline:
+                is_stopping = error.job.status == "running" or (error.job.children and error.job.children.running)
+                if not is_stopping or time.monotonic() >= deadline:
                     raise
 
     start_async = async_method(start)

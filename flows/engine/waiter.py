@@ -76,6 +76,8 @@ class Waiter:
         self.was_held = False
         #: False where the process is about to end, or is to keep no job in memory.
         self.may_hold = True
+        #: Such a job may be held all the same, since a process that is about to end first runs its children.
+        self.waits_for_children = False
         #: Set to hold the job at every wait, although it could leave memory.
         self.reason_to_stay: str | None = None
         self._stores, self._control = stores, control
@@ -259,7 +261,8 @@ class Waiter:
     ) -> None:
         unreplayable = holding.reason_to_stay(run)
         reason = unreplayable or _reason_beside(blocked, others) or self.reason_to_stay
-        if reason is None or self._control.draining or not self.may_hold:
+        self.waits_for_children = all(entry.kind == "jobs" for entry in entries)
+        if reason is None or self._control.draining or not (self.may_hold or self.waits_for_children):
             self._control.stop(_parked(entries))
             return
         self.was_held = True

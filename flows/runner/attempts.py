@@ -53,7 +53,8 @@ class Attempts:
         _close_at_exit()
         held = {attempt: since for attempt in self._waited() if (since := attempt.waiter.held_since)}
         for attempt in sorted(held, key=held.__getitem__, reverse=True)[self._max_held :]:
-            attempt.waiter.release()
+            if self._max_held or not attempt.waiter.waits_for_children:
+                attempt.waiter.release()
 
     def close_at_exit(self) -> None:
         _open.add(self)

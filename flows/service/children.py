@@ -18,7 +18,7 @@ from crewledger.flows.model.principal import SYSTEM, acting_as
 from crewledger.flows.model.views import JobError
 from crewledger.flows.service import admission, recovery
 from crewledger.flows.store import family_changes, waits
-from crewledger.flows.store.family import Family, running_descendants, within
+from crewledger.flows.store.family import Family, descendants, within
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import Transaction
@@ -78,14 +78,27 @@ def advance(stores: Stores, parent: str) -> list[str]:
 
 
 def cancel_descendants(stores: Stores, job: JobState, actor: str) -> bool:
-    """Cancel all that runs beneath a job that has ended. False once nothing does but undos."""
-    for action_id in running_descendants(stores.database, job.action_id):
-        with suppress(UnknownId), acting_as(actor):
-            recovery.request_stop(stores, action_id, "cancel", _reason(job))
+    """Cancel all that runs beneath a job that has been cancelled. False once no work but undoing is left there."""
+
+    def cancel(action_id: str) -> JobState:
+        with acting_as(actor):
+            return recovery.request_stop(stores, action_id, "cancel", _reason(job))
+
+    for action_id in descendants(stores.database, job.action_id, "running"):
+        with suppress(UnknownId):
+            if cancel(action_id).phase == "cancelling":
+                # Its owner may have died.
+                recovery.recover(stores, action_id, auto_resume=False)
+    if job.status != "completed":
+        # Nobody will resume those that have failed, so their effects are undone too.
+        for action_id in descendants(stores.database, job.action_id, "failed"):
+            with suppress(UnknownId):
+                if (child := stores.states.brief(action_id)).undoable and child.phase == "done":
+                    cancel(action_id)
     advance_all(stores)
-    return any(
-        not stores.states.brief(each).compensation for each in running_descendants(stores.database, job.action_id)
-    )
+    # A child may have started one of its own before it was cancelled.
+    left = map(stores.states.brief, descendants(stores.database, job.action_id, "running"))
+    return any(not child.compensation for child in left)
 
 
 def _step(stores: Stores, rest: _Rest, job: JobState, transaction: Transaction) -> Sequence[Event] | None:
@@ -145,7 +158,7 @@ def _reopen(stores: Stores, parent: JobState, own: Map, item: Item) -> None:
                 admission.fork(stores, item.fork_of, item.action_id, crews=parent.caller_crews, parent=parent)
         elif (child := stores.states.get(item.action_id)).phase == "cancelling":
             return
-        elif (child.parent, child.attempt, child.status) == (parent.action_id, item.attempt, "failed"):
+        elif (child.parent, child.attempt) == (parent.action_id, item.attempt) and child.can_be_resumed:
             # A person who resumes the parent has not thereby reviewed the child.
             if child.phase == "needs_review":
                 admission.require_nothing_to_review(stores, child)

@@ -10,6 +10,7 @@ from crewledger.flows.model import gateway_json
 from crewledger.flows.model.children import IN_LINE, UNDER_WAY, Item, ItemStatus, Map, child_id, total_of
 from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import JobState
+from crewledger.flows.model.phases import Status
 from crewledger.flows.model.views import JobError
 from crewledger.flows.store import family_changes
 from crewledger.flows.store.state_json import DamagedState
@@ -26,7 +27,7 @@ _DESCENDANTS = """
 WITH RECURSIVE family (action_id, status) AS (
     SELECT action_id, status FROM jobs WHERE parent = ?
     UNION ALL SELECT jobs.action_id, jobs.status FROM jobs JOIN family ON jobs.parent = family.action_id
-) SELECT action_id FROM family WHERE status = 'running'
+) SELECT action_id FROM family WHERE status = ?
 """
 
 
@@ -194,7 +195,11 @@ def children_of(database: Database, action_id: str) -> list[Row]:
 
 
 def running_descendants(database: Database, action_id: str) -> list[str]:
-    return [row["action_id"] for row in database.read(_DESCENDANTS, [action_id])]
+    return descendants(database, action_id, "running")
+
+
+def descendants(database: Database, action_id: str, status: Status) -> list[str]:
+    return [row["action_id"] for row in database.read(_DESCENDANTS, [action_id, status])]
 
 
 def _item(row: Row) -> Item:

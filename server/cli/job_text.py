@@ -17,6 +17,7 @@ _ENGINE = "|".join(
 )
 # The frame that raised is followed by no other, and so is always shown.
 _ENGINE_FRAMES = re.compile(rf'^(?:  File "(?:{_ENGINE})[/\\].*\n(?:    .*\n)*){{2,}}(?=  File ")', re.MULTILINE)
+_CHILDREN = "{completed} of {total} completed, {running} running, {failed} failed"
 
 
 def print_job(job: Document) -> None:
@@ -32,12 +33,19 @@ def print_job(job: Document) -> None:
             "Undoing": _undoing(job),
             "Attempt": job["attempt"],
             "Forked from": job["forked_from"],
+            "Parent": job.get("parent"),
+            "Children": job.get("children") and _CHILDREN.format_map(job["children"]),
+            "Next try": next((_next_try(wait) for wait in job["waiting_for"] if wait["kind"] == "retry"), None),
             "Created": local_time(job["created_at"]),
             "Content": job["content_removed"],
             "Tokens": usage["total_tokens"] or None,
             "Error": job["error"] and f"{job['error']['type']}: {job['error']['message']}",
         }
     )
+
+
+def _next_try(wait: Document) -> str:
+    return f"{local_time(wait['due_at'])}, after {wait['error']['type']} ({wait['failures']} of {wait['max_attempts']})"
 
 
 def _undoing(job: Document) -> str | None:

@@ -28,7 +28,8 @@ class Stepper:
         return self.jobs.states.in_phase("queued", list(self.registry.entries))
 
     def attempt(self, action_id):
-        attempt = Attempt(self.jobs, action_id)
+        # A job that waited in place would block the only thread that can run its children.
+        attempt = Attempt(self.jobs, action_id, on_held=lambda: attempt.waiter.release())
         attempt.waiter.may_hold = False
         execute(attempt, self.registry)
         return self.get(action_id)

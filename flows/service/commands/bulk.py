@@ -69,7 +69,7 @@ class Bulk(Commands):
         checked_note(reason, "reason", MAX_NOTE_LENGTH)
 
         def cancel(job: JobState) -> JobState:
-            if job.status != "running":
+            if job.status != "running" and not (job.status == "failed" and job.undoable and not job.compensation):
                 raise Conflict(f"job {job.action_id!r} has ended already, as {job.status}")
             if selection.dry_run:
                 return job

@@ -34,5 +34,6 @@ async def cancel_jobs(request: web.Request, body: CancelSelection) -> BulkReport
     """Cancel the jobs that match a filter or are listed. It does not wait for their work to stop."""
     report = await ask(request, JobService.cancel_many, body, body.reason)
     for job in () if report.dry_run else report.done:
-        request.app[CONTEXT].dispatcher.interrupt(job.action_id)
+        dispatcher = request.app[CONTEXT].dispatcher
+        (dispatcher.submit if job.phase == "compensating" else dispatcher.interrupt)(job.action_id)
     return report

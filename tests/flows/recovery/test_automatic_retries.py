@@ -41,7 +41,7 @@ def service():
 
 
 @pytest.fixture
-def submit(connect):
+def submit(store):
     def submit_(step, retry=None, policy=None, declared=False, **request):
         class Declared(Flow):
             @start()
@@ -50,7 +50,7 @@ def submit(connect):
                 return step()
 
         flow = Declared if declared else flow_of(step)
-        stepper = Stepper(connect(), {"it": Entry(flow, policy=Policy(retry=retry, **policy or {}))})
+        stepper = Stepper(store, {"it": Entry(flow, policy=Policy(retry=retry, **policy or {}))})
         stepper.submit("it", "job", **request)
         return stepper
 
@@ -79,7 +79,7 @@ def test_a_retry_repeats_no_effect_and_no_finished_model_call(submit, service):
     assert "failed" not in [event.name for event in stepper.jobs.events(job)]
 
 
-def test_the_view_says_what_failed_and_when_and_a_resume_tries_at_once(submit, service):
+def test_the_view_says_what_failed_and_when_and_a_resume_tries_at_once(submit, connect, service):
     service.down["a"] = 2
     stepper = submit(lambda: service.use("a"), SLOW)
     for _ in range(2):

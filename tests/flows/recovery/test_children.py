@@ -1,16 +1,17 @@
 import asyncio
-import uuid
 from collections import Counter
 
 import pytest
+from crewai import Agent, Crew, Task
 from crewai.flow.flow import Flow, start
+from crewai.tools import tool
 
-from crewledger.flows import ChildFailed, Conflict, Entry, Policy, Retry, current_job, effect, transient
+from crewledger.flows import ChildFailed, Conflict, Entry, Policy, Retry, Runtime, current_job, effect, transient
 from crewledger.flows.model.job_filter import JobFilter
 from crewledger.flows.model.principal import Principal
 from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.service import admission
-from crewledger.flows.testing import ScriptedModel
+from crewledger.flows.testing import ScriptedModel, call
 from crewledger.receipts.support.procedure import drive
 from support.flows import flow_of
 from support.stepping import Stepper
@@ -41,7 +42,11 @@ def raws(outputs):
 
 
 @pytest.fixture
-def submit(connect, outside):
+def submit(store, outside):
+    @effect(compensate=lambda n: outside.done.subtract([n]))
+    def reserve(n):
+        outside.done[n] += 1
+
     @effect
     def pay(n):
         outside.done[n] += 1
@@ -55,7 +60,7 @@ def submit(connect, outside):
         def work(self):
             n = self.state["n"]
             outside.tried[n] += 1
-            pay(n)
+            (reserve if self.state.get("undoable") else pay)(n)
             ScriptedModel().call("Hello.")
             if trouble := outside.broken.get(n):
                 trouble()
@@ -73,7 +78,7 @@ def submit(connect, outside):
     def submit_(step, policy=None, **request):
         child = Entry(Child, policy=Policy(retry=Retry(max_attempts=2, first_delay=0.001)))
         registry = {"parent": Entry(flow_of(step), policy=Policy(**policy or {})), "child": child, "middle": Middle}
-        stepper = Stepper(connect(), registry)
+        stepper = Stepper(store, registry)
         stepper.submit("parent", "job", **request)
         return stepper
 
@@ -104,7 +109,7 @@ def cancel(stepper, action_id):
     return drive(stepper.service.cancel(stepper.who, action_id, None, seconds=60, wait=lambda: settle(stepper)))
 
 
-def test_children_run_so_many_at_a_time_and_their_outputs_come_back_in_order(submit, outside):
+def test_children_run_so_many_at_a_time_and_their_outputs_come_back_in_order(submit, connect, outside):
     options = StartOptions(tags={"team": "a"}, priority=3, concurrency_key="acme", session_id="s")
     stepper = submit(mapping(numbers(5), concurrency=2), options=options)
     job = stepper.attempt("job")
@@ -208,7 +213,45 @@ def test_a_cancel_reaches_children_and_theirs(submit, crash):
     assert (stepper.queued(), stepper.queued()) == ([], [])
 
 
-def test_a_timeout_stops_children_and_theirs_so_that_a_resume_goes_on(submit, outside):
+def test_a_cancel_undoes_the_children_that_are_running_or_have_failed(submit, outside):
+    outside.broken[1] = raising(PermissionError)
+    inputs = [{"n": 0, "undoable": True}, {"n": 1, "undoable": True}, {"n": 2, "undoable": True, "then": "wait"}]
+    settle(stepper := submit(mapping(inputs)))
+    assert cancel(stepper, "job").status == "cancelled"
+    settle(stepper)
+    assert outside.done == {0: 1, 1: 0, 2: 0}
+
+
+def test_a_parent_that_had_contact_waits_in_place_even_where_no_job_is_to_be_held(tmp_path):
+    def step():
+        with (tmp_path / "log").open("a") as log:
+            log.write("x")
+        return raws(current_job().map("child", [{}]))
+
+    registry = {"parent": flow_of(step), "child": flow_of(lambda: "done")}
+    with Runtime(registry, tmp_path / "state", max_held_jobs=0, background=False, max_concurrency=1) as runtime:
+        assert (runtime.start("parent").output["raw"], (tmp_path / "log").read_text()) == ('["done"]', "x")
+
+
+def test_an_agent_that_calls_a_failed_tool_again_starts_its_children_only_once(submit, outside):
+    outside.broken[0] = raising(ValueError)
+
+    @tool
+    def fan_out() -> str:
+        """Start the work."""
+        return str(current_job().map("child", numbers(2)))
+
+    def step():
+        llm = ScriptedModel([call("fan_out"), call("fan_out"), "Gave up."])
+        agent = Agent(role="r", goal="g", backstory="b", llm=llm, tools=[fan_out])
+        return Crew(agents=[agent], tasks=[Task(description="Go.", expected_output="t", agent=agent)]).kickoff().raw
+
+    stepper = submit(step)
+    with Runtime(stepper.registry, stepper.jobs, background=False) as runtime:
+        assert (runtime.recover("job").output["raw"], outside.done) == ("Gave up.", {0: 1, 1: 1})
+
+
+def test_a_timeout_stops_children_and_theirs_so_that_a_resume_goes_on(submit, connect, outside):
     inputs = [{"of": "child", "inputs": numbers(1, then="wait")}]
     settle(stepper := submit(mapping(inputs, "middle"), timeout_ms=600_000))
     stepper.jobs.states.change("job", "test", lambda job, _: setattr(job, "deadline", 1) or [])
@@ -236,7 +279,7 @@ def test_no_child_starts_once_the_budget_is_spent(submit, outside, budget, neste
     assert (stepper.finish("job").usage.total_tokens, outside.done) == (60, Counter(range(4)))
 
 
-def test_a_fork_keeps_finished_children_and_forks_the_others(submit, outside):
+def test_a_fork_keeps_finished_children_and_forks_the_others(submit, connect, outside):
     settle(stepper := submit(mapping([{"n": 1}, {"n": 2, "then": "wait"}, {"n": 3}], concurrency=1)))
     cancel(stepper, "job")
     stepper.service.fork(stepper.who, "job", "fork")
@@ -249,7 +292,7 @@ def test_a_fork_keeps_finished_children_and_forks_the_others(submit, outside):
     assert outside.done == {1: 1, 2: 1, 3: 1}
 
 
-def test_a_parent_needs_nothing_of_a_completed_child_and_erasing_it_erases_them(submit):
+def test_a_parent_needs_nothing_of_a_completed_child_and_erasing_it_erases_them(submit, connect):
     settle(stepper := submit(mapping([{"n": 1}, {"n": 2}, {"n": 3, "then": "wait"}])))
     first, second, third = (child.action_id for child in children(stepper))
     stepper.service.archive(stepper.who, first)
@@ -276,7 +319,7 @@ def test_children_have_the_limits_of_the_caller(submit):
 
 
 def test_a_replay_with_other_inputs_starts_no_second_set_of_children(submit, outside):
-    job = submit(lambda: current_job().map("child", [{"n": uuid.uuid4().int % 10**9}])).finish("job")
+    job = submit(lambda: current_job().map("child", [{"n": outside.tried.total()}])).finish("job")
     assert (job.stage, job.error.type, len(outside.done)) == ("needs_review", "ReplayDrift", 1)
 
 
