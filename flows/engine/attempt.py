@@ -11,13 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, ParamSpec
 
-from crewledger.flows.engine import output, spans
+from crewledger.flows.engine import output, retries, spans
 from crewledger.flows.engine.calls import outcomes
 from crewledger.flows.engine.failures import chain, classify, deciding
 from crewledger.flows.engine.journal.recorder import Recorder
 from crewledger.flows.engine.journal.undo_records import journal_for
 from crewledger.flows.engine.memory.watch import Memory
-from crewledger.flows.engine.recovery import retries, uncertainty
+from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.engine.scopes.boundary import Observer
 from crewledger.flows.engine.scopes.control import TAKEN, UNCHECKED, Control, Halt
 from crewledger.flows.engine.scopes.drift import first_unreached
