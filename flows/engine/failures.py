@@ -13,6 +13,8 @@ from typing import Any
 from crewledger.flows.model.children import ChildFailed
 from crewledger.flows.model.failure_classes import CLASS_OF_TYPE, FailureClass
 
+#: The attribute that marks the class of an error which replay has rebuilt.
+REPLAYED = "_crewledger_replayed"
 _BY_STATUS: dict[int, FailureClass] = {
     **dict.fromkeys((400, 413, 422), "invalid_input"),
     **dict.fromkeys((401, 402, 403), "permission_denied"),
@@ -63,6 +65,11 @@ def classify(error: BaseException) -> FailureClass:
 def deciding(error: BaseException) -> BaseException | None:
     """The error in the chain from which `classify` takes the class."""
     return next(filter(_own_class, chain(error)), None)
+
+
+def is_replayed(error: BaseException | None) -> bool:
+    """Whether an error came from the journal, and not from a call that this attempt made."""
+    return hasattr(type(error), REPLAYED)
 
 
 def retry_after(error: BaseException) -> float | None:

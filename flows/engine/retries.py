@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 
 from crewledger.flows.engine import failures
-from crewledger.flows.engine.calls import outcomes
 from crewledger.flows.engine.journal.index import succeeded
 from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.engine.scopes.run import Run
@@ -37,7 +36,7 @@ def plan(stores: Stores, run: Run, raised: BaseException, error: JobError) -> Wa
             job.furthest_progress, job.failed_tries = progress, 0
         job.failed_tries += 1
         # Later work was built on a replayed error, so every attempt would be given it again.
-        job.retries_spent = job.failed_tries >= retry.max_attempts or outcomes.is_replayed(cause)
+        job.retries_spent = job.failed_tries >= retry.max_attempts or failures.is_replayed(cause)
     if job.retries_spent:
         message = f"{error.message}. It was tried {job.failed_tries} times without getting further"
         return error.model_copy(update={"message": message})
@@ -51,8 +50,10 @@ def plan(stores: Stores, run: Run, raised: BaseException, error: JobError) -> Wa
 
 
 def _progress(run: Run) -> int:
-    """How much finished work this attempt has passed or done. Work that the code no longer comes to does not count,
-    so a job that makes a different call in each attempt, and then fails, gets no further by that."""
+    """How much finished work this attempt has passed or done.
+
+    Work that the code no longer comes to does not count, so making a different call in each attempt is no progress.
+    """
     done = {key for key, record in run.journal.records.items() if succeeded(record) and record.kind != "memo"}
     skipped = {key for key in done & run.reached if run.journal.records[key].kind in SKIPPED}
     return sum(key in run.reached or not skipped.isdisjoint(enclosing(key)) for key in done)

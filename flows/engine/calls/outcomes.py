@@ -11,6 +11,7 @@ from typing import Any, cast
 from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 
+from crewledger.flows.engine.failures import REPLAYED
 from crewledger.flows.engine.memory.skipping import missing_result
 from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.run import Run
@@ -20,7 +21,6 @@ from crewledger.flows.store.records import USER_CODE, Record
 from crewledger.receipts import UnstorableValue, codec
 
 _LOST = object()
-_REPLAYED = "_crewledger_replayed"
 #: Called once in an attempt for each record that is replayed in place of its work.
 after_replay: list[Callable[[Scope, Record], None]] = []
 
@@ -75,11 +75,6 @@ def replay(scope: Scope, record: Record) -> Any:
     raise scope.turns.cancellations.pop(record.key, None) or _rebuilt(scope, record)
 
 
-def is_replayed(error: BaseException | None) -> bool:
-    """Whether an error came from the journal, and not from a call that this attempt made."""
-    return hasattr(type(error), _REPLAYED)
-
-
 def stop_for_value(scope: Scope, record: Record, refusal: UnstorableValue) -> None:
     message = f"{record.kind} {record.name!r} cannot be replayed: {refusal}; fork from before it to run it again"
     scope.abort(needs_review("UnstorableValue", message))
@@ -104,7 +99,7 @@ def _rebuilt(scope: Scope, record: Record) -> BaseException:
         raise AttributeError(f"{stored['type']!r} object has no attribute {name!r}")
 
     module = stored["classes"][0].partition(":")[0]
-    members = {"__str__": lambda _: stored["text"], "__getattr__": missing, "__module__": module, _REPLAYED: True}
+    members = {"__str__": lambda _: stored["text"], "__getattr__": missing, "__module__": module, REPLAYED: True}
     for name in stored["classes"]:
         with suppress(UnstorableValue, TypeError):
             error = _blank(type(stored["type"], (codec.find_class(name, BaseException),), members), stored)
