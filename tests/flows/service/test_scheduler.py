@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from crewledger.flows import Schedule
+from crewledger.flows import Entry, Runtime, Schedule, current_job
 from crewledger.flows.model.plans import CrewPlan
 from crewledger.flows.model.principal import Principal, local_principal
 from crewledger.flows.service import scheduler
@@ -18,6 +18,8 @@ from crewledger.flows.service.maintenance.backup import back_up
 from crewledger.flows.service.maintenance.retention import erase
 from crewledger.flows.store import schedules
 from crewledger.receipts import StoreError
+from support.flows import flow_of
+from support.waiting import wait_until
 
 HOURLY = Schedule("report", "0 * * * *", inputs={"topic": "otters"})
 #: For rules whose SQL the other tests here run on PostgreSQL too.
@@ -192,3 +194,11 @@ def test_at_random_nodes_that_race_and_restart_fire_each_time_once(connect, star
                 expected.append(f"{hour:02}:00")
             assert runs(jobs, end=chance.random() < 0.7) == expected
     assert len(expected) > 5
+
+
+def test_an_open_runtime_fires_and_runs_its_schedules(tmp_path, clock):
+    entry = Entry(flow_of(lambda: current_job().tags["scheduled_for"]), schedules=[HOURLY])
+    with Runtime({"crew": entry}, tmp_path / "state") as runtime:
+        clock.set("01:00")
+        run = wait_until(lambda: (last := runtime.schedules()[0].last_run) and last.status != "running" and last)
+        assert runtime.get(run.action_id).output["raw"] == "2027-01-01T01:00:00Z"
