@@ -31,7 +31,7 @@ class InUse(Exception):
 
 def scrub_part(connection: sqlite3.Connection, path: Path, first_page: int) -> bool:
     """Scrub the pages from this one, counted from 0, and say if there are more. Call it with the writers' lock."""
-    if _pragma(connection, "user_version") != 1 or _pragma(connection, "page_count") > _MOST_PAGES:
+    if not _can_scrub_in_place(connection):
         connection.execute("VACUUM")
         connection.execute(MARK_AS_ZEROED)
         _empty_log(connection)
@@ -53,6 +53,12 @@ def scrub_part(connection: sqlite3.Connection, path: Path, first_page: int) -> b
     connection.execute(MARK_AS_ZEROED)
     connection.execute("COMMIT")
     return len(pages) == PAGES_AT_A_TIME * page_bytes
+
+
+def _can_scrub_in_place(connection: sqlite3.Connection) -> bool:
+    """With `auto_vacuum` a file has pointer maps, which can start with the same byte as the pages that are scrubbed."""
+    is_zeroed, has_pointer_maps = _pragma(connection, "user_version") == 1, _pragma(connection, "auto_vacuum")
+    return is_zeroed and not has_pointer_maps and _pragma(connection, "page_count") <= _MOST_PAGES
 
 
 def _leftovers(pages: bytes, page_bytes: int) -> Iterator[tuple[int, int]]:

@@ -79,3 +79,13 @@ def test_a_file_that_was_written_without_secure_delete_is_written_anew(database)
     database.scrub()
     assert keys_on_disk(database) == {"<2>"}
     assert database.read("PRAGMA user_version")[0][0] == 1
+
+
+def test_a_file_with_auto_vacuum_is_not_damaged(database):
+    with closing(sqlite3.connect(database.path, isolation_level=None)) as operator:
+        operator.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+    # Enough pages for a second pointer map, which then starts with the same byte as a page of a table.
+    rows = [("large", "x" * 3_000_000), *((f"<{number}>", "x" * 3000) for number in range(200))]
+    database.write(lambda transaction: transaction.executemany("INSERT INTO rows VALUES (?, ?)", rows).rowcount)
+    database.scrub()
+    database.verify()
