@@ -27,7 +27,7 @@ from fastapi import Body, FastAPI, HTTPException, Path, Request
 from fastapi.concurrency import run_in_threadpool
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from crewledger.flows import Client, Job
+from crewledger.flows import Client, Conflict, Job
 
 CALLBACK_URL = os.environ.get("BACKEND_URL", "http://127.0.0.1:8000") + "/webhooks"
 RETRY_SECONDS = 1.0
@@ -110,7 +110,10 @@ def read_refund(order: Order) -> dict[str, Any]:
 def answer(order: Order, text: Annotated[str, Body(embed=True)]) -> None:
     if not (request_id := read_refund(order)["request_id"]):
         raise HTTPException(409, "this refund waits for no answer")
-    record(client.feedback(f"refund-{order}", text, request_id=request_id, wait=False))
+    try:
+        record(client.feedback(f"refund-{order}", text, request_id=request_id, wait=False))
+    except Conflict:
+        raise HTTPException(409, "this refund has been answered or cancelled") from None
 
 
 @app.post("/webhooks", status_code=204)
@@ -118,6 +121,8 @@ async def receive(request: Request) -> None:
     """Answer only once the news is stored. Until then, the server sends it again."""
     try:
         event = verifier.verify(await request.body(), dict(request.headers))
-    except WebhookVerificationError:
+    except (WebhookVerificationError, ValueError):
         raise HTTPException(401, "the signature is wrong") from None
-    await run_in_threadpool(record, Job.model_validate(event["data"]))
+    # The webhook of a job that has been archived or erased has only its ids.
+    if "status" in event["data"]:
+        await run_in_threadpool(record, Job.model_validate(event["data"]))

@@ -139,8 +139,15 @@ def resend(
 
 
 def forget_content(transaction: Transaction, state_id: str) -> None:
-    """A job's own addresses are content too. WEBHOOK_URL is still told what it has yet to hear, by the job's ids."""
-    transaction.execute("DELETE FROM deliveries WHERE state_id = ? AND (url <> '' OR due_at IS NULL)", [state_id])
+    """The endings and waits that are pending are still sent, with only the job's ids."""
+    sql = "DELETE FROM deliveries WHERE state_id = ? AND (data_json IS NOT NULL OR due_at IS NULL)"
+    transaction.execute(sql, [state_id])
+
+
+def forget_addresses(transaction: Transaction, state_ids: Sequence[str]) -> None:
+    """A job's own address may hold a secret or a name. Only what WEBHOOK_URL has yet to hear is left."""
+    sql = "DELETE FROM deliveries WHERE state_id = ? AND (url <> '' OR due_at IS NULL)"
+    transaction.executemany(sql, [(state_id,) for state_id in state_ids])
 
 
 def _filters(status: DeliveryStatus | None, action_id: str | None, crews: tuple[str, ...] | None) -> dict[str, object]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from crewledger.flows.model.errors import UnknownId
-from crewledger.receipts.db.database import Database, Row, first_id_at, storable, where
+from crewledger.receipts.db.database import Database, Row, Transaction, first_id_at, storable, where
 
 
 def entry(database: Database, any_id: str) -> Row:
@@ -77,9 +77,9 @@ def prunable(database: Database, ended_before: float, after: tuple[float, str], 
     )
 
 
-def mark_pruned(database: Database, state_ids: list[str]) -> None:
+def mark_pruned(transaction: Transaction, state_ids: list[str]) -> None:
     sql = "UPDATE jobs SET prunable_since = NULL WHERE state_id = ?"
-    database.write(lambda transaction: transaction.executemany(sql, [(state_id,) for state_id in state_ids]))
+    transaction.executemany(sql, [(state_id,) for state_id in state_ids])
 
 
 def _action_ids(rows: list[Row]) -> list[str]:

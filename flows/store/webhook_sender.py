@@ -17,6 +17,11 @@ _ENTRIES = (
     'SELECT state_id, action_id, crew_id, type AS kind, time AS "when" FROM outbox JOIN jobs USING (state_id) '
     "WHERE sequence > ? AND sequence <= ? AND time >= ? ORDER BY sequence"
 )
+_UNTOLD = (
+    "SELECT 1 FROM deliveries WHERE state_id = ? AND due_at >= ? UNION ALL "
+    "SELECT 1 FROM outbox, webhook_sender WHERE state_id = ? AND time >= ? AND time >= skip_before "
+    "AND turned_off = 0 AND (sequence IS NULL OR sequence > position)"
+)
 _LOCK = "webhook sender"
 
 
@@ -58,6 +63,11 @@ def lead(database: Database, owner: str) -> bool:
         return bool(transaction.execute(sql, (owner, current or "")).rowcount)
 
     return database.write(take_over, lock_key=_LOCK)
+
+
+def has_yet_to_tell(database: Database, state_id: str, due_since: float) -> bool:
+    """Whether a webhook of the job is pending or has yet to be queued, leaving out those that fell due earlier."""
+    return bool(database.read(_UNTOLD, (state_id, due_since) * 2))
 
 
 def queue_new_entries(database: Database) -> bool:

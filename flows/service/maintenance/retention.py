@@ -14,7 +14,7 @@ from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.views import Removal
-from crewledger.flows.store import index
+from crewledger.flows.store import deliveries, index, webhook_sender
 from crewledger.flows.store.family import children_of
 from crewledger.flows.store.states import delete_content
 from crewledger.flows.store.stores import Stores
@@ -22,6 +22,8 @@ from crewledger.receipts import Receipt, StoreError, audit
 from crewledger.receipts.db.database import Row, Transaction
 
 _JOBS_AT_A_TIME = 200
+#: How long past its time a job is kept for a webhook that no server is trying to send.
+_WEBHOOK_GRACE_SECONDS = 7 * 86_400
 
 # A list of what stays, so that a field added to the state later is removed unless someone decides otherwise.
 _KEPT = frozenset(
@@ -64,7 +66,7 @@ def prune(stores: Stores, days: float, stopped: Callable[[], bool] = lambda: Fal
         stores.ledger.forget(state_ids, "pruned", business_receipts=False)
         stores.ledger.approvals.forget(state_ids)
         # Last, so that a crash before this leaves the rest to the next pass.
-        index.mark_pruned(stores.database, state_ids)
+        stores.database.write(partial(_finish_pruning, state_ids))
         pruned += len(state_ids)
     return pruned
 
@@ -84,6 +86,7 @@ def erase(stores: Stores, job_id: str) -> Erased:
     stores.ledger.approvals.forget(state_ids)
 
     def record(transaction: Transaction) -> None:
+        deliveries.forget_addresses(transaction, state_ids)
         for member in family:
             audit.record(transaction, actor, "erased", action_id=member["action_id"], crew_id=member["crew_id"])
 
@@ -97,6 +100,11 @@ def erase(stores: Stores, job_id: str) -> Erased:
     )
 
 
+def _finish_pruning(state_ids: list[str], transaction: Transaction) -> None:
+    deliveries.forget_addresses(transaction, state_ids)
+    index.mark_pruned(transaction, state_ids)
+
+
 def _prune_job(stores: Stores, row: Row, cutoff: float) -> bool:
     def empty(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
         moved_on = job.phase == "needs_review" or (job.finished_at or cutoff) >= cutoff
@@ -104,7 +112,8 @@ def _prune_job(stores: Stores, row: Row, cutoff: float) -> bool:
         return None if moved_on or job.content_removed else _empty(job, transaction, "pruned")
 
     try:
-        if _unresolved(stores, row):
+        is_untold = webhook_sender.has_yet_to_tell(stores.database, row["state_id"], cutoff - _WEBHOOK_GRACE_SECONDS)
+        if is_untold or _unresolved(stores, row):
             return False
         return row["status"] == "archived" or bool(
             stores.states.change(row["action_id"], "prune", empty).content_removed

@@ -268,19 +268,41 @@ def test_two_servers_send_each_webhook_once_and_one_takes_over(connect, receiver
     assert all(got.index((str(n), "job.waiting")) < got.index((str(n), "job.completed")) for n in range(10))
 
 
-@pytest.mark.parametrize(
-    "remove", [lambda jobs: retention.erase(jobs, "job"), lambda jobs: retention.prune(jobs, 0)], ids=["erase", "prune"]
-)
-def test_removing_a_job_removes_its_address_and_what_its_webhooks_would_say(jobs, receiver, remove):
+@pytest.mark.parametrize(("archive", "erase"), [(True, False), (False, True), (True, True)])
+def test_a_removed_job_is_told_by_its_ids_and_only_an_erase_drops_its_own_address(jobs, receiver, archive, erase):
     webhook_sender.turn_on(jobs.database)
     run(jobs, "job", f"{receiver.url}/own", answer="private")
+    ids = {"action_id": "job", "state_id": jobs.states.get("job").id, "crew_id": "crew"}
     webhook_sender.queue_new_entries(jobs.database)
-    remove(jobs)
-    assert [each.receiver for each in undelivered(jobs)] == ["WEBHOOK_URL"]
+    if archive:
+        jobs.states.archive("job")
+    if erase:
+        retention.erase(jobs, "job")
     with sending(jobs, f"{receiver.url}/all"):
         all_arrive(jobs)
-    ids = {"action_id": "job", "state_id": jobs.states.get("job").id, "crew_id": "crew"}
-    assert [each.body["data"] for got in receiver.got.values() for each in got] == [ids]
+    got = {path: [each.body["data"] for each in received] for path, received in receiver.got.items()}
+    assert got == {"/all": [ids]} | ({} if erase else {"/own": [ids]})
+
+
+def test_a_job_is_pruned_only_when_its_webhooks_have_arrived_or_failed(jobs, receiver):
+    receiver.answers["/gone"] = [410]
+    run(jobs, "own", f"{receiver.url}/own")
+    run(jobs, "refused", f"{receiver.url}/gone")
+    webhook_sender.turn_on(jobs.database)
+    run(jobs, "not yet queued")
+    assert retention.prune(jobs, 0) == 0
+    with sending(jobs, f"{receiver.url}/all"):
+        got = receiver.wait("/own") + receiver.wait("/all")
+        wait_until(lambda: not undelivered(jobs, status="pending"), pause=0.005)
+    assert [each.body["data"]["output"]["raw"] for each in got] == ["done", "done"]
+    assert (retention.prune(jobs, 0), undelivered(jobs)) == (3, [])
+
+
+def test_a_webhook_that_no_server_sends_does_not_keep_its_job_for_ever(jobs, receiver, monkeypatch):
+    webhook_sender.turn_on(jobs.database)
+    run(jobs, "job", f"{receiver.url}/own")
+    monkeypatch.setattr(retention, "_WEBHOOK_GRACE_SECONDS", 0)
+    assert (retention.prune(jobs, 0), undelivered(jobs)) == (1, [])
 
 
 def test_without_webhooks_nothing_is_queued_or_numbered(jobs):
