@@ -20,18 +20,18 @@ def run(work: Work) -> dict[str, Any]:
     return describe(result) | work.usage()
 
 
-def kick_off(work: Work, target: Any, inputs: dict[str, Any], state_id: str | None = None) -> Any:
+def kick_off(work: Work, target: Any, inputs: dict[str, Any], state_id: str | None = None, **options: Any) -> Any:
     # Tokens reach the event log either way, and a streaming kickoff would return before its work is done.
     target.stream = False
     if isinstance(target, Crew):
-        return target.kickoff(inputs)
+        return target.kickoff(inputs, **options)
     state_id = state_id or work.scope.run.job.id
     if conversation.is_turn(work, target, inputs):
         result = conversation.take_turn(work, target, inputs, state_id)
     else:
         settle_state_id(work, target, inputs, state_id)
         # Given inputs, even none, CrewAI dumps a typed state and validates it again.
-        result = target.kickoff(inputs or None)
+        result = target.kickoff(inputs or None, **options)
     if isinstance(result, HumanFeedbackPending):
         raise Conflict("the Flow paused for its own feedback provider, which a job cannot wait for")
     return result
