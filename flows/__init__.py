@@ -84,7 +84,7 @@ _MODULES = {
         "Rejected",
         "UnknownId",
     ),
-    ".model.job": ("Job",),
+    ".model.views": ("Job",),
     ".model.policy": ("Policy",),
     ".model.retry": ("Retry",),
     ".model.schedule": ("Schedule",),

@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 
 from crewledger.flows.model.errors import Refusal
 from crewledger.flows.model.failure_classes import FailureClass
-from crewledger.flows.model.job import JobState, Stop
+from crewledger.flows.model.job import JobState
+from crewledger.flows.model.job_fields import Stop
 from crewledger.flows.model.views import Children, JobError, Spent
 
 DEFAULT_CONCURRENCY = 20

@@ -12,7 +12,8 @@ from functools import partial
 
 from crewledger.flows.model.children import IN_LINE, UNDER_WAY, Item, Map
 from crewledger.flows.model.errors import Conflict, UnknownId
-from crewledger.flows.model.job import Event, JobState, Stop
+from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.job_fields import Stop
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.model.principal import SYSTEM, acting_as
 from crewledger.flows.model.views import JobError

@@ -11,7 +11,8 @@ from functools import partial
 from crewledger.flows.engine.journal.undo_records import is_undo
 from crewledger.flows.engine.recovery import uncertainty
 from crewledger.flows.model.errors import Conflict
-from crewledger.flows.model.job import Event, JobState, Stop
+from crewledger.flows.model.job import Event, JobState
+from crewledger.flows.model.job_fields import Stop
 from crewledger.flows.model.phases import OWNED, WAITING
 from crewledger.flows.model.plans import ConcurrencyLimits
 from crewledger.flows.model.request import checked_note

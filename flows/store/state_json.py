@@ -7,7 +7,8 @@ import json
 from pydantic import ValidationError
 
 from crewledger.flows.model.errors import InvalidRequest
-from crewledger.flows.model.job import SCHEMA_VERSION, JobState
+from crewledger.flows.model.job import JobState
+from crewledger.flows.model.job_fields import SCHEMA_VERSION
 from crewledger.flows.model.views import JobError
 from crewledger.receipts import IncompatibleStore, StoreError
 from crewledger.receipts.db.database import Row, created_at

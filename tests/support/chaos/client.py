@@ -59,7 +59,7 @@ class Client:
             self._answer(order, view)
         elif len(order.delivered) == view["event_count"]:
             children = self._get("/jobs", parent=order.action_id)["jobs"] if view["children"] else []
-            return not any([self._tend(order, job) for job in (*children, view)])
+            return not sum(self._tend(order, job) for job in (*children, view))
         self._follow(order)
         return False
 
