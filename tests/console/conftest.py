@@ -46,12 +46,18 @@ def token(stores, tag):
     return lambda name, *roles: stores.tokens.create(f"{name}-{tag}", roles, ())
 
 
+@pytest.fixture(scope="package")
+def window(browser):
+    """Tests share its cache. A token stays in its own tab, and drafts under that token's name."""
+    with browser.new_context(viewport=WIDE) as context:
+        yield context
+
+
 @pytest.fixture
-def page(browser, server):
+def page(window, server):
     """A tab that fails its test if a script throws, the policy is breached, or anything is asked of another host."""
     faults = []
-    with browser.new_context(viewport=WIDE) as context:
-        tab = context.new_page()
+    with window.new_page() as tab:
         tab.set_default_timeout(30_000)
         tab.on("pageerror", lambda error: faults.append(error.stack or error.message))
         tab.on("console", lambda message: "Policy" in message.text and faults.append(message.text))

@@ -10,9 +10,11 @@ from support.waiting import wait_until
 WIDE, PHONE = {"width": 1280, "height": 860}, {"width": 390, "height": 844}
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
-_FINDINGS = """async () => (await axe.run({resultTypes: ["violations"]})).violations
+_FINDINGS = """async (only) => (await axe.run({resultTypes: ["violations"], ...(only && {runOnly: only})})).violations
     .filter(({impact}) => ["serious", "critical"].includes(impact))
     .flatMap(({id, nodes}) => nodes.map((node) => `${id}: ${node.html.slice(0, 200)} ${node.failureSummary}`))"""
+#: The other rules read only the markup, which is the same at every width and in both schemes.
+_RULES_OF_STYLE = ["color-contrast", "link-in-text-block", "scrollable-region-focusable", "target-size"]
 _OFF_SCREEN = """() => [document.documentElement, ...document.querySelectorAll(".badge, button, h1, dialog")]
     .filter((node) => node.getBoundingClientRect().right > innerWidth || document.body.scrollWidth > innerWidth)
     .map((node) => node.outerHTML.slice(0, 100))"""
@@ -78,5 +80,6 @@ def review(page, name):
         if folder:
             whole = not page.get_by_role("dialog").count()
             page.screenshot(path=Path(folder) / f"{name}-{width}-{scheme}.png", full_page=whole)
-        faults = page.evaluate(_FINDINGS) + page.evaluate(_OFF_SCREEN)
+        rules = None if folder or width == "wide" else _RULES_OF_STYLE
+        faults = page.evaluate(_FINDINGS, rules) + page.evaluate(_OFF_SCREEN)
         assert not faults, f"{name}, {width} and {scheme}: {faults}"
