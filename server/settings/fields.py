@@ -1,4 +1,4 @@
-"""Every setting, once. A field's description is its help text and its row in docs/server.md."""
+"""Every setting, once. A field's description is its help text and its row in docs/reference/server.md."""
 
 import base64
 import os
@@ -90,7 +90,9 @@ class GivenSettings(BaseSettings):
     state_dir: _Path | None = _setting(None, f"The folder of the two databases. Unset, `{DEFAULT_STATE_DIR}`")
     state_file: _Path | None = _setting(None, "The reference sidecar's journal. Its folder is the state directory")
     database_url: str | None = _setting(None, "A `postgresql://` URL, to keep both stores there", repr=False)
-    temporal_address: str | None = _setting(None, "Temporal's `host:port`, to share work in a [cluster](cluster.md)")
+    temporal_address: str | None = _setting(
+        None, "Temporal's `host:port`, to share work in a [cluster](../guides/cluster.md)"
+    )
     bearer_token: str | None = _setting(None, "The token that requests must carry", repr=False)
     bearer_token_file: _Path | None = _setting(None, "The token, in a regular file that only its owner can read")
     tls_cert_file: _Path | None = _setting(None, "Serve HTTPS with this PEM certificate chain")
@@ -105,19 +107,21 @@ class GivenSettings(BaseSettings):
     max_concurrency: int = _setting(4, "Jobs that execute at once, up to 1,024. The rest queue", ge=1, le=1024)
     workers: int = _setting(8, "Worker processes, up to 1,024. Further jobs share them", ge=1, le=1024)
     max_queued_jobs: _Limit = _setting(10_000, "Queued jobs of one crew, caller and key. Further ones get 429")
-    max_held_jobs: int = _setting(100, "Jobs that [wait in a worker](waiting.md). The oldest leave first", ge=0)
+    max_held_jobs: int = _setting(
+        100, "Jobs that [wait in a worker](../guides/waiting.md). The oldest leave first", ge=0
+    )
     max_worker_growth_mb: _Limit = _setting(512, "A worker whose memory has grown by more is replaced")
     max_printed_mb: _Limit = _setting(10, "What one attempt may print or log, with the programs that it starts")
-    auto_resume: bool = _setting(True, "Resume a crashed job when that is [provably safe](guarantees.md)")
+    auto_resume: bool = _setting(True, "Resume a crashed job when that is [provably safe](../start/guarantees.md)")
     drain_seconds: float = _setting(8, "How long SIGTERM waits for safe points", ge=0, le=3600)
     retention_days: float = _setting(
         30,
-        "How long a finished job [keeps its content](operating.md#retention); 0 is for ever",
+        "How long a finished job [keeps its content](../guides/operating.md#retention); 0 is for ever",
         ge=0,
         le=MAX_RETENTION_DAYS,
     )
     webhook_url: Annotated[str, AfterValidator(_webhook_url)] | None = _setting(
-        None, "Where every job's [webhooks](webhooks.md) go", repr=False
+        None, "Where every job's [webhooks](../guides/webhooks.md) go", repr=False
     )
     webhook_secret: Annotated[_Names, AfterValidator(_webhook_secrets)] = _setting(
         (), "The key that signs webhooks: `whsec_` and base64. Several, with commas between, all sign", repr=False

@@ -171,7 +171,7 @@ def test_a_token_may_hold_any_bytes(start):
 
 
 def test_the_docs_list_every_setting_as_it_is_declared():
-    page = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/server.md").read_text()
     table = page.partition("| Setting | Default | Meaning |\n|---|---|---|\n")[2].partition("\n\n")[0]
     assert table.splitlines() == [
         f"| `{name.upper()}` | {shown_default(field.default)} | {field.description} |"

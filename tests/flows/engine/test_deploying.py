@@ -1,4 +1,4 @@
-"""Each row of docs/deploying.md: a project's files are edited while a job is open, and the job meets the new code."""
+"""Each row of docs/guides/deploying.md: a project is edited while a job is open, and the job meets the new code."""
 
 import importlib
 import json
@@ -571,7 +571,7 @@ def test_a_server_accepts_changes_and_lists_jobs_by_version(project, world, thro
 
 
 def test_every_row_of_the_page_names_a_test_here():
-    page = (Path(__file__).parents[3] / "docs/deploying.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/deploying.md").read_text()
     rows = [line for line in page.splitlines() if line.startswith("| ")][1:]
 
     assert rows

@@ -7,7 +7,9 @@ from support.shapes import crews, flows  # noqa: F401
 from support.shapes.parts import SHAPES
 
 TESTS = Path(__file__).parents[2]
-SECTION = (TESTS.parent / "docs/guarantees.md").read_text().partition("## Feature by feature")[2].partition("\n## ")[0]
+SECTION = (
+    (TESTS.parent / "docs/start/guarantees.md").read_text().partition("## Feature by feature")[2].partition("\n## ")[0]
+)
 ROWS = [re.findall(r"`(.+?)`", line.split("|")[-2]) for line in SECTION.splitlines() if line.startswith("| ")][1:]
 NAMES = {name for row in ROWS for name in row}
 

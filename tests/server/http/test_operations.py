@@ -162,7 +162,7 @@ def test_the_command_answers_and_leaves_the_job_to_the_server(server, world, tag
 
 
 def test_the_reference_page_lists_every_route(server):
-    page = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/api.md").read_text()
     paths = server.http.get("/openapi.json").json()["paths"]
     routes = [f"`{method.upper()} {path}`" for path, methods in paths.items() for method in methods]
     assert [route for route in routes if route not in page and not re.search(" /runs| /console/", route)] == []
