@@ -4,7 +4,7 @@ changes   for each changed object, its path and its edits
 lost      each change that could not be stored, and why
 first     generated values that the work found in place
 result    the result, if it shares objects with what is in reach or has no other stored form
-beside    keys of work whose changes could not be told from these
+beside    keys of work whose changes could not be told from these, or that these were made on top of
 again     whether the work may be run again to make what is lost
 tick      when they were seen, on the journal's clock
 stamp     which process wrote the record
@@ -149,6 +149,9 @@ class _Recording(Ending):
             return None
         if not own:
             return None
+        # A value that replaces another step's may be made from it, and a fork may leave that step out.
+        places = ((node, edit.key) for edit in own if edit.key is not ABSENT and edit.key != FIELDS_SET)
+        self.watch.beside.update(filter(None, map(self.watch.written_by_steps.get, places)))
         self.authors.announce(node)
         self.memory.hand_over(self.watch.scope, node, old, own)
         if node.shape.sealed or not (path := self.path(chain)):

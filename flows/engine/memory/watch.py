@@ -127,6 +127,8 @@ class Memory:
             if watch.encloses(scope):
                 watch.nested_edits.update((node, edit.key) for edit in made)
             elif (earlier := watch.before.get(node)) and watch.scope is not scope:
+                if scope.kind == "step":
+                    watch.written_by_steps.update({(node, edit.key): scope.key for edit in made})
                 members = edits.applied_to(earlier.members, node.shape.kind, made, old.members)
                 if members is not None:
                     watch.before[node] = self.heap.shot_of(node, members)
@@ -154,6 +156,8 @@ class Watch:
         #: The keys of work beside this whose changes could not be told from its own, and objects that both rearranged.
         self.beside: set[str] = set()
         self.tangled: set[Node] = set()
+        #: The key of the step beside this work that last wrote to each place.
+        self.written_by_steps: dict[tuple[Node, Any], str] = {}
         self.modules = len(sys.modules)
         self._thread: int | None = None
         self._task: asyncio.Task[Any] | None = None

@@ -74,6 +74,31 @@ def test_a_step_that_ran_beside_from_step_keeps_its_effects(lab):
     assert sorted(effect.split("'")[1] for effect in lab.facts("left")) == list("abccdd")
 
 
+class LeftEndsLast(Flow):
+    @start()
+    def begin(self):
+        self.state["count"] = 0
+
+    @listen(begin)
+    async def left(self):
+        await asyncio.sleep(0)
+        self.state["count"] += 1
+
+    @listen(begin)
+    async def right(self):
+        self.state["count"] += 1
+
+    @listen(and_(left, right))
+    def join(self):
+        return str(self.state["count"])
+
+
+def test_a_kept_step_does_not_bring_back_what_the_step_that_is_redone_had_counted(lab):
+    assert answer(lab.start(LeftEndsLast)) == "2"
+
+    assert answer(fork(lab, from_step="right")) == "2"
+
+
 class OneSideFails(Flow[Books]):
     def __init__(self):
         super().__init__()
