@@ -32,12 +32,13 @@ class Connection:
     def __init__(self, url: str, token: str | bytes | None, tls: ssl.SSLContext | None, allow_http: bool) -> None:
         self.url = _checked_url(url, allow_http)
         # Loading the certificates takes longer than a whole command.
-        tls = tls or (httpx.create_ssl_context() if self.url.scheme == "https" else _NO_CERTIFICATES)
+        tls = tls or (ssl.create_default_context() if self.url.scheme == "https" else _NO_CERTIFICATES)
         self._options: dict[str, Any] = {
             "base_url": self.url,
             "headers": {} if token is None else {b"Authorization": b"Bearer " + _checked_token(token)},
             "verify": tls,
-            "trust_env": not is_loopback(self.url.host),
+            # Over plain http://, a proxy that the environment names would read the token.
+            "trust_env": self.url.scheme == "https" and not is_loopback(self.url.host),
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=20),
         }
         self._http = httpx.Client(**self._options)
@@ -133,8 +134,9 @@ def _checked_url(text: str, allow_http: bool) -> httpx.URL:
         url = httpx.URL(str(text).strip())
         if url.scheme == "http" and url.host and not is_loopback(url.host) and not allow_http:
             raise InvalidRequest(
-                f"the url would send the token to {url.host} unencrypted; use https://, "
-                "or on a network that you trust Client(..., allow_http=True)"
+                f"the url would send the token to {url.host} unencrypted; use https://, or if you trust the network "
+                "between, as inside Docker Compose or Kubernetes, say so: Client(..., allow_http=True) in Python, "
+                "and --allow-http or AIP_CREWAI_ALLOW_HTTP=1 on the command line"
             )
         if url.scheme in ("http", "https") and url.host and not (url.userinfo or url.query or url.fragment):
             return url

@@ -28,6 +28,13 @@ Callback = Callable[..., Any]
 _RETRY_SECONDS = 1
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
+allow_http_option = click.option(
+    "--allow-http",
+    is_flag=True,
+    envvar=f"{PREFIX}ALLOW_HTTP",
+    show_envvar=True,
+    help="Let --url be plain http:// to another machine, on a network that you trust.",
+)
 
 
 class Word(click.Choice[str]):
@@ -68,8 +75,11 @@ def server_address_options(command: Callback) -> Callback:
         type=click.Path(path_type=Path),
         help="An owner-only file that holds the token.",
     )
+    @allow_http_option
     @functools.wraps(command)
-    def with_remote(*, url: str | None, token: str | None, token_file: Path | None, **others: Any) -> Any:
+    def with_remote(
+        *, url: str | None, token: str | None, token_file: Path | None, allow_http: bool, **others: Any
+    ) -> Any:
         typed = click.get_current_context().get_parameter_source
         given = {name for name in ("token", "token_file") if typed(name) is ParameterSource.COMMANDLINE}
         if url is None and given:
@@ -79,19 +89,19 @@ def server_address_options(command: Callback) -> Callback:
             return command(remote=None, **others)
         flags = click.get_current_context().params
         directory = state_directory(flags["state_dir"], flags["state_file"]) or DEFAULT_STATE_DIR
-        return command(remote=remote_client(url, token, file, directory), **others)
+        return command(remote=remote_client(url, token, file, directory, allow_http=allow_http), **others)
 
     return with_remote
 
 
-def remote_client(url: str, token: str | None, token_file: Path | None, state_dir: Path) -> Client:
+def remote_client(url: str, token: str | None, token_file: Path | None, state_dir: Path, *, allow_http: bool) -> Client:
     from crewledger.flows import Client
 
     with suppress(ValueError):
         own = state_dir / "token"
         if token is None and not token_file and is_loopback(urlsplit(url.strip()).hostname or "") and own.exists():
             token_file = own
-    client = Client(url, read_token(token, token_file), retry_seconds=_RETRY_SECONDS)
+    client = Client(url, read_token(token, token_file), retry_seconds=_RETRY_SECONDS, allow_http=allow_http)
     return click.get_current_context().with_resource(client)
 
 

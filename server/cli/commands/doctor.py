@@ -21,7 +21,7 @@ from crewledger.flows.registry.entries import Registry
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import require_cluster_extra
 from crewledger.server.cli.display import Exit, print_json, print_table, reserve_stdout
-from crewledger.server.cli.options import json_option, remote_client
+from crewledger.server.cli.options import allow_http_option, json_option, remote_client
 from crewledger.server.cli.registries import DEMO_REGISTRY, registry_to_serve
 from crewledger.server.cli.store import Store
 from crewledger.server.http.tls import tls_context
@@ -45,6 +45,7 @@ class _Setup(NamedTuple):
 @click.option("--url", help="Ask the server at this address whether it is ready, in place of the checks made here.")
 @click.option("--token", help="For --url, in place of the server's own.")
 @click.option("--token-file", type=click.Path(path_type=Path), help="An owner-only file that holds that token.")
+@allow_http_option
 @server_options(tolerant=True)
 @json_option
 def doctor(
@@ -53,6 +54,7 @@ def doctor(
     url: str | None,
     token: str | None,
     token_file: Path | None,
+    allow_http: bool,
     given: GivenSettings,
     faults: list[BadSetting],
 ) -> Exit:
@@ -63,7 +65,7 @@ def doctor(
         given = given.model_copy(update={"registry": DEMO_REGISTRY})
     directory = state_directory(given.state_dir, given.state_file) or DEFAULT_STATE_DIR
     setup = _Setup(given, Store(directory.absolute(), given.database_url), faults)
-    checks = {"server": partial(_server, url, token, token_file)} if url else _CHECKS
+    checks = {"server": partial(_server, url, token, token_file, allow_http)} if url else _CHECKS
     findings = [(name, *_run(check, setup)) for name, check in checks.items()]
     healthy = all(status != "failed" for _, status, _ in findings)
     if as_json:
@@ -81,10 +83,10 @@ def _run(check: Callable[[_Setup], Verdict], setup: _Setup) -> Verdict:
         return "failed", str(error)
 
 
-def _server(url: str, token: str | None, token_file: Path | None, setup: _Setup) -> Verdict:
+def _server(url: str, token: str | None, token_file: Path | None, allow_http: bool, setup: _Setup) -> Verdict:
     if token is None and token_file is None:
         token, token_file = setup.given.bearer_token, setup.given.bearer_token_file
-    health = remote_client(url, token, token_file, setup.store.directory).health()
+    health = remote_client(url, token, token_file, setup.store.directory, allow_http=allow_http).health()
     return "ok", f"{url} is ready, can use both databases, and has {', '.join(health['crews'])}"
 
 
