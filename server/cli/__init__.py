@@ -10,48 +10,62 @@ import click
 
 from crewledger.server.cli.display import Exit, harmless
 
-#: Where each command is, inside `commands`. Only the one that runs is imported. It may return its exit code.
-COMMANDS = {
-    "start": "run:start",
-    "submit": "following:submit",
-    "wait": "following:wait",
-    "events": "following:events",
-    "resume": "run:resume",
-    "fork": "run:fork",
-    "undo": "run:undo",
-    "feedback": "feedback:feedback",
-    "signal": "signal:signal",
-    "inspect": "jobs:inspect",
-    "input": "jobs:show_input",
-    "list": "jobs:list_jobs",
-    "resolve": "jobs:resolve",
-    "approvals": "approvals:approvals",
-    "approve": "approvals:approve",
-    "reject": "approvals:reject",
-    "pause": "pauses:pause",
-    "unpause": "pauses:unpause",
-    "schedules": "schedules:schedules",
-    "audit": "audit:audit",
-    "deliveries": "webhooks:deliveries",
-    "resend": "webhooks:resend",
-    "token": "tokens:token",
-    "cancel": "maintenance:cancel",
-    "receipts": "maintenance:receipts",
-    "erase": "maintenance:erase",
-    "prune": "maintenance:prune",
-    "backup": "maintenance:backup",
-    "doctor": "doctor:doctor",
-    "check": "check:check",
-    "sweep": "sweep:sweep",
-    "demo": "demo:demo",
-    "serve": "serve:serve",
-    "worker": "serve:worker",
-    "migrate": "migrate:migrate",
-    "completion": "completion:completion",
+#: The sections of the help. Each command has its place inside `commands`, and a summary, so that listing it imports
+#: nothing. It may return its exit code.
+_SECTIONS = {
+    "Running jobs": {
+        "start": ("run:start", "Run a crew or a Flow until it ends or waits."),
+        "submit": ("following:submit", "Queue a job for a server, and return at once."),
+        "wait": ("following:wait", "Wait until a job ends or waits for a person."),
+        "resume": ("run:resume", "Go on with an interrupted or failed job."),
+        "fork": ("run:fork", "Run a new job that keeps the work of another."),
+        "signal": ("signal:signal", "Send a signal to a job."),
+        "cancel": ("maintenance:cancel", "Stop a job for good."),
+        "undo": ("run:undo", "Give up a failed job, and undo its effects."),
+    },
+    "Looking at jobs": {
+        "list": ("jobs:list_jobs", "List jobs."),
+        "inspect": ("jobs:inspect", "Show a job's state, timeline and effects."),
+        "input": ("jobs:show_input", "Print a job's inputs."),
+        "events": ("following:events", "Print a job's events as they come."),
+        "receipts": ("maintenance:receipts", "List effects, or show one."),
+        "audit": ("audit:audit", "Show who did what."),
+    },
+    "Deciding": {
+        "feedback": ("feedback:feedback", "Answer a job's question."),
+        "approvals": ("approvals:approvals", "List the effects that wait for approval."),
+        "approve": ("approvals:approve", "Let an effect happen once."),
+        "reject": ("approvals:reject", "Refuse an effect."),
+        "resolve": ("jobs:resolve", "Say whether an uncertain effect happened."),
+    },
+    "Serving": {
+        "serve": ("serve:serve", "Serve the HTTP API."),
+        "worker": ("serve:worker", "Run a cluster's jobs, without serving HTTP."),
+        "token": ("tokens:token", "Create, list and revoke named tokens."),
+        "pause": ("pauses:pause", "Hold the queue of one crew or of all."),
+        "unpause": ("pauses:unpause", "Lift a pause."),
+        "schedules": ("schedules:schedules", "List the schedules."),
+        "deliveries": ("webhooks:deliveries", "List the webhooks that have not arrived."),
+        "resend": ("webhooks:resend", "Send webhooks again."),
+    },
+    "Looking after the store": {
+        "erase": ("maintenance:erase", "Remove the content of a finished job."),
+        "prune": ("maintenance:prune", "Take the content out of old finished jobs."),
+        "backup": ("maintenance:backup", "Copy the state into a new folder."),
+        "migrate": ("migrate:migrate", "Copy a state directory into PostgreSQL."),
+    },
+    "Checking and trying": {
+        "doctor": ("doctor:doctor", "Check an installation."),
+        "check": ("check:check", "List the open jobs that a deploy would stop."),
+        "sweep": ("sweep:sweep", "Kill a job at every boundary, and check that it recovers."),
+        "demo": ("demo:demo", "Watch a Flow survive SIGKILL."),
+        "completion": ("completion:completion", "Print the shell's completion script."),
+    },
 }
+COMMANDS = {name: place for section in _SECTIONS.values() for name, (place, _) in section.items()}
 #: Flags that may also come before the command's name, with the number of values that each takes.
 _SHARED_FLAGS = {
-    **dict.fromkeys(("--json", "--demo"), 0),
+    **dict.fromkeys(("--json", "--demo", "--allow-http"), 0),
     **dict.fromkeys(("--registry", "--state-dir", "--state-file", "--database-url"), 1),
     **dict.fromkeys(("--url", "--token", "--token-file"), 1),
 }
@@ -73,6 +87,12 @@ class _Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for title, section in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), summary) for name, (_, summary) in section.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return _load(COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
