@@ -21,7 +21,7 @@ from pydantic import RootModel, ValidationError
 from crewledger.flows.api.base import Answer, LocalCall, deadline_after, given_id
 from crewledger.flows.api.connection import Connection
 from crewledger.flows.api.endpoint import Endpoint, get, post
-from crewledger.flows.api.following import JobEvent, checked_cursor, has_more, poll_pause
+from crewledger.flows.api.following import JobEvent, checked_cursor, has_more, poll_pause, waiting_family
 from crewledger.flows.api.job_api import JobApi
 from crewledger.flows.api.server_errors import ServerUnavailable, not_ours
 from crewledger.flows.model.errors import Forbidden, UnknownId
@@ -149,23 +149,16 @@ class Client(JobApi):
         return self._poll(job.action_id, inf, self._is_at_rest) if wait else job
 
     def _is_at_rest(self, job: Job) -> bool:
-        if job.phase == "queued":
-            with suppress(ServerUnavailable):
-                return any(pause.crew_id in (None, job.crew_id) for pause in self.pauses())
-        if job.phase not in WAITING:
-            return job.status != "running"
+        """Whether it has ended, or will not move on without a person, a signal, a timer or the end of a pause."""
         kinds = {wait["kind"] for wait in job.waiting_for}
-        if kinds == {"retry"}:
-            return not (job.parent or job.waiting_for[0]["attended"])
-        return kinds != {"jobs"} or self._children_are_at_rest(job)
+        if job.status != "running" or (job.phase in WAITING and kinds not in ({"jobs"}, {"retry"})):
+            return True
+        family = waiting_family(self, job, self._is_paused)
+        return family is not None and not any(map(_is_retried_for_its_caller, family))
 
-    def _children_are_at_rest(self, job: Job) -> bool:
-        """Whether none of them will move on without a person, a signal or a timer."""
+    def _is_paused(self, job: Job) -> bool:
         with suppress(ServerUnavailable):
-            if running := self.list(parent=job.action_id, status="running", limit=_LARGEST_PAGE):
-                # The counts differ while the parent has yet to act on the end of a child.
-                is_counted = job.children is not None and min(job.children.running, _LARGEST_PAGE) == len(running)
-                return is_counted and all(map(self._is_at_rest, running))
+            return job.phase == "queued" and any(pause.crew_id in (None, job.crew_id) for pause in self.pauses())
         return False
 
     def _look(self, job_id: str, deadline: float) -> Job:
@@ -180,6 +173,10 @@ class Client(JobApi):
     def _require_approver(self, name: str) -> None:
         if name != (own := self.whoami().name):
             raise Forbidden(f"on a server the token says who decides, and this one is {own!r}")
+
+
+def _is_retried_for_its_caller(job: Job) -> bool:
+    return any(wait["kind"] == "retry" and (job.parent or wait["attended"]) for wait in job.waiting_for)
 
 
 class _Stream:

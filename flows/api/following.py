@@ -5,15 +5,22 @@ from __future__ import annotations
 import time
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
 
-from crewledger.flows.api.base import Base, deadline_after
+from crewledger.flows.api.base import deadline_after
+from crewledger.flows.api.reading import Reading
 from crewledger.flows.model.errors import InvalidRequest
+from crewledger.flows.model.phases import WAITING
 from crewledger.flows.model.views import Job
 from crewledger.flows.runner.async_methods import async_method, sleep
+from crewledger.receipts.support.errors import StoreUnavailable
+
+_FOR_A_PERSON = ("awaiting_approval", "awaiting_feedback")
+_MOST_CHILDREN = 1000
 
 
 class JobEvent(BaseModel):
@@ -28,13 +35,14 @@ class JobEvent(BaseModel):
         return self.event in ("completed", "failed", "cancelled")
 
 
-class Following(Base):
+class Following(Reading):
     def wait(self, job_id: str, timeout: float | None = None) -> Job:
-        """Return the job once it has ended or waits for a person.
+        """Return the job once it has ended or waits for a person, or its children do and none of them is at work.
 
         After `timeout` seconds this raises `TimeoutError`, and the job goes on.
         """
-        return self._poll(job_id, deadline_after(timeout), lambda job: job.status != "running" or needs_person(job))
+        deadline = deadline_after(timeout)
+        return self._poll(job_id, deadline, lambda job: job.status != "running" or bool(waiting_for_people(self, job)))
 
     wait_async = async_method(wait)
 
@@ -56,8 +64,31 @@ class Following(Base):
         return job
 
 
-def needs_person(job: Job) -> bool:
-    return job.phase in ("awaiting_approval", "awaiting_feedback")
+def waiting_for_people(api: Reading, job: Job) -> list[Job]:
+    """The job if it waits for a person. Otherwise those beneath it that do, once none beneath it is at work."""
+    if job.phase in _FOR_A_PERSON:
+        return [job]
+    return [each for each in waiting_family(api, job) or () if each.phase in _FOR_A_PERSON]
+
+
+def waiting_family(api: Reading, job: Job, also: Callable[[Job], bool] = lambda _: False) -> list[Job] | None:
+    """The job and all that run beneath it, oldest first, if each waits or is `also` at rest. Otherwise None."""
+    if job.phase not in WAITING:
+        return [job] if also(job) else None
+    if all(wait["kind"] != "jobs" for wait in job.waiting_for):
+        return [job]
+    children = []
+    with suppress(StoreUnavailable):
+        children = api.list(parent=job.action_id, status="running", limit=_MOST_CHILDREN)
+    # The counts differ while the parent has yet to act on the end of a child.
+    if not children or not job.children or min(job.children.running, _MOST_CHILDREN) != len(children):
+        return None
+    family = [job]
+    for child in reversed(children):
+        if (branch := waiting_family(api, child, also)) is None:
+            return None
+        family += branch
+    return family
 
 
 def poll_pause(seconds_waited: float) -> float:

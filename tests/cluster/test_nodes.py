@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from crewledger.flows import Client
 from support.cluster import CREWLEDGER, Cluster
 from support.servers import PASSWORD
-from support.sidecar import parse_events
+from support.sidecar import TOKEN, parse_events
 from support.waiting import wait_until
 from support.world import script
 
@@ -40,6 +41,18 @@ def test_an_action_sent_to_all_nodes_at_once_runs_once(nodes, world, tag):
     first, *others = on_all(nodes * 2, lambda node: node.run(tag, {"a": script(tag, pay=tag)}).json())
     assert [first["raw"]] == world.answers[tag] and all(other == first for other in others)
     assert world.count[f"effect:{tag}"] == world.count[f"model:{tag}:0"] == nodes[0].view(tag)["attempt"] == 1
+
+
+def test_clients_of_different_nodes_share_a_job(nodes, world, tag):
+    with Client(nodes[0].url, TOKEN) as first, Client(nodes[1].url, TOKEN) as second:
+        inputs = {"a": script(tag, pay=tag, words=3)}
+        assert len({each.submit("one", inputs, action_id=tag).state_id for each in (first, second)}) == 1
+        events = list(second.events(tag))
+        job = first.wait(tag, timeout=60)
+        assert [event.sequence for event in events] == list(range(job.event_count))
+        assert second.start("one", inputs, action_id=tag) == job == second.get(job.state_id)
+        assert second.fork(tag).output["raw"] == events[-1].data["raw"]
+    assert world.count[f"effect:{tag}"] == 1
 
 
 def test_every_node_streams_a_job(nodes, world, tag):

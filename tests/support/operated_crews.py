@@ -9,7 +9,7 @@ from crewai import Agent, BaseLLM, Crew, Task
 from crewai.events import LLMStreamChunkEvent, crewai_event_bus
 from crewai.flow.flow import Flow, listen, start
 
-from crewledger.flows import effect, resumable
+from crewledger.flows import current_job, effect, resumable
 from support import gated_crews, stock_crews
 
 
@@ -54,6 +54,12 @@ class Question(Flow):
         return f"You said {self.ask('Which colour?')}"
 
 
+class Survey(Flow):
+    @start()
+    def ask_two(self) -> str:
+        return ", ".join(output["raw"] for output in current_job().map("question", [{}, {}]))
+
+
 @effect
 def send_unheard(order: str) -> str:
     stock_crews.effect(order)
@@ -72,5 +78,6 @@ crews = {
     "speech": Speech,
     "transfer": Transfer,
     "question": Question,
+    "survey": Survey,
     "lost-reply": LostReply,
 }

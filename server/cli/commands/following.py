@@ -43,7 +43,7 @@ def submit(
     job = client.submit(crew_id, inputs, **options)
     if job.phase == "queued" and not uses_server():
         say(f"Job {job.action_id} runs once a server on this store has the crew {crew_id!r}.", err=True)
-    return _report(client.wait(job.action_id) if waits else job, as_json)
+    return _report(client, client.wait(job.action_id) if waits else job, as_json)
 
 
 @click.command()
@@ -55,7 +55,7 @@ def submit(
 def wait(client: JobApi, job_id: str, timeout: float | None, as_json: bool) -> Exit:
     """Wait until a job ends or waits for a person, and show it."""
     try:
-        return _report(client.wait(job_id, timeout), as_json)
+        return _report(client, client.wait(job_id, timeout), as_json)
     except TimeoutError as error:
         say(f"crewledger: {error}", err=True)
         return Exit.STILL_RUNNING
@@ -74,12 +74,15 @@ def events(client: JobApi, job_id: str, cursor: int, as_json: bool) -> None:
         click.echo(json.dumps(event) if as_json else harmless(line))
 
 
-def _report(job: Job, as_json: bool) -> Exit:
+def _report(client: JobApi, job: Job, as_json: bool) -> Exit:
+    from crewledger.flows.api.following import waiting_for_people
+
     shown = document(job)
     if as_json:
         print_json(shown)
     else:
         job_text.print_job(shown)
         job_text.print_output(shown)
-        job_text.print_next_steps(shown)
+        for each in waiting_for_people(client, job) or [job]:
+            job_text.print_next_steps(document(each))
     return exit_for(job.status)

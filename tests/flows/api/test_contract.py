@@ -120,6 +120,16 @@ def test_the_async_forms(api, tag):
     assert events == list(api.events(tag))
 
 
+def test_wait_returns_when_only_children_wait_for_a_person(api, tag):
+    api.submit("survey", action_id=tag)
+    for waiting in (2, 1):
+        assert api.wait(tag, timeout=60).children.running == waiting
+        children = api.list(parent=tag, phase="awaiting_feedback")
+        assert len(children) == waiting
+        api.feedback(children[0].action_id, "blue", wait=False)
+    assert api.wait(tag, timeout=60).output["raw"] == "You said blue, You said blue"
+
+
 def test_approving_and_rejecting(api, approver, world, tag):
     for name in (tag, f"{tag}-no"):
         assert api.start("transfer", {"order": name, "cents": 9000}, action_id=name).phase == "awaiting_approval"

@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
-from support.sidecar import free_port
+from crewledger.server.cli import crewledger
+from support.sidecar import TOKEN, free_port
 from support.waiting import wait_until
 from support.world import script
 
@@ -86,6 +88,19 @@ def test_refusals_are_one_line(operated, remote):
     assert "bearer token" in remote("list", "--token", "wrong", code=2)
     assert "no answer from" in operated.cli("list", "--url", f"http://127.0.0.1:{free_port()}", code=2)
     assert "only with --url" in operated.cli("list", "--token", "any", code=2)
+
+
+def test_plain_http_to_another_machine_must_be_allowed(operated, monkeypatch):
+    monkeypatch.setattr("crewledger.flows.api.connection.is_loopback", lambda _: False)
+    listing = ["list", "--url", operated.url, "--token", TOKEN]
+    assert "--allow-http or AIP_CREWAI_ALLOW_HTTP=1" in str(CliRunner().invoke(crewledger, listing).exception)
+    assert CliRunner().invoke(crewledger, ["--allow-http", *listing]).exit_code == 0
+    assert CliRunner().invoke(crewledger, listing, env={"AIP_CREWAI_ALLOW_HTTP": "1"}).exit_code == 0
+
+
+def test_wait_says_what_the_children_wait_for(operated, tag):
+    assert operated.cli("submit", "survey", "--action-id", tag, "--wait").count("crewledger feedback ") == 2
+    operated.cli("cancel", tag)
 
 
 def test_submit_wait_and_events(operated, remote, tag):
