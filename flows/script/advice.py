@@ -14,11 +14,11 @@ from crewledger.receipts.db.database import is_url
 StateDir = str | os.PathLike[str]
 
 
-def needs_answer(job: Job, state_dir: StateDir) -> NeedsAnswer:
+def needs_answer(asker: Job, job: Job, state_dir: StateDir) -> NeedsAnswer:
     lines = [f"job {job.action_id!r} waits for a person, and there is no terminal to ask at. Answer it:"]
-    for entry in job.waiting_for:
+    for entry in asker.waiting_for:
         if entry["kind"] == "feedback":
-            answer = f"feedback {shlex.quote(job.action_id)} {entry['request_id']} TEXT"
+            answer = f"feedback {shlex.quote(asker.action_id)} {entry['request_id']} TEXT"
             lines += [f"  # {harmless(entry['message'])[:300]}", _command(answer, state_dir)]
         elif entry["kind"] == "approval":
             lines += [

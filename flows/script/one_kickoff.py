@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
+from crewledger.flows.engine import output
 from crewledger.flows.engine.scopes.scope import Scope, current_scope
 from crewledger.flows.engine.waiter import Waiter
-from crewledger.flows.model.errors import Conflict, InvalidRequest
+from crewledger.flows.model.errors import Conflict, InvalidRequest, TooLarge
 from crewledger.flows.registry import crew_copy
 from crewledger.flows.registry.entries import Entry, Registry, is_a
 from crewledger.flows.script import stored_result
+from crewledger.flows.script.arguments import Arguments
 
 _lock = threading.Lock()
 _flows_running: set[int] = set()
@@ -29,12 +31,13 @@ class Outcome:
 
 
 class OneKickoff(Registry):
-    def __init__(self, crew_id: str, entry: Entry, action_id: str, inputs: dict[str, Any]) -> None:
+    def __init__(self, crew_id: str, entry: Entry, action_id: str, arguments: Arguments) -> None:
         # A registry refuses a Flow instance, which only one job can run.
         is_instance = is_a(entry.target, "Flow")
         super().__init__({crew_id: type(entry.target) if is_instance else entry})
         self.entries[crew_id] = entry
-        self._action_id, self._inputs = action_id, inputs
+        self._action_id, self._arguments = action_id, arguments
+        self._attributes_before = stored_result.attributes(entry.target)
         self.outcome = Outcome()
 
     def build(self, crew_id: str) -> Any:
@@ -55,21 +58,22 @@ class OneKickoff(Registry):
             return kick_off(target, inputs)
         cast(Waiter, run.control.waiter).reason_to_stay = "the script that runs it is waiting"
         self.outcome.returned, self.outcome.raised = [], None
+        is_given = target is self.entry(run.job.crew_id).target
+        before = self._attributes_before if is_given else stored_result.attributes(target)
         try:
-            if target.stream:
-                raise InvalidRequest("`durable` returns a result and no stream; turn `stream` off")
-            result = self._kick_off(scope, target, kick_off)
+            if target.stream and not is_given:
+                raise InvalidRequest("for a stream, give `durable` the crew or Flow itself, not its class or factory")
+            result = self._kick_off(scope, target, partial(kick_off, **self._arguments.options))
         except BaseException as error:
             self.outcome.raised = error
             raise
         scope.check()
-        stored_result.store(run, target, result)
+        stored_result.store(run, target, result, before)
         self.outcome.returned = [result]
-        return result
+        return _as_output(result)
 
     def _kick_off(self, scope: Scope, target: Any, kick_off: Callable[[Any, dict[str, Any]], Any]) -> Any:
-        # A run may change its inputs, and the caller needs them as they were to name the same job again.
-        inputs = copy.deepcopy(self._inputs)
+        inputs = self._arguments.inputs()
         if target is not self.entry(scope.run.job.crew_id).target:
             return kick_off(target, inputs)
         if is_a(target, "Crew"):
@@ -80,6 +84,17 @@ class OneKickoff(Registry):
                 # CrewAI would take what an earlier attempt on this object finished as work to skip.
                 target._completed_methods.clear()
             return kick_off(target, inputs)
+
+
+def _as_output(result: Any) -> Any:
+    """The limit on a job's output is for HTTP. A script gets its result from the journal, however large that is."""
+    from crewledger.flows.engine.calls.results import describe
+
+    try:
+        output.checked(describe(result))
+    except TooLarge:
+        return "(too large to show; `durable` returns it)"
+    return result
 
 
 @contextmanager

@@ -128,7 +128,7 @@ def test_another_crew_is_never_given_the_stored_result(one, other, store):
     assert durable(other).kickoff(action_id="second").tasks_output[0].description == "Another."
     with pytest.raises(Conflict, match=f"name='{store.get('first').crew_id}'"):
         durable(other).kickoff(action_id="first")
-    with pytest.raises(Conflict, match="different request"):
+    with pytest.raises(Conflict, match="differ in 'more'"):
         durable(one).kickoff({"more": 1}, action_id="first")
 
 
@@ -306,8 +306,8 @@ def test_what_cannot_be_stored_is_named_and_never_made_up(store, caplog):
         durable(Steps(keep)).kickoff(action_id="job")
     assert "['password']" in caplog.text
     assert "the-password" not in store.inspect("job").model_dump_json()
-    with pytest.raises(InvalidRequest, match=r"inputs\.lock"):
-        durable(Billing).kickoff({"lock": threading.Lock()})
+    with pytest.raises(InvalidRequest, match="not a list"):
+        durable(Billing).kickoff(["text"])
     with pytest.raises(RegistryError, match="not a str"):
         durable("support")
 
