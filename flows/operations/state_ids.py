@@ -21,19 +21,19 @@ def settle_state_id(work: Work, flow: Any, inputs: dict[str, Any], default: str)
     elif isinstance(stock := flow.persistence, SQLiteFlowPersistence):
         path = Path(stock.db_path)
         stop_unless_shared(work.scope, f"folder of {path.name} (@persist)", path.parent)
-    _require_own(work, flow, str(inputs.get("id", default)))
+    if not claim_state_id(work, flow, str(inputs.get("id", default))):
+        raise Conflict(
+            "the input `id` names a state of another crew; use another id, or give this Flow a persistence of its own"
+        )
 
 
-def _require_own(work: Work, flow: Any, state_id: str) -> None:
+def claim_state_id(work: Work, flow: Any, state_id: str) -> bool:
     """Flows under `@persist` share one file by default, so an id belongs to the first crew that uses it there."""
     job, stores = work.scope.run.job, _stores(flow)
     # If the id is another job's state id, `JobService.admit` has checked that the caller may reach that job.
     if not stores or work.scope.run.is_dry or state_id == job.id or work.stores.states.crew_of("state_id", state_id):
-        return
-    if not all(claim_state(work.stores.database, store, state_id, job.crew_id) for store in stores):
-        raise Conflict(
-            "the input `id` names a state of another crew; use another id, or give this Flow a persistence of its own"
-        )
+        return True
+    return all(claim_state(work.stores.database, store, state_id, job.crew_id) for store in stores)
 
 
 def _stores(flow: Any) -> list[str]:

@@ -18,8 +18,13 @@ _PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_\-]*)}")
 def describe(target: Any) -> CrewDescription:
     if not isinstance(target, Crew):
         fields = type(target.state).model_fields if isinstance(target.state, BaseModel) else {}
+        inputs = [name for name in fields if name != "id"]
+        if getattr(target, "conversational", False):
+            from crewai.flow.conversational import ConversationState
+
+            inputs = ["message", *(name for name in inputs if name not in {"message", *ConversationState.model_fields})]
         # Each has a value already, or the Flow could not have been built.
-        return CrewDescription(inputs=[name for name in fields if name != "id"], required=[], task_count=None)
+        return CrewDescription(inputs=inputs, required=[], task_count=None)
     texts = [text for task in target.tasks for text in (task.description, task.expected_output, task.output_file)]
     texts += [text for agent in target.agents for text in (agent.role, agent.goal, agent.backstory)]
     inputs = list(dict.fromkeys(name for text in texts for name in _PLACEHOLDER.findall(text or "")))

@@ -46,6 +46,8 @@ FEATURES = {
         Use("crewai:Task", "execute_sync execute_async aexecute_sync", lambda task: task.artifact),
         new_in=(1, 15, 44),
     ),
+    # Only the `run` and `batch_run` operations call this seam, through `require_feature`.
+    "features.conversation": Feature("a conversational Flow"),
     "features.crew_replay": Feature("Crew.replay", Use("crewai:Crew", "replay")),
     "features.flow_feedback": Feature(
         "human feedback in Flows", Use("crewai:Flow", "ask"), Use("crewai:Flow", "kickoff_async", _has_feedback_step)

@@ -2,14 +2,20 @@
 
 import os
 from functools import partial
+from typing import Any
 
 import pytest
+from crewai import Agent
 from crewai.flow.conversational import ConversationConfig, ConversationState
 from crewai.flow.flow import Flow, listen
 from crewai.flow.persistence import SQLiteFlowPersistence, persist
+from pydantic import BaseModel, Field
 
 from crewledger.flows import Runtime, current_job
+from crewledger.flows.registry.describing import describe
 from crewledger.flows.testing import Clock, ScriptedModel, sweep
+from crewledger.receipts.codec import encoding
+from crewledger.receipts.codec.classes import class_name
 from support.lab import Lab
 
 
@@ -117,6 +123,65 @@ def test_the_input_id_loads_a_persisted_conversation_as_in_crewai(tmp_path):
     flow = persist(SQLiteFlowPersistence(str(tmp_path / "own.db")))(chat())
     with Runtime({"it": flow}, tmp_path / "state") as runtime:
         assert [say(runtime, message, None, id="7") for message in ("a", "b")] == ["a/0", "a+b/1"]
+
+
+def test_crews_that_share_a_persisted_file_can_use_one_session_id(tmp_path):
+    flow = persist(SQLiteFlowPersistence(str(tmp_path / "own.db")))(chat())
+    with Runtime({"it": flow, "other": flow}, tmp_path / "state") as runtime:
+        assert [say(runtime, "a"), say(runtime, "x", crew="other")] == ["a/0", "x/0"]
+        assert say(runtime, "who", crew="other") == " in turn 2 of other/s"
+        assert say(runtime, "b", None, id="s") == "a+b/1"
+
+
+class Item(BaseModel):
+    number: int = 0
+
+
+class Gift(Item):
+    note: str = ""
+
+
+class Basket(ConversationState):
+    items: list[Item] = Field(default_factory=list)
+    last: Any = None
+    user_name: str = Field("", alias="userName")
+
+
+class Shop(Flow[Basket]):
+    conversational = True
+
+    def route_turn(self, context):
+        return "add"
+
+    @listen("add")
+    def add_gift(self):
+        seen = repr((self.state.items, self.state.last, self.state.user_name))
+        self.state.items.append(Gift(note=self.state.current_user_message))
+        self.state.last, self.state.user_name = Item(number=1), "Ada"
+        return seen
+
+
+def talking_agent():
+    model = ScriptedModel([lambda messages: f"Final Answer: {len(messages)}"])
+    return Agent(role="r", goal="g", backstory="b", llm=model, conversational=True).as_flow()
+
+
+@pytest.mark.parametrize("build", [Shop, *([talking_agent] if hasattr(Agent, "as_flow") else [])])
+def test_a_session_says_what_one_flow_object_says_in_plain_crewai(open_runtime, build):
+    runtime, plain = open_runtime(build), build()
+    assert [say(runtime, message) for message in "abc"] == [str(plain.handle_turn(message)) for message in "abc"]
+
+
+def test_a_session_outlives_the_renaming_of_a_class(open_runtime, monkeypatch):
+    runtime = open_runtime(Shop)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(encoding, "class_name", lambda kind: class_name(kind).replace("Gift", "Present"))
+        say(runtime, "a")
+    assert say(runtime, "b") == "([Item(number=0)], {'number': 1}, 'Ada')"
+
+
+def test_the_inputs_of_a_conversation_are_its_message_and_its_own_fields():
+    assert describe(chat()()).inputs == ["message", "customer", "turns"]
 
 
 def persisted():

@@ -121,6 +121,9 @@ from crewledger.flows.seams.catalog import FEATURES
 
 sys.modules.update({f"crewledger.flows.seams.{name}": None for name in FEATURES})
 
+class Chat(Flow):
+    conversational = True
+
 async def call_mcp(_):
     from mcp import ClientSession
     return await ClientSession(None, None).call_tool("pay")
@@ -130,7 +133,8 @@ def connect_a2a(_):
     return ClientFactory(ClientConfig()).create(None)
 
 answer = {
-    "plain": [outcome(crew), outcome(lambda: flow(lambda _: "done"))],
+    "plain": [outcome(crew), outcome(lambda: flow(lambda _: "done"), inputs={"message": "Hello"})],
+    "a conversational Flow": [outcome(Chat, inputs={"message": "Hello"})],
     "A2A delegation": [outcome(lambda: flow(connect_a2a))],
     "MCP tools": [outcome(lambda: flow(call_mcp))],
     "Crew.replay": [outcome(lambda: flow(lambda _: crew().replay("task")))],
