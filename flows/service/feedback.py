@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from crewledger.flows.model import gateway_json
@@ -12,11 +13,18 @@ from crewledger.flows.model.request import checked_id, require_text
 from crewledger.flows.service import recovery
 from crewledger.flows.store.records import Record
 from crewledger.flows.store.stores import Stores
+from crewledger.receipts.db.database import Transaction
 
 MAX_FEEDBACK_BYTES = 1024 * 1024
 
 
-def give_feedback(stores: Stores, action_id: str, request_id: str | None, feedback: str) -> JobState:
+def give_feedback(
+    stores: Stores,
+    action_id: str,
+    request_id: str | None,
+    feedback: str,
+    also: Callable[[Transaction], None] | None = None,
+) -> JobState:
     """Answer a question, or without a `request_id` the only one. The same answer may be sent again."""
     gateway_json.require_json(require_text(feedback, "feedback"), "feedback")
     if len(feedback.encode()) > MAX_FEEDBACK_BYTES:
@@ -31,7 +39,7 @@ def give_feedback(stores: Stores, action_id: str, request_id: str | None, feedba
     if options and not feedback.strip():
         raise InvalidRequest(f"empty feedback would pick a route by accident; say one of {', '.join(options)}")
     if wait:
-        settled = stores.settle_wait(job, request_id, feedback)
+        settled = stores.settle_wait(job, request_id, feedback, also=also)
         job = recovery.after_wait(stores, settled) if job.phase in WAITING else settled
     question = _question(stores.records(job), job, request_id)
     if not question.finished:

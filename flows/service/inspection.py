@@ -9,7 +9,7 @@ from typing import Any
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.views import Job, ReceiptView, receipt_view
-from crewledger.flows.service.signals import unread_rows
+from crewledger.flows.service.notes import note_rows
 from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
 from crewledger.flows.store.records import Record
 from crewledger.flows.store.stores import Stores
@@ -39,7 +39,7 @@ def inspect_job(stores: Stores, job: JobState) -> Inspection:
         interrupted=job.phase in OWNED and not stores.database.owners.alive(job.owner),
         state=flow_state(records),
         timeline=timeline(
-            [*records, *_known_only_to_the_ledger(job, records, receipts.values()), *unread_rows(stores, job)]
+            [*records, *_known_only_to_the_ledger(job, records, receipts.values()), *note_rows(stores, job)]
         ),
         receipts=[receipt_view(receipt) for receipt in receipts.values()],
     )

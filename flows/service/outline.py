@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from crewledger.flows.engine.journal.undo_records import is_undo
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.views import moment
-from crewledger.flows.service.signals import unread_rows
+from crewledger.flows.service.notes import note_rows
 from crewledger.flows.service.timeline import TimelineEntry, is_hidden, kind_of, timeline, was_replayed
 from crewledger.flows.store import journal_outline
 from crewledger.flows.store.records import Record, enclosing
@@ -69,7 +69,7 @@ def outline(stores: Stores, job: JobState, cursor: str = "") -> Outline:
     records = journal_outline.records_without_bodies(stores.database, job.id)
     receipts = _add_receipts(stores, job, records)
     skipped = {record.key for record in records if record.replays}
-    shown = [record for record in records if not is_hidden(record)] + unread_rows(stores, job)
+    shown = [record for record in records if not is_hidden(record)] + note_rows(stores, job)
     # Of several tries at one call, the last holds the calls inside it.
     ids = {record.key: record.began for record in shown}
 
@@ -109,7 +109,7 @@ def outline(stores: Stores, job: JobState, cursor: str = "") -> Outline:
 
 def entry(stores: Stores, job: JobState, row_id: int) -> TimelineEntry | None:
     """One row with its arguments, result and exception."""
-    records = journal_outline.records_without_bodies(stores.database, job.id) + unread_rows(stores, job)
+    records = journal_outline.records_without_bodies(stores.database, job.id) + note_rows(stores, job)
     if not (record := next((record for record in records if record.began == row_id), None)):
         return None
     record.body = journal_outline.bodies(stores.database, job.id, [row_id]).get(row_id, record.body)

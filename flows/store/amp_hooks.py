@@ -28,14 +28,11 @@ def read_hooks(database: Database, state_id: str) -> AmpHooks | None:
     return _parse(database.read(_READ, [state_id]))
 
 
-def change_urls(database: Database, job: JobState, urls: dict[HookType, str], actor: str) -> None:
-    def write(transaction: Transaction) -> None:
-        hooks = _parse(transaction.execute(_READ, [job.id]).fetchall())
-        if hooks and hooks.urls | urls != hooks.urls:
-            save_hooks(transaction, job.id, hooks.model_copy(update={"urls": hooks.urls | urls}))
-            audit.record(transaction, actor, "changed_webhooks", action_id=job.action_id, crew_id=job.crew_id)
-
-    database.write(write, lock_key=job.action_id)
+def change_urls(transaction: Transaction, job: JobState, urls: dict[HookType, str], actor: str) -> None:
+    hooks = _parse(transaction.execute(_READ, [job.id]).fetchall())
+    if hooks and hooks.urls | urls != hooks.urls:
+        save_hooks(transaction, job.id, hooks.model_copy(update={"urls": hooks.urls | urls}))
+        audit.record(transaction, actor, "changed_webhooks", action_id=job.action_id, crew_id=job.crew_id)
 
 
 def note_events(transaction: Transaction, job: JobState, events: Sequence[Event]) -> None:

@@ -53,8 +53,18 @@ class Stores:
     def records(self, job: JobState) -> list[Record]:
         return read_records(self.database, job.id)
 
-    def settle_wait(self, seen: JobState, key: str, result: Any, actor: str | None = None) -> JobState:
-        """Settle a wait, unless the job has been stopped, taken over or timed out since. An answer is audited."""
+    def settle_wait(
+        self,
+        seen: JobState,
+        key: str,
+        result: Any,
+        actor: str | None = None,
+        also: Callable[[Transaction], None] | None = None,
+    ) -> JobState:
+        """Settle a wait, unless the job has been stopped, taken over or timed out since.
+
+        An answer is audited, and `also` is written with it.
+        """
         actor = actor or current_actor()
 
         def settle(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
@@ -63,6 +73,8 @@ class Stores:
             is_question = (wait := job.wait(key)) and wait.kind in BY_PEOPLE
             if (events := waits.settle(job, transaction, key, result)) is not None and is_question:
                 audit.record(transaction, actor, "answered", action_id=job.action_id, crew_id=job.crew_id, subject=key)
+                if also:
+                    also(transaction)
             return events
 
         return self.states.change(seen.action_id, "settle_wait", settle)

@@ -18,7 +18,7 @@ from crewledger.flows.model.waits import BY_PEOPLE, KINDS, Wait, WaitKind, keys_
 from crewledger.flows.store import signals
 from crewledger.flows.store.queue import may_execute
 from crewledger.flows.store.records import allow_repeat_of_format_1, finish_waiting_record
-from crewledger.receipts.db.database import Database, Transaction
+from crewledger.receipts.db.database import Database, Row, Transaction
 
 #: For the kinds of wait whose result may be in the store before the wait is: how to take it. None means not yet.
 #: Whoever stores such a result calls `settle_ready`, which is also called whenever a job lists a new wait.
@@ -107,6 +107,20 @@ def read_settled(database: Database, state_id: str, key: str) -> Wait | None:
     sql = "SELECT * FROM waits WHERE state_id = ? AND key = ? AND settled_at IS NOT NULL"
     rows = database.read(sql, (state_id, key))
     return next((Wait(row["kind"], key, row["due_at"], json.loads(row["result_json"])) for row in rows), None)
+
+
+def save_comment(transaction: Transaction, state_id: str, key: str, comment: str) -> None:
+    sql = "UPDATE waits SET comment_json = ? WHERE state_id = ? AND key = ?"
+    transaction.execute(sql, (gateway_json.dumps(comment), state_id, key))
+
+
+def read_comments(database: Database, state_id: str) -> list[Row]:
+    """Each with the `key`, `began` and `attempt` of its question's record."""
+    return database.read(
+        "SELECT journal.key, began, attempt, settled_at, comment_json FROM waits JOIN journal USING (state_id) "
+        "WHERE state_id = ? AND comment_json IS NOT NULL AND ref = waits.key AND status = 'returned'",
+        [state_id],
+    )
 
 
 def jobs_with_due_waits(database: Database) -> list[str]:

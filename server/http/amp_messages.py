@@ -46,7 +46,8 @@ class WithWebhooks(Body):
         """Programs send the options that they do not use, empty. One that we lack is refused only if it is set."""
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value or name in cls.model_fields}
+        required = {name for name, field in cls.model_fields.items() if field.is_required()}
+        return {name: value for name, value in given.items() if value or name in required}
 
     def urls(self) -> dict[HookType, str]:
         return {kind: url for kind, name in FIELD_NAMES.items() if (url := getattr(self, name, None))}

@@ -22,8 +22,8 @@ from crewledger.flows.model.views import (
 from crewledger.flows.service import listings
 from crewledger.flows.service.commands.base import Commands, command
 from crewledger.flows.service.inspection import Inspection, inspect_job
+from crewledger.flows.service.notes import note_rows
 from crewledger.flows.service.overview import Overview, overview
-from crewledger.flows.service.signals import unread_rows
 from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
 from crewledger.flows.store import index
 from crewledger.flows.store.events import StoredEvent
@@ -76,7 +76,7 @@ class Reading(Commands):
     @command(OPERATORS)
     def timeline(self, who: Principal, action_id: str) -> list[TimelineEntry]:
         job = self.get(who, action_id)
-        return timeline([*self._jobs.records(job), *unread_rows(self._jobs, job)])
+        return timeline([*self._jobs.records(job), *note_rows(self._jobs, job)])
 
     @command(CALLERS_AND_OPERATORS)
     def flow_state(self, who: Principal, state_id: str) -> tuple[JobState, Any]:

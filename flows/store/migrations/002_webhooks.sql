@@ -31,3 +31,6 @@ CREATE TABLE webhook_sender (
 
 -- The webhooks of jobs that were started through CrewAI AMP's API.
 CREATE TABLE amp_hooks (state_id TEXT PRIMARY KEY, hooks_json TEXT NOT NULL);
+
+-- What a person said when they accepted an answer through that API. The job is not told.
+ALTER TABLE waits ADD COLUMN comment_json TEXT;

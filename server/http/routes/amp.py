@@ -33,8 +33,6 @@ from crewledger.server.http.routing import Routes
 
 routes = Routes()
 
-#: Of executing time. The API has no field for a timeout, so a kickoff gets the longest that `POST /jobs` takes.
-TIMEOUT_MS = 3_600_000
 _KICKOFF_IDS = uuid.UUID("5f0c1f0e-6d0b-4b53-9a53-3c1f1f7be1a4")
 _TRY_AGAIN = "This answer was not approved. Do the task again, and do it better."
 
@@ -61,15 +59,8 @@ async def amp_kickoff(request: web.Request, body: KickoffBody) -> KickedOff:
         raise MissingInputs(missing)
     key = request.headers.get("Idempotency-Key", "").strip()
     action_id = str(uuid.uuid5(_KICKOFF_IDS, ascii([crew_id, key])) if key else uuid.uuid4())
-    wanted = Request(
-        crew_id,
-        action_id,
-        body.inputs,
-        default_timeout_ms=TIMEOUT_MS,
-        clock="executing",
-        attended=False,
-        amp_hooks=body.hooks(),
-    )
+    # The API has no field for a timeout, so a kickoff has none.
+    wanted = Request(crew_id, action_id, body.inputs, clock="executing", attended=False, amp_hooks=body.hooks())
     request.app[CONTEXT].dispatch_if_queued(await ask(request, JobService.admit, wanted))
     return KickedOff(kickoff_id=action_id)
 
@@ -94,10 +85,11 @@ async def amp_resume(request: web.Request, body: AmpResumeBody) -> Resumed:
     context, job = request.app[CONTEXT], await _kickoff(request, body.execution_id)
     question = _question(job, body.task_id)
     feedback, outcome = _answer(question, body)
+    comment = "" if feedback == body.human_feedback else body.human_feedback
     try:
-        if urls := body.urls():
-            await ask(request, JobService.change_amp_hooks, job.action_id, urls)
-        job = await ask(request, JobService.answer, job.action_id, feedback, question["request_id"])
+        job = await ask(
+            request, JobService.resume_kickoff, job.action_id, question["request_id"], feedback, comment, body.urls()
+        )
     except Conflict as error:
         raise InvalidRequest(str(error)) from None
     context.changes.notify(job.action_id)

@@ -10,14 +10,16 @@ import pytest
 from aiohttp import web
 from standardwebhooks import Webhook
 
-from crewledger.flows.model.errors import Forbidden, InvalidRequest, UnknownId
+from crewledger.flows.model.amp import AmpHooks
+from crewledger.flows.model.errors import Conflict, Forbidden, InvalidRequest, UnknownId
 from crewledger.flows.model.principal import Principal, local_principal
 from crewledger.flows.model.request import Request
 from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.model.waits import Wait
 from crewledger.flows.service.job_service import JobService
 from crewledger.flows.service.maintenance import retention
-from crewledger.flows.store import outbox, webhook_sender
+from crewledger.flows.store import amp_hooks, outbox, webhook_sender
+from crewledger.flows.store.records import Record, write_records
 from crewledger.server.dispatch.webhooks import sender, transport
 from crewledger.server.settings import Settings
 from support.receiver import SECRET, Receiver
@@ -303,6 +305,18 @@ def test_a_webhook_that_no_server_sends_does_not_keep_its_job_for_ever(jobs, rec
     run(jobs, "job", f"{receiver.url}/own")
     monkeypatch.setattr(retention, "_WEBHOOK_GRACE_SECONDS", 0)
     assert (retention.prune(jobs, 0), undelivered(jobs)) == (1, [])
+
+
+@pytest.mark.parametrize("late_answer", ["red", "blue"])
+def test_a_resume_that_loses_a_race_changes_no_address(jobs, late_answer):
+    job = jobs.admit(Request("crew", "job", amp_hooks=AmpHooks()))
+    question = Record(began=1, key="feedback:q#0", kind="feedback", name="feedback", attempt=1, started_at=0, ref="q")
+    jobs.database.write(lambda transaction: write_records(transaction, [question.row(job.id)]))
+    end_attempt(jobs, "job", lambda job: job.leave_memory([Wait.of("feedback", "q")], None))
+    JobService(jobs).resume_kickoff(ME, "job", "q", "red", "", first := {"amp.crew": "http://127.0.0.1/first"})
+    with pytest.raises(Conflict):
+        JobService(jobs).resume_kickoff(ME, "job", "q", late_answer, "", {"amp.crew": "http://127.0.0.1/late"})
+    assert amp_hooks.read_hooks(jobs.database, job.id).urls == first
 
 
 def test_without_webhooks_nothing_is_queued_or_numbered(jobs):

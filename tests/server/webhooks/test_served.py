@@ -146,7 +146,8 @@ def test_a_kickoff_reports_its_progress_its_result_and_each_webhook_in_order(ser
     world.hold(f"model:{tag}-b:0")
     inputs = {"a": script(f"{tag}-a", pay="an-argument"), "b": script(f"{tag}-b"), "c": script(f"{tag}-c")}
     urls = dict.fromkeys(("taskWebhookUrl", "stepWebhookUrl", "crewWebhookUrl"), f"{hooks.url}/{tag}")
-    kickoff_id = kickoff(server, "three", inputs, meta={"n": 1}, trainingFilename="", **urls).json()["kickoff_id"]
+    unused = {"trainingFilename": "", "humanInputWebhook": {}}
+    kickoff_id = kickoff(server, "three", inputs, meta={"n": 1}, **unused, **urls).json()["kickoff_id"]
     assert str(uuid.UUID(kickoff_id)) == kickoff_id
     running = wait_until(lambda: (now := status(server, "three", kickoff_id))["current_task"] == "task 2" and now)
     assert (running["status"], running["state"]) == ("running", "RUNNING")
@@ -186,7 +187,7 @@ def test_a_crew_inside_a_tool_is_not_reported(server, hooks, world, tag):
     ]
 
 
-def test_disapproval_has_the_task_done_again_and_approval_accepts_it(server, hooks, world, tag):
+def test_disapproval_has_the_task_done_again_and_approval_accepts_it(server, client, hooks, world, tag):
     human = {"url": f"{hooks.url}/{tag}", "authentication": {"strategy": "bearer", "token": f"token-{tag}"}}
     kickoff_id = kickoff(server, "reviewed", {"a": script(tag)}, humanInputWebhook=human).json()["kickoff_id"]
     [first] = hooks.wait(f"/{tag}")
@@ -200,13 +201,15 @@ def test_disapproval_has_the_task_done_again_and_approval_accepts_it(server, hoo
     second = hooks.wait(f"/{tag}", 2)[1].body["task_output"]
     assert second != first.body["task_output"]
     # And this praise would ask for a third.
-    approved = resume(server, "reviewed", kickoff_id, "draft", "Good!", True, crewWebhookUrl=f"{hooks.url}/{tag}-end")
+    praise, url = f"Good, {tag}!", f"{hooks.url}/{tag}-end"
+    approved = resume(server, "reviewed", kickoff_id, "draft", praise, True, crewWebhookUrl=url)
     [end] = hooks.wait(f"/{tag}-end")
     assert (approved.json()["status"], end.body["result"], "Authorization" in end.headers) == ("resumed", second, False)
     assert refusal(resume(server, "reviewed", kickoff_id, "draft", "", True)) == 400
     assert "changed_webhooks" in server.http.get("/audit", params={"action_id": kickoff_id}).text
+    assert [row.result for row in client.inspect(kickoff_id).timeline if row.name == "comment"] == [praise]
     server.http.post(f"/jobs/{kickoff_id}/erase").raise_for_status()
-    assert not server.stores(f"token-{tag}")
+    assert not server.stores(f"token-{tag}") and not server.stores(praise)
     assert refusal(server.http.get(f"/crews/reviewed/status/{kickoff_id}")) == 404
 
 
