@@ -79,7 +79,8 @@ class ActionFlow(InternalFlow):
         ending = self.attempt.conclude()
         if self.state.undoable:
             # It was set before the effect, which may have been refused, or found to be another job's.
-            self.state.undoable = bool(self.attempt.stores.ledger.undoable(self.state.id))
+            own, children = self.attempt.stores.ledger.undoable(self.state.id), self.state.children
+            self.state.undoable = bool(own or (children and children.undoable))
         return ending
 
     @listen("completed")

@@ -126,7 +126,8 @@ class Attempt:
         if halt is TAKEN:
             return "taken"
         if run.job.compensation:
-            return "queued" if halt else "compensated"
+            self.waits = halt.waiting_for if halt else []
+            return "waiting" if self.waits else "queued" if halt else "compensated"
         receipts = uncertainty.uncertain(self.stores.ledger.of_job(run.job.id)) if run.journal.holds_effects else []
         if not halt and not isinstance(outcome, BaseException):
             receipts = [receipt for receipt in receipts if not uncertainty.stayed_in_process(receipt, run.journal)]

@@ -24,7 +24,7 @@ from crewledger.flows.engine.scopes.control import TAKEN, Control, Halt
 from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.engine.scopes.scope import Scope
-from crewledger.flows.model.errors import UnknownId
+from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.model.waits import Wait, distinct, keys_of, phase_of
@@ -94,6 +94,8 @@ class Waiter:
 
     def wait(self, scope: Scope, entry: Wait, decided: Callable[[], bool] | None = None) -> Procedure[None]:
         """Return once the wait is settled. If the job leaves memory instead, its stop is raised."""
+        if scope.run.job.phase == "compensating":
+            raise Conflict(f"an undo cannot wait ({entry.kind}), since the job's other undos would wait with it")
         control = self._control
         is_async = (yield from blocking(threading.get_ident)) != threading.get_ident()
         wait = _BlockedCall(scope, entry, decided, in_race.get(), blocks_loop=not is_async and _on_event_loop())

@@ -22,6 +22,8 @@ MAX_DEPTH = 10
 MAX_INPUTS_BYTES = 64 * 1024 * 1024
 MAX_OUTPUTS_BYTES = 128 * 1024 * 1024
 MAP_PREFIX = "map_"
+#: The key of the wait in which a job that is to be undone lets its unfinished children end first.
+UNDO_WAIT = "children_undone"
 
 #: A child that is to run "again" has failed, and its parent has been resumed since. It waits for its turn as a
 #: "pending" one does, and is "reopening" from when it has that turn until it has been resumed.
@@ -98,6 +100,8 @@ class Map(BaseModel):
     counts: dict[ItemStatus, int] = Field(default_factory=dict)
     spent: Spent = Field(default_factory=Spent)
     output_bytes: int = 0
+    #: Whether a child has ended with effects that could be undone.
+    undoable: bool = False
     #: Whether the parent was last resumed with many others, so that nobody has looked at what its children did.
     in_bulk: bool = False
     #: How its children have been stopped with the parent. A child that is resumed after that is left to run.
@@ -121,6 +125,7 @@ def total_of(maps: Sequence[Map]) -> Children:
         completed=sum(each.count("completed") for each in maps),
         failed=sum(each.count("failed") for each in maps),
         spent=spent,
+        undoable=any(each.undoable for each in maps),
     )
 
 

@@ -36,7 +36,7 @@ _NAMES: dict[FailureClass, str] = {
         """,
     "incompatible_state": """
         ReplayDrift RepeatedEffect OutcomeUncertain UnstorableValue IncompatibleStore UnsupportedCrewAI
-        Restored UnsharedFolder
+        Restored UnsharedFolder EffectUndone
         """,
 }
 CLASS_OF_TYPE = {name: failure_class for failure_class, names in _NAMES.items() for name in names.split()}

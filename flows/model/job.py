@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -95,14 +96,12 @@ class JobState(JobFields):
 
     def complete(self, output: dict[str, Any]) -> Event:
         self._end("completed", uncertain=False)
-        self.undoable = False
         self.output = output | {"uncertain_effects": self._listed_effects()}
         return Event("completed", within_frame(self.output))
 
     def fail(self, error: JobError, stage: Stage = "failed", *, uncertain: bool = False) -> Event:
         self.error = error
-        is_final = stage == "rejected" or (stage == "failed" and (self.retries_spent or not error.resumable))
-        if is_final and self.undoable and not self.compensation:
+        if self.ends_for_good(stage) and self.undoable and not self.compensation:
             return self.compensate("rejected" if stage == "rejected" else "failed", cut_off=uncertain)
         self._end(stage, uncertain=uncertain)
         return Event("failed", self._ending() | {"error_type": error.type} | error.model_dump(exclude={"type"}))
@@ -147,8 +146,9 @@ class JobState(JobFields):
         if cause == "cancelled" or not self.error:
             event = self.cancel(uncertain=self.cut_off)
         else:
-            error = self.error.model_copy(update={"resumable": self.error.resumable and not undos})
-            event = self.fail(error, cause, uncertain=self.cut_off)
+            # An undone job is not resumed, so its error no longer advises that.
+            final = {"resumable": False, "message": re.sub(r"; (a )?resume .*", "", self.error.message)}
+            event = self.fail(self.error.model_copy(update=final if undos else {}), cause, uncertain=self.cut_off)
         self.compensation = self.compensation if undos else None
         return Event(event.name, event.data | ({"compensation": self.compensation.status} if self.compensation else {}))
 

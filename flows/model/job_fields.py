@@ -111,7 +111,8 @@ class JobFields(BaseModel):
     held: str | None = None
     #: Whether it is held only for a step that runs beside the wait, such as a timer, which replay would start again.
     held_for_step: bool = False
-    #: Whether it may have performed an effect that has an undo. This is synced before any such effect.
+    #: Whether it, or a child, may have performed an effect that has an undo. This is synced before any such effect
+    #: of its own. A completed job keeps it, since that is undone with its parent.
     undoable: bool = False
     #: Set once the job is to be undone. From then on none of its own work runs.
     compensation: Compensation | None = None
@@ -131,6 +132,7 @@ class JobFields(BaseModel):
         waits = [wait.view() for wait in self.waiting_for]
         if self.compensation and self.status == "running":
             own["phase"] = "compensating"
+        own["undoable"] &= self.status != "completed"
         return Job.model_construct(**{**own, **times, "state_id": self.id, "cost": cost, "waiting_for": waits})
 
     @property
@@ -159,6 +161,7 @@ class JobFields(BaseModel):
         """Replace the children's share of the job's usage and cost. Doing so twice changes nothing."""
         spent = self.spent().plus(children.spent).minus(self.children.spent if self.children else Spent())
         self.usage, self.cost, self.has_unknown_cost = spent.usage, spent.cost, spent.has_unknown_cost
+        self.undoable |= children.undoable and not (self.compensation or (self.children and self.children.undoable))
         self.children = children
 
     @property
@@ -172,6 +175,11 @@ class JobFields(BaseModel):
 
     def may_reach(self, crew_id: str) -> bool:
         return self.caller_crews is None or crew_id in self.caller_crews
+
+    def ends_for_good(self, stage: Stage) -> bool:
+        """Whether, with its present error, this is an ending after which its effects should not stand."""
+        is_hopeless = self.retries_spent or not (self.error and self.error.resumable)
+        return stage in ("cancelled", "rejected") or (stage == "failed" and is_hopeless)
 
     @property
     def can_be_resumed(self) -> bool:

@@ -43,7 +43,8 @@ TRANSITIONS: Mapping[Stage, frozenset[Stage]] = {
     # A timeout ends as failed. Restoring a backup is what leads to review.
     "cancelling": frozenset({"queued", "cancelled", "failed", "needs_review"}),
     # A job with effects to undo is queued for that in place of ending, and gets its ending from here.
-    "compensating": frozenset({"queued", "cancelled", "failed", "rejected"}),
+    # It waits only for its children.
+    "compensating": frozenset({"queued", "waiting", "cancelled", "failed", "rejected"}),
     # Resuming queues a job. Erasing it leaves nothing to review.
     "needs_review": frozenset({"queued", "failed"}),
     "failed": frozenset({"queued"}),

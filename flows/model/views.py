@@ -58,6 +58,8 @@ class Children(BaseModel):
     failed: int
     #: It is part of the parent's own usage and cost too.
     spent: Spent
+    #: Whether one of them has ended with effects that are undone if the parent is.
+    undoable: bool = False
 
 
 class JobError(BaseModel):

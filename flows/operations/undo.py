@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from crewledger.flows.engine.arguments import Arguments
@@ -17,11 +17,11 @@ from crewledger.flows.engine.calls.reported_failures import raise_if_failed
 from crewledger.flows.engine.calls.undo_plans import UndoPlan, taken_by
 from crewledger.flows.engine.contact.facts import UNDECLARED, may_have_changed_world
 from crewledger.flows.engine.journal.undo_records import key_of_undo
-from crewledger.flows.engine.scopes.control import TAKEN
+from crewledger.flows.engine.scopes.control import TAKEN, Halt
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.operations.undo_lookup import Lookup
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.service import compensation
+from crewledger.flows.service import children, compensation
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import NotApplied, Receipt, StoreError, UnknownReceipt, UnstorableValue, codec
 from crewledger.receipts.receipt import Intent, Origin
@@ -32,25 +32,36 @@ log = logging.getLogger("crewledger")
 
 _BUDGETS = ("max_model_calls", "max_tool_calls", "max_tokens", "max_cost")
 _PLAIN_TYPES = ("string", "integer", "boolean", "null")
+#: Children that ran side by side are undone in turns, and the replay of each is kept meanwhile.
+_LOOKUPS_KEPT = 64
 
 
 def undo_effects(root: Scope, stores: Stores, registry: Registry) -> dict[str, Any]:
-    """An undo that fails does not hold up the others."""
+    """Its unfinished children undo themselves first. An undo that fails does not hold up the others."""
     run, state = root.run, root.run.job.compensation
     assert state
-    lookup = Lookup(run, stores, registry)
+    if run.job.children and (wait := children.wait_before_undoing(stores, run.job)):
+        run.control.stop(Halt("parked", "waiting", waiting_for=[wait]))
+        return {}
+    entry = Lookup(run.job, stores, registry).entry
     # A spent budget may be why the job is undone, so only the policy's other rules hold.
-    run.limits.policy = lookup.entry.policy.model_copy(update=dict.fromkeys(_BUDGETS))
-    run.memory.serve(lookup.entry.target)
+    run.limits.policy = entry.policy.model_copy(update=dict.fromkeys(_BUDGETS))
+    run.memory.serve(entry.target)
     earlier = {record.key: record for record in stores.records(run.job) if record.status != "superseded"}
     pairs = compensation.effects_and_undos(stores, run.job)
+    performers = {state_id: number for number, state_id in enumerate(compensation.performers(stores, run.job))}
     state.undos = [compensation.view(*pair) for pair in pairs]
+
+    @lru_cache(_LOOKUPS_KEPT)
+    def lookup_in(state_id: str) -> Lookup:
+        return Lookup(run.job if state_id == run.job.id else stores.states.by_state_id(state_id), stores, registry)
+
     for index, (effect, undo) in enumerate(pairs):
-        if compensation.is_due(run.job, effect, undo):
+        if effect.undo_by and compensation.is_due(run.job, effect, undo):
             root.check()
-            if last_try := earlier.get(key := key_of_undo(effect)):
+            if last_try := earlier.get(key := key_of_undo(effect, performers[effect.undo_by])):
                 run.journal.records[key] = last_try
-            drive(_Undo(root, effect, lookup).through_ledger())
+            drive(_Undo(root, key, effect, partial(lookup_in, effect.undo_by)).through_ledger())
             with run.lock:
                 state.undos[index] = compensation.view(effect, stores.ledger.get(effect.undo_operation_id))
     if left := sum(undo.status != "undone" for undo in state.undos):
@@ -59,7 +70,7 @@ def undo_effects(root: Scope, stores: Stores, registry: Registry) -> dict[str, A
 
 
 class _Undo:
-    def __init__(self, root: Scope, effect: Receipt, lookup: Lookup) -> None:
+    def __init__(self, root: Scope, key: str, effect: Receipt, lookup: Callable[[], Lookup]) -> None:
         self.run, self.effect = root.run, effect
         self.plan = UndoPlan.model_validate_json(effect.undo_json or "")
         self.payload = json.loads(effect.payload_json)
@@ -71,12 +82,12 @@ class _Undo:
         #: Why the undo cannot be called, if it cannot.
         self.obstacle: Exception | None = None
         try:
-            self._prepare(lookup)
+            self._prepare(lookup())
         except Exception as error:
             self.obstacle, self.arguments = error, {}
         root.check()
         shown = codec.encode(self.arguments, stand_in=codec.opaque)
-        self.record = self.run.begin(key_of_undo(effect), "effect", self.plan.name, ref=effect.undo_operation_id)
+        self.record = self.run.begin(key, "effect", self.plan.name, ref=effect.undo_operation_id)
         self.record.body |= {"arguments": shown, "undoes": effect.receipt_id}
         self.record.body["undeclared"] = self.call_policy is UNDECLARED
         self.scope = Scope(self.run, root, self.record)

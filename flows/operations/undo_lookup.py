@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import dropwhile
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,16 +19,18 @@ from pydantic import BaseModel
 from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.engine.calls.undo_plans import UndoPlan, class_name, name_of
+from crewledger.flows.engine.contact.facts import contact_of
 from crewledger.flows.engine.journal.index import Journal, Match
 from crewledger.flows.engine.matching.identity import Identity, is_known_by_its_scope, own_fields
 from crewledger.flows.engine.scopes.control import TAKEN, UNCHECKED
-from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.engine.users_code import is_users_function, is_users_module, names_in
+from crewledger.flows.model.job import JobState
 from crewledger.flows.model.views import JobError
 from crewledger.flows.operations import batch, replay, run
 from crewledger.flows.operations.work import Work, perform
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.store.records import Record
+from crewledger.flows.service import redo
+from crewledger.flows.store.records import PLAIN_CODE, Record, enclosing
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import NotApplied, Receipt, codec
 
@@ -53,12 +56,14 @@ _REPLAYABLE = {"run": run.run, "batch_run": batch.batch_run, "replay": replay.re
 class Lookup:
     """Looks among what the job's crew or Flow can reach. Raises `NotApplied` where it would have to guess."""
 
-    def __init__(self, run: Run, stores: Stores, registry: Registry) -> None:
-        self._run, self._stores, self._crew_id = run, stores, run.job.crew_id
+    def __init__(self, job: JobState, stores: Stores, registry: Registry) -> None:
+        self._job, self._stores, self._crew_id = job, stores, job.crew_id
         current = registry.entry(self._crew_id)
-        self.entry = current.at_version(run.job.version) or current
+        self.entry = current.at_version(job.version) or current
         self._registry = registry.with_entry(self._crew_id, self.entry)
         self._reach: dict[int, tuple[Any, list[Any]]] = {}
+        #: The crews and Flows that the replay has kicked off, by the keys of their records.
+        self._kicked_off: dict[str, Any] = {}
         self._functions: dict[tuple[str, str], Callable[..., Any]] = {}
 
     def function(self, name: str, plan: UndoPlan, effect: Receipt) -> Callable[..., Any]:
@@ -70,7 +75,16 @@ class Lookup:
         """The object as replay leaves it, or else a copy from its stored fields."""
         wanted = plan.receiver
         assert wanted
-        reach = [each for root in (self._replayed, *self._module(plan)) for each in self._reachable(root)]
+        target, around = self._replayed, list(enclosing(effect.call_key or ""))
+        kicked_off = [self._kicked_off[key] for key in around if key in self._kicked_off]
+        # A Flow or a @CrewBase object has no identity of its own, so it is known by the kickoff that the effect was in.
+        for subject in kicked_off:
+            owners = (x for x in self._reachable(subject) if class_name(type(x)) == wanted.class_name)
+            if len(found := _distinct(filter(is_known_by_its_scope, owners))) == 1 and not wanted.is_class:
+                return found[0]
+            if class_name(type(subject)) == wanted.class_name and is_known_by_its_scope(subject):
+                return subject
+        reach = [each for root in (*kicked_off, target, *self._module(plan)) for each in self._reachable(root)]
         classes = _distinct(x for x in reach if issubclass(type(x), type) and class_name(x) == wanted.class_name)
         if wanted.is_class and len(classes) == 1:
             return classes[0]
@@ -79,10 +93,7 @@ class Lookup:
         recorded = recorded or Record(0, "", "effect", effect.name, 0, 0, body={"arguments": payload})
         fits: dict[Match, list[Any]] = {fit: [] for fit in Match}
         for each in _distinct(x for x in reach if class_name(type(x)) == wanted.class_name):
-            # A Flow or a @CrewBase object has no identity of its own, so only the outermost is known to be the one.
-            if not is_known_by_its_scope(each) or _is_in_outermost(
-                effect, "flow" if each is self._replayed else "crew"
-            ):
+            if not is_known_by_its_scope(each):
                 fits[Identity(self._journal, arguments, each).match(recorded)].append(each)
         best = fits[Match.SAME] or fits[Match.LIKE]
         if len(best) == 1 or (fits[Match.SAME] and wanted.fields is not None):
@@ -151,9 +162,18 @@ class Lookup:
             self._reach[id(root)] = root, found
         return self._reach[id(root)][1]
 
+    def _reopen_outer_work(self, journal: Journal) -> None:
+        """Replay skips a finished step or item, and so would not make the crew or Flow that was kicked off in it."""
+        for effect in self._stores.ledger.undoable(self._job.id):
+            if effect.undo_json and UndoPlan.model_validate_json(effect.undo_json).receiver:
+                around = filter(None, map(journal.records.get, enclosing(effect.call_key or "")))
+                for outer in dropwhile(lambda record: record.kind not in ("flow", "crew"), around):
+                    if outer.kind in ("item", *PLAIN_CODE) and outer.finished and not contact_of(outer):
+                        redo.reopen(outer)
+
     @cached_property
     def _journal(self) -> Journal:
-        return Journal(self._stores.records(self._run.job), [])
+        return Journal(self._stores.records(self._job), [])
 
     @cached_property
     def _built(self) -> Any:
@@ -162,18 +182,20 @@ class Lookup:
     @cached_property
     def _replayed(self) -> Any:
         """The crew or Flow after a dry run, which puts back what the job had written to it and does nothing new."""
-        if not (operation := _REPLAYABLE.get(self._run.job.operation)):
+        if not (operation := _REPLAYABLE.get(self._job.operation)):
             return self._built
         targets: list[Any] = []
         errors: list[JobError | None] = []
-        dry = Attempt(self._stores, self._run.job.action_id)
+        dry = Attempt(self._stores, self._job.action_id)
 
         def keep_target(work: Work) -> dict[str, Any]:
             targets.append(work.target)
+            work.scope.run.kicked_off = self._kicked_off
+            self._reopen_outer_work(work.scope.run.journal)
             return operation(work)
 
         def replay_job() -> None:
-            job = self._run.job.model_copy(update={"version": self.entry.version})
+            job = self._job.model_copy(update={"version": self.entry.version})
             errors.append(
                 dry.dry_run(job, lambda scope, given: perform(keep_target, scope, given, dry, self._registry))
             )
@@ -209,12 +231,6 @@ def _distinct(values: Iterable[Any]) -> list[Any]:
     """Each look-up of a method makes a new object, so those are told apart by what they are bound to."""
     by_identity = {(id(x.__func__), id(x.__self__)) if type(x) is MethodType else id(x): x for x in values}
     return list(by_identity.values())
-
-
-def _is_in_outermost(effect: Receipt, kind: str) -> bool:
-    """Whether the effect was performed by the job's own crew or Flow, and by no other of that kind inside it."""
-    kinds = [part.partition(":")[0] for part in (effect.call_key or "").split("/")]
-    return kinds[0] == kind and kinds.count(kind) == 1
 
 
 def _rebuilt(kind: type, fields: dict[str, Any]) -> Any:

@@ -16,6 +16,7 @@ from crewledger.flows.engine.attempt import Attempt
 from crewledger.flows.engine.call_policy import CallPolicy
 from crewledger.flows.engine.calls import recorded
 from crewledger.flows.engine.calls.effects import tool_call
+from crewledger.flows.engine.recovery.undone_elsewhere import stop_if_undone_elsewhere
 from crewledger.flows.engine.scopes.control import needs_review
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.engine.scopes.slots import Slots
@@ -98,6 +99,7 @@ def perform(
 
     run, job = scope.run, scope.run.job
     scope.check()
+    stop_if_undone_elsewhere(scope)
     entry = _entry_for(scope, registry.entry(job.crew_id))
     registry = registry.with_entry(job.crew_id, entry)
     run.read_only_tools, run.limits.policy = frozenset(entry.read_only), entry.policy

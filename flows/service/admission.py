@@ -106,6 +106,7 @@ def fork(
         parent=parent.action_id if parent else None,
         depth=source.depth,
     )
+    undone = compensation.undone_children(stores, source)
     records = forks.inherit(stores, receipts, start, source, job)
     rows = [record.row(job.id) for record in records]
     # A map that has returned is replayed from its record. Any other goes on from the children that it had.
@@ -118,7 +119,7 @@ def fork(
             theirs, own = Family(transaction, source), Family(transaction, job.model_copy())
             for key in maps:
                 if (map_id := map_id_of(source, key)) in theirs.maps:
-                    own.copy(theirs, map_id, map_id_of(job, key))
+                    own.copy(theirs, map_id, map_id_of(job, key), undone)
             own.save()
 
     return _insert(stores, job, stores.states.input(source), write)

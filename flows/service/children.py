@@ -10,16 +10,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from crewledger.flows.model.children import IN_LINE, UNDER_WAY, Item, Map
+from crewledger.flows.model.children import IN_LINE, UNDER_WAY, UNDO_WAIT, Item, Map
 from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.job_fields import Stop
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.model.principal import SYSTEM, acting_as
 from crewledger.flows.model.views import JobError
-from crewledger.flows.service import admission, recovery
+from crewledger.flows.model.waits import Wait
+from crewledger.flows.service import admission, compensation, recovery
 from crewledger.flows.store import family_changes, waits
-from crewledger.flows.store.family import Family, descendants, within
+from crewledger.flows.store.family import Family, descendants, running_children, within
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import StoreError
 from crewledger.receipts.db.database import Transaction
@@ -80,33 +81,45 @@ def advance(stores: Stores, parent: str) -> list[str]:
 
 def cancel_descendants(stores: Stores, job: JobState, actor: str) -> bool:
     """Cancel all that runs beneath a job that has been cancelled. False once no work but undoing is left there."""
-
-    def cancel(action_id: str) -> JobState:
-        with acting_as(actor):
-            return recovery.request_stop(stores, action_id, "cancel", _reason(job))
-
     for action_id in descendants(stores.database, job.action_id, "running"):
-        with suppress(UnknownId):
-            if cancel(action_id).phase == "cancelling":
+        with suppress(UnknownId), acting_as(actor):
+            if recovery.request_stop(stores, action_id, "cancel", _reason(job)).phase == "cancelling":
                 # Its owner may have died.
                 recovery.recover(stores, action_id, auto_resume=False)
     if job.status != "completed":
-        # Nobody will resume those that have failed, so their effects are undone too.
-        for action_id in descendants(stores.database, job.action_id, "failed"):
-            with suppress(UnknownId):
-                if (child := stores.states.brief(action_id)).undoable and child.phase == "done":
-                    cancel(action_id)
+        _give_up_failed(stores, job, actor)
     advance_all(stores)
     # A child may have started one of its own before it was cancelled.
     left = map(stores.states.brief, descendants(stores.database, job.action_id, "running"))
     return any(not child.compensation for child in left)
 
 
+def wait_before_undoing(stores: Stores, job: JobState) -> Wait | None:
+    """Children that have not completed are undone before their parent. Returns the wait for them, if there are any."""
+    _give_up_failed(stores, job, SYSTEM)
+    if not (running := running_children(stores.database, job.action_id)):
+        return None
+    return Wait.of("jobs", UNDO_WAIT, step=None, crew_id=running[0]["crew_id"], count=len(running), due_at=None)
+
+
+def _give_up_failed(stores: Stores, job: JobState, actor: str) -> None:
+    """Nobody will resume the descendants that have failed, so they are undone, unless they await review."""
+    for action_id in descendants(stores.database, job.action_id, "failed"):
+        with suppress(UnknownId), acting_as(actor):
+            if (child := stores.states.brief(action_id)).undoable and child.phase == "done":
+                recovery.request_stop(stores, action_id, "cancel", _reason(job))
+
+
 def _step(stores: Stores, rest: _Rest, job: JobState, transaction: Transaction) -> Sequence[Event] | None:
     family, before = Family(transaction, job), (job.children, job.spent())
+    was_undoable, events = job.undoable, list[Event]()
     family.catch_up()
     family.save()
-    events: list[Event] = []
+    if job.wait(UNDO_WAIT) and not running_children(within(transaction), job.action_id):
+        events += waits.settle(job, transaction, UNDO_WAIT, True) or []
+    elif job.undoable and not was_undoable and job.ends_for_good(job.stage):
+        # A child ended just as its parent did, which so did not know that it had anything to undo.
+        events += compensation.queue(job, transaction)
     is_unfinished = False
     for own in family.maps.values():
         # A job lists a wait again if its children change before it has read their outputs.

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 
 from crewledger.flows.engine.recovery import uncertainty
+from crewledger.flows.model.children import map_id_of
 from crewledger.flows.model.compensation import Cause, Undo
-from crewledger.flows.model.errors import Conflict
+from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import REOPENED_TO_UNDO
 from crewledger.flows.model.views import UncertainEffect
-from crewledger.flows.store import index
+from crewledger.flows.store import family, index
 from crewledger.flows.store.events import reopen_log
 from crewledger.flows.store.stores import Stores, audit_entry
 from crewledger.receipts import Receipt
@@ -19,11 +22,33 @@ from crewledger.receipts.db.database import Transaction
 
 
 def effects_and_undos(stores: Stores, job: JobState) -> list[tuple[Receipt, Receipt | None]]:
-    """Newest first, the effects that are this job's to undo, each with its undo's receipt if that has been tried."""
+    """Newest first, the effects of the job and of its completed children, each with its undo if that was tried."""
     undos = {receipt.undoes: receipt for receipt in stores.ledger.of_job(job.id) if receipt.undoes}
-    effects = [effect for effect in stores.ledger.undoable(job.id) if effect.undo_json]
-    effects.sort(key=lambda effect: json.loads(effect.undo_json or "")["order"], reverse=True)
+    by_job = (_newest_first(stores, state_id) for state_id in performers(stores, job))
+    effects = heapq.merge(*by_job, key=lambda effect: effect.created_at, reverse=True)
     return [(effect, undos.get(effect.receipt_id)) for effect in effects]
+
+
+def performers(stores: Stores, job: JobState) -> list[str]:
+    """The state ids of the jobs whose effects this one undoes. A child that has not completed undoes its own."""
+    return [job.id, *(row["state_id"] for row in family.completed_descendants(stores.database, job))]
+
+
+def undoer_of(stores: Stores, job: JobState) -> JobState:
+    """The job whose undoing would take back this one's effects."""
+    with suppress(UnknownId):
+        while job.status == "completed" and job.parent:
+            job = stores.states.brief(job.parent)
+    return job
+
+
+def undone_children(stores: Stores, job: JobState) -> set[str]:
+    """The action ids of the completed children whose effects, or whose descendants', an undo has acted on."""
+    return {
+        row["child"]
+        for row in family.completed_descendants(stores.database, job)
+        if any(effect.undo_status not in (None, "not_applied") for effect in stores.ledger.undoable(row["state_id"]))
+    }
 
 
 def is_due(job: JobState, effect: Receipt, undo: Receipt | None) -> bool:
@@ -72,21 +97,21 @@ def undo(stores: Stores, action_id: str) -> JobState:
     if not seen.replayable:
         raise Conflict(f"the content of job {action_id!r} is gone, so it cannot be undone")
     standing = [effect for effect, _ in effects_and_undos(stores, seen) if not effect.undone]
-    if not standing and not seen.compensation:
-        raise Conflict(f"job {action_id!r} has performed no effect that is declared with compensate=")
-    if not standing:
+    if not standing and seen.compensation:
         return catch_up(stores, action_id)
-    if fork := _fork_that_keeps(stores, action_id, standing):
+    if not standing and not (seen.undoable and seen.children):
+        raise Conflict(f"job {action_id!r} has performed no effect that is declared with compensate=")
+    if fork := _fork_that_keeps(stores, seen, standing):
         raise Conflict(f"job {action_id!r} cannot be undone, since its fork {fork!r} rests on its effects")
     record = audit_entry("undo_requested", seen)
 
-    def queue(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+    def give_up(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
         if (job.stage, job.fence, job.replayable) != (seen.stage, seen.fence, True):
             return None
         record(transaction)
-        return _queue(job, transaction)
+        return queue(job, transaction)
 
-    job = stores.states.change(action_id, "undo", queue)
+    job = stores.states.change(action_id, "undo", give_up)
     return job if job.compensation else undo(stores, action_id)
 
 
@@ -97,7 +122,7 @@ def note_applied(stores: Stores, action_id: str) -> None:
         if job.undoable or job.compensation or job.status == "completed" or not job.replayable:
             return None
         job.undoable = True
-        return _queue(job, transaction) if job.stage in REOPENED_TO_UNDO else []
+        return queue(job, transaction) if job.stage in REOPENED_TO_UNDO else []
 
     stores.states.change(action_id, "resolve", mark)
 
@@ -111,7 +136,7 @@ def catch_up(stores: Stores, action_id: str) -> JobState:
     if (undos, uncertain) == (seen.compensation.undos, seen.uncertain_effects):
         return seen
     standing = [effect for effect, _ in effects_and_undos(stores, seen) if not effect.undone]
-    goes_on = any(each.status == "pending" for each in undos) and not _fork_that_keeps(stores, action_id, standing)
+    goes_on = any(each.status == "pending" for each in undos) and not _fork_that_keeps(stores, seen, standing)
     moved_on = False
 
     def update(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
@@ -119,26 +144,36 @@ def catch_up(stores: Stores, action_id: str) -> JobState:
         if moved_on := job != seen:
             return None
         job.note_undos(undos, uncertain)
-        return _queue(job, transaction) if goes_on else []
+        return queue(job, transaction) if goes_on else []
 
     job = stores.states.change(action_id, "resolve", update)
     return catch_up(stores, action_id) if moved_on else job
 
 
-def _queue(job: JobState, transaction: Transaction) -> Sequence[Event]:
+def queue(job: JobState, transaction: Transaction) -> Sequence[Event]:
+    """Reopen a job that has ended, to undo its effects. It then ends as it did before."""
     reopen_log(transaction, job.id, job.event_count)
     cause: Cause = "cancelled" if job.status == "cancelled" else "rejected" if job.phase == "rejected" else "failed"
     return [job.compensate(cause, cut_off=job.cut_off or (job.uncertain_outcome and not job.uncertain_effects))]
 
 
-def _fork_that_keeps(stores: Stores, action_id: str, effects: list[Receipt]) -> str | None:
-    """A fork that runs or has completed, and took one of these effects as done."""
+def _newest_first(stores: Stores, state_id: str) -> list[Receipt]:
+    effects = [effect for effect in stores.ledger.undoable(state_id) if effect.undo_json]
+    return sorted(effects, key=lambda effect: json.loads(effect.undo_json or "")["order"], reverse=True)
+
+
+def _fork_that_keeps(stores: Stores, job: JobState, effects: list[Receipt]) -> str | None:
+    """A fork that runs or has completed, and took one of these effects as done, or the child that performed it."""
     operation_ids = {effect.operation_id for effect in effects}
-    for row in index.forks_of(stores.database, action_id):
+    some_are_childrens = any(effect.undo_by != job.id for effect in effects)
+    forks = index.forks_of(stores.database, job.action_id)
+    for row in forks:
+        forks += index.forks_of(stores.database, row["action_id"])
         if row["status"] in ("running", "completed"):
-            records = stores.records(stores.states.get(row["action_id"]))
+            records = stores.records(fork := stores.states.brief(row["action_id"]))
             if any(record.ref in operation_ids and record.body.get("happened") for record in records):
-                return str(row["action_id"])
-        if fork := _fork_that_keeps(stores, row["action_id"], effects):
-            return fork
+                return fork.action_id
+            keeps_map = any(record.kind == "wait" and record.ref == map_id_of(job, record.key) for record in records)
+            if some_are_childrens and (keeps_map or family.keeps_children_of(stores.database, fork, job)):
+                return fork.action_id
     return None

@@ -11,9 +11,11 @@ from pydantic import BaseModel
 from crewledger.flows.engine.contact.facts import contact_of
 from crewledger.flows.engine.journal.undo_records import is_undo
 from crewledger.flows.model import gateway_json
+from crewledger.flows.model.children import MAP_PREFIX
 from crewledger.flows.model.errors import Conflict, InvalidRequest
 from crewledger.flows.model.job import JobState
-from crewledger.flows.service import redo
+from crewledger.flows.service import compensation, redo
+from crewledger.flows.store import family
 from crewledger.flows.store.records import PLAIN_CODE, Record, enclosing
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import Receipt
@@ -25,7 +27,7 @@ Start = str | int | None
 class Repeat(BaseModel):
     #: The id of its row in the source's timeline.
     row: int
-    #: "effect", or "step" or "callback" for plain code that reached the outside world.
+    #: "effect", "wait" for a `map`, or "step" or "callback" for plain code that reached the outside world.
     kind: str
     name: str
     arguments: Any
@@ -49,7 +51,8 @@ def checked_start(from_step: str | None, from_row: int | None) -> Start:
 def inherit(stores: Stores, receipts: list[Receipt], start: Start, source: JobState, fork: JobState) -> list[Record]:
     """Return the records that the fork keeps, and count their tokens and cost as its own."""
     records = _journal(stores, receipts, source)
-    kept, now = _kept(records, redo.receipts_of(stores.ledger, records), start), time.time()
+    kept = _kept(records, redo.receipts_of(stores.ledger, records), _undone_maps(stores, source), start)
+    now = time.time()
     for record in kept:
         record.attempt = record.replays = 0
         if record.kind in redo.CONTAINERS and record.status in ("started", "raised"):
@@ -68,8 +71,9 @@ def inherit(stores: Stores, receipts: list[Receipt], start: Start, source: JobSt
 def preview(stores: Stores, source: JobState, start: Start) -> ForkPreview:
     records = _journal(stores, stores.ledger.of_job(source.id), source)
     receipts = redo.receipts_of(stores.ledger, records)
-    done = {record: _repeat(record, receipts.get(record)) for record in records if _would_repeat(record, receipts)}
-    kept = set(_kept(records, receipts, start))
+    maps = _undone_maps(stores, source)
+    done = {each: _repeat(each, receipts.get(each), maps) for each in records if _would_repeat(each, receipts)}
+    kept = set(_kept(records, receipts, maps, start))
     stands = {record for record in kept if record.finished or record.body.get("happened")}
     return ForkPreview(repeats=[repeat for record, repeat in done.items() if record not in stands])
 
@@ -80,10 +84,12 @@ def _would_repeat(record: Record, receipts: dict[Record, Receipt]) -> bool:
         has_business_key = not receipt.operation_id.startswith(f"{receipt.state_id}:")
         return receipt.undone or not has_business_key
     contact = contact_of(record)
-    return record.kind in PLAIN_CODE and record.status != "superseded" and bool(contact and not contact.safe)
+    starts_children = record.kind == "wait" and (record.ref or "").startswith(MAP_PREFIX)
+    has_unsafe_contact = record.kind in PLAIN_CODE and bool(contact and not contact.safe)
+    return record.status != "superseded" and (starts_children or has_unsafe_contact)
 
 
-def _repeat(record: Record, receipt: Receipt | None) -> Repeat:
+def _repeat(record: Record, receipt: Receipt | None, undone_maps: set[str]) -> Repeat:
     contact = contact_of(record)
     return Repeat(
         row=record.began,
@@ -92,7 +98,7 @@ def _repeat(record: Record, receipt: Receipt | None) -> Repeat:
         arguments=gateway_json.readable(receipt.payload_json) if receipt else None,
         receipt_id=receipt.receipt_id if receipt else None,
         contact=str(contact) if contact else None,
-        undone=bool(receipt and receipt.undone),
+        undone=receipt.undone if receipt else record.ref in undone_maps,
     )
 
 
@@ -101,13 +107,18 @@ def _journal(stores: Stores, receipts: list[Receipt], source: JobState) -> list[
     return [record for record in records if record.kind != "note" and not is_undo(record.key)]
 
 
-def _kept(records: list[Record], receipts: dict[Record, Receipt], start: Start) -> list[Record]:
+def _undone_maps(stores: Stores, source: JobState) -> set[str]:
+    return family.maps_of(stores.database, source, compensation.undone_children(stores, source))
+
+
+def _kept(records: list[Record], receipts: dict[Record, Receipt], undone_maps: set[str], start: Start) -> list[Record]:
     """Changes the records in place."""
     kept = records if start is None else _before(records, _cut(records, start))
     receipts = {record: receipts[record] for record in kept if record in receipts and record.body.get("happened")}
     if unsure := [receipt for receipt in receipts.values() if receipt.undo_status in ("pending", "uncertain")]:
         raise Conflict(f"the effect {unsure[0].name!r} may or may not have been undone; settle its undo first")
     undone = [record for record, receipt in receipts.items() if receipt.undone]
+    undone += [record for record in kept if record.ref in undone_maps and record.status != "superseded"]
     corrected = [r for r, receipt in receipts.items() if r not in undone and redo.is_corrected(r, receipt)]
     for record in redo.built_on(kept, [*undone, *corrected]):
         redo.reopen(record)

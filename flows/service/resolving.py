@@ -57,7 +57,7 @@ def resolve(
             stores.states.change(action_id, "resolve", unlist)
     for state_id in {receipt.undo_by, receipt.state_id} - {None}:
         with suppress(UnknownId):
-            action_id = stores.states.by_state_id(str(state_id)).action_id
+            action_id = compensation.undoer_of(stores, stores.states.by_state_id(str(state_id))).action_id
             if correct and outcome == "applied" and state_id == receipt.undo_by:
                 compensation.note_applied(stores, action_id)
             compensation.catch_up(stores, action_id)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, cast
 
 from crewledger.flows.model import gateway_json
@@ -28,6 +28,13 @@ WITH RECURSIVE family (action_id, status) AS (
     SELECT action_id, status FROM jobs WHERE parent = ?
     UNION ALL SELECT jobs.action_id, jobs.status FROM jobs JOIN family ON jobs.parent = family.action_id
 ) SELECT action_id FROM family WHERE status = ?
+"""
+_COMPLETED_DESCENDANTS = """
+WITH RECURSIVE family (action_id, state_id, status, child) AS (
+    SELECT action_id, state_id, status, action_id FROM jobs WHERE parent = ?
+    UNION ALL SELECT jobs.action_id, jobs.state_id, jobs.status, family.child
+    FROM jobs JOIN family ON jobs.parent = family.action_id WHERE family.status = 'completed'
+) SELECT * FROM family WHERE status = 'completed' ORDER BY state_id
 """
 
 
@@ -62,15 +69,15 @@ class Family:
         ids = (child_id(self.job, new.map_id, position) for position in range(len(inputs)))
         self._insert([(each, new.map_id, at, "pending", "{}", inputs[at]) for at, each in enumerate(ids)])
 
-    def copy(self, source: Family, source_id: str, map_id: str) -> None:
-        """For a fork: keep the outputs of the source's map, and let each unfinished child go on as a fork of itself."""
+    def copy(self, source: Family, source_id: str, map_id: str, undone: Collection[str]) -> None:
+        """For a fork: keep the outputs of the source's map. A child that is unfinished or `undone` is forked too."""
         if source.maps[source_id].count("running"):
             raise Conflict(f"children of job {source.job.action_id!r} are running; fork it once they have ended")
         copy = self.maps[map_id] = source.maps[source_id].model_copy(deep=True, update={"map_id": map_id})
         rows = []
         for row in self._transaction.execute("SELECT * FROM map_items WHERE map_id = ?", [source_id]).fetchall():
             item = _item(row)
-            if item.status not in ("pending", "completed"):
+            if item.status not in ("pending", "completed") or item.action_id in undone:
                 item.fork_of, item.attempt = item.action_id if source.child(item) else item.fork_of, 0
                 copy.move(item, "again" if item.fork_of else "failed")
             action_id = item.action_id if item.status == "completed" else child_id(self.job, map_id, item.position)
@@ -117,6 +124,7 @@ class Family:
             self.move(item, "failed")
             return
         own.spent, item.counted = own.spent.plus(child.spent()).minus(item.counted), child.spent()
+        own.undoable |= child.undoable and child.status != "running" and not child.compensation
         stayed_down = child.attempt == item.attempt and (child.status == "failed" or child.phase == "cancelling")
         item.attempt, item.error = child.attempt, _error_of(child)
         if item.status in ("again", "reopening") and stayed_down and not turn_used:
@@ -200,6 +208,27 @@ def running_descendants(database: Database, action_id: str) -> list[str]:
 
 def descendants(database: Database, action_id: str, status: Status) -> list[str]:
     return [row["action_id"] for row in database.read(_DESCENDANTS, [action_id, status])]
+
+
+def completed_descendants(database: Database, job: JobState) -> list[Row]:
+    """Its completed children, and theirs, oldest first. A row has a `state_id`, and the job's `child` on the way."""
+    return database.read(_COMPLETED_DESCENDANTS, [job.action_id]) if job.children else []
+
+
+def maps_of(database: Database, job: JobState, children: Collection[str]) -> set[str]:
+    """The ids of the maps that started these children of the job."""
+    rows = database.read("SELECT action_id, map_id FROM map_items WHERE state_id = ?", [job.id]) if children else []
+    return {row["map_id"] for row in rows if row["action_id"] in children}
+
+
+def running_children(database: Database, action_id: str) -> list[Row]:
+    return database.read("SELECT crew_id FROM jobs WHERE parent = ? AND status = 'running'", [action_id])
+
+
+def keeps_children_of(database: Database, fork: JobState, source: JobState) -> bool:
+    """Whether an unfinished map of the fork has taken over the output of one of the source's children."""
+    sql = "SELECT 1 FROM map_items JOIN jobs USING (action_id) WHERE map_items.state_id = ? AND parent = ? LIMIT 1"
+    return bool(database.read(sql, [fork.id, source.action_id]))
 
 
 def _item(row: Row) -> Item:

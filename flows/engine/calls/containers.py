@@ -104,4 +104,6 @@ def open_kickoff(
         scope, record, _ = yield from open_container(parent, kind, name, stem, asked, in_format_1)
         identity.note_if_unmatchable(parent.key, record)
     scope.subject = subject
+    if parent.run.is_dry:
+        parent.run.kicked_off[record.key] = subject
     return scope, record

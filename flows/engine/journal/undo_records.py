@@ -10,9 +10,9 @@ from crewledger.receipts import Receipt, codec
 _PREFIX = "undo:"
 
 
-def key_of_undo(effect: Receipt) -> str:
-    """Made from the effect's place in the job, so that a sweep knows it again in another run."""
-    return f"{_PREFIX}{codec.digest(effect.call_key)[:24]}#0"
+def key_of_undo(effect: Receipt, performer: int) -> str:
+    """Made from the effect's place, so that a sweep knows it again in another run. The job's children count from 1."""
+    return f"{_PREFIX}{codec.digest(effect.call_key)[:24]}#{performer}"
 
 
 def is_undo(key: str | None) -> bool:

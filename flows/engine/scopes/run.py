@@ -66,6 +66,8 @@ class Run:
         self.edited_steps: set[str] = set()
         #: Whether this run only checks that the journal replays. It stops before any new call or contact.
         self.is_dry = False
+        #: In a dry run: the crews, agents and Flows that were kicked off, by the keys of their records.
+        self.kicked_off: dict[str, Any] = {}
         #: The attempt's `Memory`, whose package is built on this one.
         self.memory = memory
         self._earlier_failures = frozenset(journal.retries)

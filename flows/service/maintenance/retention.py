@@ -14,6 +14,7 @@ from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.principal import current_actor
 from crewledger.flows.model.views import Removal
+from crewledger.flows.service import compensation
 from crewledger.flows.store import deliveries, index, webhook_sender
 from crewledger.flows.store.family import children_of
 from crewledger.flows.store.states import delete_content
@@ -113,7 +114,7 @@ def _prune_job(stores: Stores, row: Row, cutoff: float) -> bool:
 
     try:
         is_untold = webhook_sender.has_yet_to_tell(stores.database, row["state_id"], cutoff - _WEBHOOK_GRACE_SECONDS)
-        if is_untold or _unresolved(stores, row):
+        if is_untold or _unresolved(stores, row) or _may_be_undone_with_its_parent(stores, row):
             return False
         return row["status"] == "archived" or bool(
             stores.states.change(row["action_id"], "prune", empty).content_removed
@@ -122,6 +123,13 @@ def _prune_job(stores: Stores, row: Row, cutoff: float) -> bool:
         # One state that cannot be read must not keep the others. A store that cannot be written raises here.
         stores.check()
         return False
+
+
+def _may_be_undone_with_its_parent(stores: Stores, row: Row) -> bool:
+    if not (row["parent"] and row["status"] == "completed" and (job := stores.states.brief(row["action_id"])).undoable):
+        return False
+    above = compensation.undoer_of(stores, job)
+    return above.status == "running" or (above.status != "completed" and above.undoable)
 
 
 def _erase_job(job: JobState, transaction: Transaction) -> Sequence[Event]:

@@ -213,13 +213,13 @@ def test_a_cancel_reaches_children_and_theirs(submit, crash):
     assert (stepper.queued(), stepper.queued()) == ([], [])
 
 
-def test_a_cancel_undoes_the_children_that_are_running_or_have_failed(submit, outside):
+def test_a_cancel_undoes_the_children_however_they_stand(submit, outside):
     outside.broken[1] = raising(PermissionError)
     inputs = [{"n": 0, "undoable": True}, {"n": 1, "undoable": True}, {"n": 2, "undoable": True, "then": "wait"}]
     settle(stepper := submit(mapping(inputs)))
     assert cancel(stepper, "job").status == "cancelled"
     settle(stepper)
-    assert outside.done == {0: 1, 1: 0, 2: 0}
+    assert outside.done == {0: 0, 1: 0, 2: 0}
 
 
 def test_a_parent_that_had_contact_waits_in_place_even_where_no_job_is_to_be_held(tmp_path):

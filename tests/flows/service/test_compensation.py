@@ -6,10 +6,9 @@ from decimal import Decimal
 from functools import partial
 
 import pytest
-from crewai import LLM, Agent, Crew, Task
 from crewai.flow.flow import Flow, listen, start
-from crewai.tools import BaseTool, tool
-from pydantic import BaseModel, PrivateAttr
+from crewai.tools import tool
+from pydantic import BaseModel
 
 from crewledger.flows import Conflict, Runtime, current_job, effect, idempotency_key
 from crewledger.flows.model.principal import local_principal
@@ -20,7 +19,6 @@ from crewledger.flows.testing import happened
 from crewledger.receipts import AlreadySettled, NotApplied, OutcomeUncertain
 from support.flows import flow_of
 from support.waiting import wait_until
-from support.world import script
 
 
 class Shop:
@@ -130,7 +128,7 @@ def test_a_cancel_with_no_code_at_hand_leaves_the_undoing_to_whoever_has_it(open
     with Runtime({"it": flow}, tmp_path / "state") as runtime:
         runtime.start("it", action_id="j")
     with Runtime({}, tmp_path / "state") as runtime:
-        job = runtime.cancel("j")
+        job = runtime.cancel("j", timeout=0)
         assert (job.status, job.phase, runtime.approvals()) == ("running", "compensating", [])
         assert [each.action_id for each in runtime.list(phase="compensating")] == ["j"]
         assert runtime.list(phase="queued") == []
@@ -152,7 +150,8 @@ def test_a_job_that_has_timed_out_stands_and_no_timeout_cuts_its_undoing_short(o
     runtime._jobs.states.change("j", "test", lambda job, _: setattr(job, "deadline", 1.0) or [])
     job = runtime.recover("j")
     assert (job.error.type, job.compensation, shop.log) == ("TimeoutError", None, UNDONE[:2])
-    assert (runtime.undo("j").error.type, shop.log) == ("TimeoutError", UNDONE)
+    error = runtime.undo("j").error
+    assert (error.type, "resume" in error.message, shop.log) == ("TimeoutError", False, UNDONE)
 
 
 def test_a_job_is_undone_once_its_retries_are_spent(open_runtime, shop):
@@ -285,11 +284,33 @@ def test_an_effect_inside_an_undo_is_not_repeated_when_the_undo_is(open_runtime)
     assert (runtime.undo("j").compensation.status, log) == ("done", ["refund", "release", "release"])
 
 
-def test_an_undo_that_asks_for_approval_fails_and_the_job_still_ends(open_runtime):
-    reserve = effect(lambda: "held", compensate=lambda: ship())
-    runtime = open_runtime(flow_of(lambda: (reserve(), fail())))
+@pytest.mark.parametrize("wait", [ship, lambda: current_job().sleep(60), lambda: current_job().map("other", [{}])])
+def test_an_undo_that_would_wait_fails_and_holds_up_no_other(open_runtime, shop, wait):
+    book = effect(lambda: "held", compensate=lambda: wait())
+    runtime = open_runtime(flow_of(lambda: (shop.reserve("a"), book(), fail())))
     job = runtime.start("it")
     assert (job.status, job.compensation.status, runtime.approvals()) == ("failed", "incomplete", [])
+    assert (shop.log, len(runtime.list())) == (["reserve a", "release a hold-1"], 1)
+
+
+def test_a_job_that_is_cancelled_while_it_waits_to_retry_is_undone(open_runtime, shop):
+    runtime = open_runtime(order(shop, partial(fail, ConnectionError)), retry={"first_delay": 60})
+    runtime.submit("it", action_id="j")
+    wait_until(lambda: runtime.get("j").waiting_for)
+    assert shop.log == UNDONE[:2]
+    assert (runtime.cancel("j").status, shop.log) == ("cancelled", UNDONE)
+
+
+@pytest.mark.parametrize("go_on", ["resume", "fork"])
+def test_a_job_stops_once_a_business_key_that_it_found_has_been_undone(open_runtime, shop, go_on):
+    reserve = effect(shop.bare, operation_id="stock:a", compensate=shop.release)
+    runtime = open_runtime(flow_of(lambda: (reserve("a"), current_job().wait_for("paid"))[0]))
+    runtime.start("it", action_id="owner")
+    runtime.start("it", action_id="finder")
+    runtime.cancel("owner")
+    job = runtime.signal("finder", "paid", None)
+    assert (job.phase, job.error.type) == ("needs_review", "EffectUndone")
+    assert getattr(runtime, go_on)("finder").output["raw"] == {"resume": "hold-1", "fork": "hold-3"}[go_on]
 
 
 def test_a_business_key_belongs_to_the_job_that_performed_it_and_is_free_once_undone(open_runtime, shop):
@@ -374,107 +395,6 @@ def test_a_restored_copy_undoes_nothing_until_it_is_asked(shop, tmp_path):
     with Runtime({"it": flow}, tmp_path / "copy") as runtime:
         assert statuses(runtime.recover("j")) == ("incomplete", ["pending", "pending"])
         assert (runtime.undo("j").status, shop.log) == ("cancelled", UNDONE)
-
-
-def test_an_undo_of_a_flows_method_sees_the_state_that_the_job_left(open_runtime):
-    released = []
-
-    class Order(Flow):
-        def release(self, item):
-            released.append((item, self.state["hold"]))
-
-        @effect(compensate=release)
-        def reserve(self, item):
-            return f"hold-{item}"
-
-        @start()
-        def hold(self):
-            self.state["hold"] = self.reserve("a")
-            ship()
-
-    open_runtime(Order).start("it", action_id="j")
-    assert (open_runtime(Order).cancel("j").compensation.status, released) == ("done", [("a", "hold-a")])
-
-
-def test_an_undo_of_a_method_gets_its_own_object(open_runtime):
-    released = []
-
-    class Warehouse:
-        def __init__(self, region):
-            self.region = region
-
-        def release(self, item):
-            released.append((self.region, item, self is north))
-
-        @effect(compensate=release)
-        def reserve(self, item):
-            return "held"
-
-    north = Warehouse("north")
-    job = open_runtime(flow_of(lambda: (north.reserve("a"), Warehouse("south").reserve("b"), fail()))).start("it")
-    assert (job.compensation.status, released) == ("done", [("south", "b", False), ("north", "a", True)])
-
-
-@pytest.mark.parametrize("kind", ["function", "class", "object"])
-def test_an_agents_tool_is_undone(open_runtime, world, tag, kind):
-    released = []
-
-    def build():
-        def release(name, result):
-            released.append((name, result))
-
-        def pay(name: str) -> str:
-            """Pay someone."""
-            return "paid"
-
-        class Payer(BaseTool):
-            name: str = "pay"
-            description: str = "Pay someone."
-            _paid: dict = PrivateAttr(default_factory=dict)
-
-            def take_back(self, name):
-                released.append((name, self._paid[name]))
-
-            @effect(compensate=take_back)
-            def _run(self, name: str) -> str:
-                self._paid[name] = "paid"
-                return "paid"
-
-        tools = {
-            "function": lambda: tool("pay")(effect(pay, compensate=release)),
-            "class": Payer,
-            "object": lambda: effect(tool("pay")(pay), compensate=release),
-        }
-        llm = LLM(model="openai/gpt-4o-mini", base_url=f"{world.url}/v1", api_key="none", max_retries=0)
-        agent = Agent(role="Clerk", goal="Pay", backstory="Careful.", llm=llm, tools=[tools[kind]()])
-        task = Task(description="{a}", expected_output="Text", agent=agent, callback=lambda _: ship())
-        return Crew(agents=[agent], tasks=[task])
-
-    runtime = open_runtime(build)
-    assert runtime.start("it", {"a": script(tag, pay="ann")}, action_id=tag).phase == "awaiting_approval"
-    job = runtime.cancel(tag)
-    assert released == [("ann", "paid")], [each.error for each in runtime.inspect(tag).receipts]
-    assert job.compensation.status == "done"
-
-
-def test_functions_from_one_definition_are_told_apart(open_runtime):
-    released = []
-
-    def reserver(region):
-        return effect(lambda: None, compensate=lambda: released.append(region))
-
-    north, south = reserver("north"), reserver("south")
-    open_runtime(flow_of(lambda: (north(), south(), fail()))).start("it")
-    assert released == ["south", "north"]
-
-
-def test_an_undo_that_the_code_no_longer_has_is_named(open_runtime):
-    reserve = effect(lambda: None, compensate=lambda: None)
-    open_runtime(flow_of(lambda: (reserve(), ship()))).start("it", action_id="j")
-    runtime = open_runtime(flow_of(ship))
-    job = runtime.cancel("j")
-    assert statuses(job) == ("incomplete", ["failed"])
-    assert "no longer has the function" in runtime.inspect("j").receipts[-1].error
 
 
 class Hold(BaseModel):

@@ -26,6 +26,7 @@ def doomed():
     raise ValueError
 
 
+@pytest.mark.slow
 def test_a_kill_inside_a_plain_undo_is_left_to_a_person():
     [outcome] = sweep(flow_of(doomed), expect="failed", points="after-effect:release(item='b')", waits=False).outcomes
     assert outcome.verdict == "stopped for review" and "'release' may or may not" in outcome.reason

@@ -120,8 +120,11 @@ class Client:
         needless = order.crew_id in ("plain", "waits") and error["type"] == "Interrupted"
         if needless or error["type"] not in ("OutcomeUncertain", "Interrupted", "CrashLoop", "ChildFailed"):
             order.problem = f"{job['action_id']} stopped for {error}"
-        elif job["parent"] and self._get(f"/jobs/{job['parent']}")["status"] == "cancelled":
-            return False
+        elif job["parent"] and self._get(f"/jobs/{job['parent']}")["compensation"]:
+            # A child that awaits review is left to a person, even though its parent has been undone.
+            if job["undoable"]:
+                self._post(f"{path}/undo", {})
+            return bool(job["undoable"])
         else:
             self._post(f"{path}/resume", {})
             order.reviews += 1
