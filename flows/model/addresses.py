@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from crewledger.flows.model.errors import Forbidden, InvalidRequest
+from crewledger.flows.model.loopback import is_loopback
 
 MAX_URL_LENGTH = 2048
 _AUTHORITY = r"(?P<host>[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*\.?|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?"
@@ -48,8 +49,12 @@ class Address(NamedTuple):
         return self.origin + self.target
 
     def is_among(self, hosts: Collection[str]) -> bool:
-        """`hosts` come from `listed_host`. One without a port stands for all of its ports."""
-        return self.host in hosts or f"{self.host}:{self.port}" in hosts
+        """`hosts` come from `listed_host`. One without a port stands for the web's two, and not its other services.
+
+        On loopback it stands for every port, since a receiver in development gets whichever is free.
+        """
+        needs_no_port = self.port in _DEFAULT_PORTS.values() or is_loopback(self.host.strip("[]"))
+        return f"{self.host}:{self.port}" in hosts or (needs_no_port and self.host in hosts)
 
 
 def listed_host(entry: str) -> str:

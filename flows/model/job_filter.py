@@ -30,6 +30,15 @@ def _counted_back(value: Any) -> Any:
     return now - value
 
 
+def _with_zone(value: Any) -> Any:
+    """A date alone is its start in UTC. The + of a zone that was not escaped in a URL has become a space."""
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", value):
+        return f"{value}T00:00:00Z"
+    return re.sub(r"(?<=T)([\d:.]+) (\d\d:?\d\d)$", r"\1+\2", value)
+
+
 def _from_pairs(value: Any) -> Any:
     if not isinstance(value, str | list | tuple):
         return value
@@ -43,7 +52,9 @@ def _from_pairs(value: Any) -> Any:
 
 
 #: A time, or how long ago: a timedelta, or text such as "90s", "15m", "2h" or "7d".
-TimeOrAge = Annotated[Moment, BeforeValidator(_counted_back), WithJsonSchema({"type": "string"})]
+TimeOrAge = Annotated[
+    Moment, BeforeValidator(_with_zone), BeforeValidator(_counted_back), WithJsonSchema({"type": "string"})
+]
 TagPairs = Annotated[Tags, BeforeValidator(_from_pairs), WithJsonSchema({"type": "array", "items": {"type": "string"}})]
 
 
@@ -78,6 +89,7 @@ class JobFilter(Filter):
     version: Label | None = None
     #: The action id of the job whose children they are.
     parent: Label | None = None
+    session_id: Label | None = None
     #: Only failed jobs have one.
     failure_class: FailureClass | None = None
     ended_since: TimeOrAge | None = None
@@ -103,6 +115,7 @@ class JobKeywords(_Keywords, total=False):
     phase: Phase | None
     version: str | None
     parent: str | None
+    session_id: str | None
     failure_class: FailureClass | None
     ended_since: datetime | timedelta | str | None
 

@@ -59,6 +59,7 @@ def matching(
             f"{column('crew_id')} = ?": wanted.crew_id,
             f"{column('crew_id')} IN ?": crews,
             "parent = ?": wanted.parent,
+            "session_id = ?": wanted.session_id,
             "version = ?": wanted.version,
             "failure_class = ?": wanted.failure_class,
             "state_id >= ?": wanted.since and first_id_at(wanted.since.timestamp()),

@@ -10,7 +10,7 @@ from crewledger.flows.model.failure_classes import FailureClass
 from crewledger.flows.model.phases import Phase, Status
 from crewledger.server.cli.options import Word, combined
 
-_WHEN = "a time with its zone, or an age such as 15m, 2h or 7d"
+_WHEN = "a time with its zone, a date in UTC, or an age such as 15m, 2h or 7d"
 
 filter_options = combined(
     click.option("--crew", "--crew-id", "crew_id", help="Only those of this crew or Flow."),
@@ -33,6 +33,7 @@ JOB_FILTERS = (
     "failure_class",
     "version",
     "parent",
+    "session_id",
 )
 job_filter_options = combined(
     click.option("--status", type=Word(get_args(Status)), help="Only jobs with this status."),
@@ -40,6 +41,7 @@ job_filter_options = combined(
     click.option("--failure-class", type=Word(get_args(FailureClass)), help="Only jobs that failed in this way."),
     click.option("--version", help="Only jobs that run on this version of their registry entry."),
     click.option("--parent", metavar="JOB", help="Only the children of the job with this action id."),
+    click.option("--session", "--session-id", "session_id", help="Only the turns of this session."),
     filter_options,
     click.option("--ended-since", metavar="WHEN", help="Only jobs that have ended since then."),
 )

@@ -18,7 +18,7 @@ HOSTS = [listed_host(entry) for entry in ("Hooks.example", "one.example:8443", "
     "url",
     [
         "https://hooks.example",
-        "HTTP://HOOKS.EXAMPLE:81/a@b?c=%2F",
+        "HTTP://HOOKS.EXAMPLE:80/a@b?c=%2F",
         "https://one.example:8443?x",
         "https://tls.example/",
         "http://[::1]:9/",
@@ -36,6 +36,7 @@ def test_a_listed_host_is_accepted(url):
         "https://other.example/hooks.example/secret",
         "https://other.example?@hooks.example/secret",
         "https://one.example/secret",
+        "http://hooks.example:9200/secret",
         "http://tls.example/secret",
     ],
 )

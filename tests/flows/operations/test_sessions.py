@@ -74,6 +74,7 @@ def test_a_turn_sees_the_history_and_state_of_its_own_crews_session(open_runtime
     assert (say(runtime, "x", "another"), say(runtime, "y", crew="other")) == ("x/0", "y/0")
     assert say(runtime, "who") == "Acme in turn 2 of s"
     assert say(runtime, "b") == "a+who+b/2"
+    assert [job.action_id for job in runtime.list(crew_id="it", session_id="s")] == ["it-b", "it-who", "it-a"]
 
 
 def test_a_turn_behind_one_that_sleeps_is_queued_and_then_sees_it(open_runtime):

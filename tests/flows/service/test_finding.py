@@ -62,6 +62,7 @@ def test_jobs_and_receipts_are_found_by_each_part_of_a_filter(store):
         ({"tags": {"customer": "acme"}, "crew_id": "bank"}, []),
         ({"since": "2h", "until": tomorrow}, everything),
         ({"since": tomorrow}, []),
+        ({"since": "2020-01-01", "until": tomorrow.isoformat().replace("+", " ")}, everything),
         ({"until": timedelta(hours=1)}, []),
         ({"search": " ord-2007 "}, ["first"]),
         ({"search": 'zoë "z'}, ["first"]),
