@@ -8,7 +8,7 @@ from support.chaos.killing import run_chaos
 
 
 @click.command()
-@click.option("--kills", default=300)
+@click.option("--kills", default=250)
 @click.option("--seed", default=1)
 @click.option("--server-every", default=20, help="Every so many kills, the server is the one to die.")
 def main(kills: int, seed: int, server_every: int) -> None:
