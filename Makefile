@@ -21,8 +21,9 @@ demo: $(INSTALLED)
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
+# More processes than two cores, as many of these tests wait.
 test-slow: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'slow and not browser and not cluster' $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal -m 'slow and not browser and not cluster' $(ARGS)
 
 # Needs chromium on PATH.
 test-browser: $(READY)
@@ -35,7 +36,7 @@ test-strict: $(READY)
 
 # Needs PostgreSQL's server programs and `temporal`. Without them the tests fail; none is skipped.
 test-cluster: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile --timeout 600 -m cluster $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist loadfile --timeout 600 -m cluster $(ARGS)
 	$(BIN)/pytest -q -n 2 --dist loadfile --cluster $(API_TESTS) $(ARGS)
 	$(BIN)/pytest -q --cluster -m slow tests/server/http/test_long_lived_jobs.py -k outlive
 	$(BIN)/pytest -q --cluster -m slow tests/server/dispatch/test_undoing.py
