@@ -1,4 +1,4 @@
-"""`python -m benchmarks.cluster` prints the figures of docs/guides/cluster.md, for one and two nodes."""
+"""`python -m benchmarks.cluster` prints the cluster's figures in docs/benchmarks.md, for one and two nodes."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import dataclasses
 import inspect
 import linecache
 import os
@@ -12,10 +13,16 @@ import textwrap
 import types
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from crewledger import flows, receipts
+from crewledger.flows.model.job_filter import JobFilter, ReceiptFilter
+from crewledger.flows.model.phases import Phase
+from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.testing.processes import ProcessFailed, in_clean_process
+from crewledger.server.cli import COMMANDS
 from support.release import COMMIT
 
 ROOT = Path(__file__).parents[1]
@@ -69,6 +76,30 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    pages = [str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"]({page})" not in readme] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("reference/cli.md", COMMANDS),
+        ("reference/jobs.md", [*flows.Job.model_fields, *StartOptions.model_fields, *get_args(Phase)]),
+        ("reference/ledger.md", receipts.__all__),
+        ("reference/python.md", flows.__all__),
+        ("reference/python.md", [name for name in dir(flows.Runtime) if not re.search("^_|_async$", name)]),
+        ("reference/python.md", [field.name for field in dataclasses.fields(flows.Entry)][1:]),
+        ("guides/limits.md", flows.Policy.model_fields),
+        ("guides/finding.md", [*JobFilter.model_fields, *ReceiptFilter.model_fields]),
+    ],
+)
+def test_a_page_names_all_that_it_is_the_reference_for(page, names):
+    named = re.findall(r"`(\w+)", CODE.sub("", (ROOT / "docs" / page).read_text()))
+    assert set(names) - set(named) == set()
 
 
 def test_a_broken_block_fails_at_its_line(tmp_path):

@@ -7,10 +7,8 @@ from support.shapes import crews, flows  # noqa: F401
 from support.shapes.parts import SHAPES
 
 TESTS = Path(__file__).parents[2]
-SECTION = (
-    (TESTS.parent / "docs/start/guarantees.md").read_text().partition("## Feature by feature")[2].partition("\n## ")[0]
-)
-ROWS = [re.findall(r"`(.+?)`", line.split("|")[-2]) for line in SECTION.splitlines() if line.startswith("| ")][1:]
+PAGE = (TESTS.parent / "docs/reference/features.md").read_text()
+ROWS = [re.findall(r"`(.+?)`", line.split("|")[-2]) for line in PAGE.splitlines() if line.startswith("| ")][1:]
 NAMES = {name for row in ROWS for name in row}
 
 
