@@ -15,15 +15,27 @@ ApprovalFilter = ApprovalStatus | Literal["all"]
 
 
 class Deciding(Base):
-    def feedback(self, job_id: str, feedback: str, *, request_id: str | None = None, wait: bool = True) -> Job:
-        """Answer the job's question, and run it on. `request_id` is needed only when it has several."""
+    def feedback(
+        self,
+        job_id: str,
+        feedback: str | None = None,
+        *,
+        option: str | None = None,
+        request_id: str | None = None,
+        wait: bool = True,
+    ) -> Job:
+        """Answer the job's question, and run it on. `request_id` is needed only when it has several.
+
+        `option` picks one of the question's routes, and `feedback` is then a comment, which may be left out.
+        """
         action_id = self._to_continue(job_id, require_flag(wait, "wait"))
         # The question is named before the answer is sent, so that a retry cannot answer the next one.
         asked = only_question(dict(self.get(action_id))) if request_id is None else request_id
+        body = {"request_id": asked, "feedback": feedback, "option": option}
         job = self._ask(
             Job,
-            lambda service, who: service.answer(who, action_id, feedback, asked).view(),
-            post("jobs", action_id, "feedback", body={"request_id": asked, "feedback": feedback}, idempotent=True),
+            lambda service, who: service.answer(who, action_id, feedback, asked, option).view(),
+            post("jobs", action_id, "feedback", body=body, idempotent=True),
         )
         return self._go_on(job, wait)
 

@@ -10,9 +10,11 @@ from crewledger.flows.model.errors import Conflict, InvalidRequest, TooLarge, Un
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.model.request import checked_id, require_text
+from crewledger.flows.model.waits import Wait
 from crewledger.flows.service import recovery
 from crewledger.flows.store.records import Record
 from crewledger.flows.store.stores import Stores
+from crewledger.receipts import codec
 from crewledger.receipts.db.database import Transaction
 
 MAX_FEEDBACK_BYTES = 1024 * 1024
@@ -22,10 +24,20 @@ def give_feedback(
     stores: Stores,
     action_id: str,
     request_id: str | None,
-    feedback: str,
+    feedback: str | None,
     also: Callable[[Transaction], None] | None = None,
+    *,
+    option: str | None = None,
 ) -> JobState:
-    """Answer a question, or without a `request_id` the only one. The same answer may be sent again."""
+    """Answer a question, or without a `request_id` the only one. The same answer may be sent again.
+
+    An `option` picks one of the question's routes, and `feedback` is then a comment on that choice.
+    """
+    if feedback is None and option is None:
+        raise InvalidRequest("give feedback as text, an option, or both")
+    feedback = "" if feedback is None else feedback
+    if option is not None:
+        gateway_json.require_json(require_text(option, "option"), "option")
     gateway_json.require_json(require_text(feedback, "feedback"), "feedback")
     if len(feedback.encode()) > MAX_FEEDBACK_BYTES:
         raise TooLarge(f"feedback is over the limit of {MAX_FEEDBACK_BYTES} bytes")
@@ -35,16 +47,15 @@ def give_feedback(
     request_id = checked_id(request_id, "request_id").strip()
     if (wait := job.wait(request_id)) and wait.kind != "feedback":
         raise Conflict(f"request {request_id!r} needs an approval, which feedback cannot give")
-    options = wait.details.get("options") if wait and not wait.details.get("default") else None
-    if options and not feedback.strip():
-        raise InvalidRequest(f"empty feedback would pick a route by accident; say one of {', '.join(options)}")
+    answer = feedback if option is None else {"option": option, "feedback": feedback}
     if wait:
-        settled = stores.settle_wait(job, request_id, feedback, also=also)
+        _check_route(wait, feedback, option)
+        settled = stores.settle_wait(job, request_id, answer, also=also)
         job = recovery.after_wait(stores, settled) if job.phase in WAITING else settled
     question = _question(stores.records(job), job, request_id)
     if not question.finished:
         raise _not_waiting(action_id, job.phase)
-    if question.body["result"] != feedback:
+    if codec.decode(question.body["result"]) != answer:
         raise Conflict(f"request {request_id!r} has already been settled with another answer")
     return job
 
@@ -57,6 +68,15 @@ def only_question(view: dict[str, Any]) -> str:
     if len(request_ids) > 1:
         raise InvalidRequest(f"job {view['action_id']!r} has several questions; name one of {', '.join(request_ids)}")
     return request_ids[0]
+
+
+def _check_route(question: Wait, feedback: str, option: str | None) -> None:
+    options = question.details.get("options") or []
+    if option is not None and option not in options:
+        offered = f"its options are {', '.join(options)}" if options else "it takes only text"
+        raise InvalidRequest(f"the question has no option {option[:100]!r}; {offered}")
+    if options and option is None and not feedback.strip() and not question.details.get("default"):
+        raise InvalidRequest(f"empty feedback would pick a route by accident; say one of {', '.join(options)}")
 
 
 def _not_waiting(action_id: str, phase: str) -> Conflict:

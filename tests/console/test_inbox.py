@@ -92,7 +92,7 @@ def test_a_double_click_answers_one_card_with_its_comment_and_nothing_moves(visi
     first.get_by_label("Your feedback").fill("but discard the title")
     places = [button(each, "publish").bounding_box() for each in (first, second)]
     button(first, "publish").dblclick(delay=150)
-    assert server.settled(f"{tag}-first")["output"]["raw"] == "published with [publish] but discard the title"
+    assert server.settled(f"{tag}-first")["output"]["raw"] == "published with but discard the title"
 
     # This one is the most urgent, and still must not come between.
     server.submit(f"{tag}-urgent", {"order": tag, "cents": 9000}, "transfer")
@@ -117,7 +117,7 @@ def test_a_card_that_arrives_under_the_pointer_takes_no_click(visit, page, serve
     start(server, tag, "review", until="awaiting_feedback")
     refresh(page)
     press(card(page, tag), "publish")
-    assert page.evaluate("window.clicked") and server.settled(tag)["output"]["raw"] == "published with publish"
+    assert page.evaluate("window.clicked") and server.settled(tag)["output"]["raw"] == "published with "
 
 
 def test_a_draft_outlasts_back_a_reload_and_a_colleagues_answer(visit, page, server, tag):

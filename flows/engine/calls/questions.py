@@ -14,7 +14,7 @@ from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.views import moment
 from crewledger.flows.model.waits import Wait
-from crewledger.receipts import StoreError
+from crewledger.receipts import StoreError, codec
 from crewledger.receipts.support.procedure import Procedure, blocking
 
 #: Of each text in `waiting_for`, which must fit an event. The timeline has them whole.
@@ -29,15 +29,17 @@ def ask(
     step: str | None = None,
     timeout: float | None = None,
     **details: Any,
-) -> Procedure[str | None]:
-    """Return the stored answer, or wait until there is one. None is the answer once `timeout` has passed."""
+) -> Procedure[Any]:
+    """Return the stored answer, or wait until there is one. None is the answer once `timeout` has passed.
+
+    An answer is text, except that a choice among the `options` in `details` is `{"option": ..., "feedback": ...}`.
+    """
     run = scope.run
     # An answer belongs to the question that the person saw; another question in its place is asked anew.
     asked = fingerprint([message, output or ""])
     key, record = yield from scope.locate("feedback", asked.loose, "feedback", match=asked.match)
     if record and record.finished:
-        answer: str | None = outcomes.replay(scope, record)
-        return answer
+        return outcomes.replay(scope, record)
     request_id = f"fb_{uuid.uuid5(uuid.UUID(run.job.id), key).hex}"
     texts = {"message": gateway_json.text(message), "output": output and gateway_json.text(output)}
     expires = record.body.get("expires") if record and record.attempt else None
@@ -57,9 +59,9 @@ def ask(
     waiter = run.control.waiter
     yield from waiter.wait(scope, Wait.of("feedback", request_id, **shown))
     try:
-        given: str | None = yield from blocking(partial(waiter.result_of, run.job.id, request_id))
+        given = yield from blocking(partial(waiter.result_of, run.job.id, request_id))
     except StoreError as error:
         run.recorder.lose(error)
         scope.abort(TAKEN)
-    run.finish(record, {"result": given})
+    run.finish(record, {"result": codec.encode(given)})
     return given

@@ -17,10 +17,13 @@ from crewledger.flows.engine.calls import containers, recorded
 from crewledger.flows.engine.calls.questions import ask
 from crewledger.flows.engine.calls.results import describe
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.model.errors import Conflict
 from crewledger.flows.seams.patching import around, instead
 from crewledger.receipts.support.procedure import Procedure, drive, drive_async
 
 _answered: ContextVar[_Answered | None] = ContextVar("crewledger_answered", default=None)
+#: Carries the option that a person chose from the question to the routing, which follows it in the same task.
+_chosen: ContextVar[str | None] = ContextVar("crewledger_chosen", default=None)
 
 
 def install() -> None:
@@ -28,6 +31,7 @@ def install() -> None:
     around(Flow, "ask", _ask)
     instead(Flow, "_resolve_feedback_provider", lambda scope, original, *args: _Reviewer(scope, original(*args)))
     instead(Flow, "_resolve_input_provider", lambda _, original, flow: _answered.get() or original(flow))
+    instead(Flow, "_finalize_human_feedback", _take_chosen_route)
     instead(Flow, "_collapse_to_outcome", _choose_route)
 
 
@@ -57,7 +61,11 @@ class _Reviewer:
     async def _wait(self, context: Any) -> str:
         output = describe(context.method_output)["raw"]
         routes = {"options": context.emit, "default": context.default_outcome} if context.emit else {}
-        return await drive_async(ask(self._scope, context.message, output, step=context.method_name, **routes)) or ""
+        answer = await drive_async(ask(self._scope, context.message, output, step=context.method_name, **routes))
+        if isinstance(answer, dict):
+            _chosen.set(answer["option"])
+            answer = answer["feedback"]
+        return answer or ""
 
 
 async def _unless_pending(request: Callable[[], Any]) -> str | None:
@@ -68,10 +76,21 @@ async def _unless_pending(request: Callable[[], Any]) -> str | None:
         return None
 
 
+async def _take_chosen_route(_: Scope, original: Callable[..., Any], flow: Any, **review: Any) -> Any:
+    """With an option, the feedback is only a comment, and no model reads a route from it."""
+    if (option := _chosen.get()) is None:
+        return await original(flow, **review)
+    _chosen.set(None)
+    if option not in (review["emit"] or ()):
+        raise Conflict(f"the option {option!r} was chosen, and is no longer a route of {review['method_name']!r}")
+    result = await original(flow, **review | {"emit": None})
+    result.outcome = option
+    return result
+
+
 def _choose_route(_: Scope, original: Callable[..., str], flow: Any, feedback: str, outcomes: Any, llm: Any) -> str:
-    """Feedback that is a route's name, or begins with one in square brackets, chooses it without a model call."""
+    """Feedback that is a route's name chooses it without a model call."""
     said = feedback.strip()
-    said = max((outcome for outcome in outcomes if said.startswith(f"[{outcome}] ")), key=len, default=said)
     named = [said] if said in outcomes else [outcome for outcome in outcomes if outcome.casefold() == said.casefold()]
     return named[0] if len(named) == 1 else original(flow, feedback, outcomes, llm)
 

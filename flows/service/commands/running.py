@@ -70,8 +70,11 @@ class Running(Commands):
         return self._jobs.fork(source.action_id, action_id, forks.checked_start(from_step, from_row), crews=who.crews)
 
     @command(CALLERS_AND_OPERATORS)
-    def answer(self, who: Principal, action_id: str, text: str, request_id: str | None = None) -> JobState:
-        return feedback.give_feedback(self._jobs, self._runnable(who, action_id).action_id, request_id, text)
+    def answer(
+        self, who: Principal, action_id: str, text: str | None, request_id: str | None = None, option: str | None = None
+    ) -> JobState:
+        job = self._runnable(who, action_id)
+        return feedback.give_feedback(self._jobs, job.action_id, request_id, text, option=option)
 
     @command(CALLERS_AND_OPERATORS)
     def cancel(

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 @click.argument("words", metavar="[REQUEST_ID] [TEXT]", nargs=-1)
 @click.option("--request-id", help="Which question this answers. Needed only when the job has several.")
 @click.option("--feedback", "--text", "--message", "-m", "text", help="The feedback, as an option.")
+@click.option("--option", help="Pick this one of the question's routes. TEXT is then a comment, and may be left out.")
 @click.option("--accept", is_flag=True, help="Send empty feedback, which accepts a task's answer.")
 @runner_options
 @server_address_options
@@ -37,6 +38,7 @@ def feedback(
     words: tuple[str, ...],
     request_id: str | None,
     text: str | None,
+    option: str | None,
     accept: bool,
 ) -> Exit:
     """Answer a job that waits for feedback.
@@ -46,15 +48,21 @@ def feedback(
     \b
     crewledger feedback post-1 "Shorter, and name the source."
     crewledger feedback post-1 --accept
+    crewledger feedback post-1 --option publish "Fix the title first."
     """
     said = [*words, *([] if text is None else [text]), *([""] if accept else [])]
     if request_id is None and len(said) == 2 and said[0].strip().startswith("fb_"):
         request_id = said.pop(0)
+    if option is not None and not said:
+        said = [""]
     # A request id alone must not be taken for the answer.
     if len(said) != 1 or re.fullmatch(r"(fb|appr)_[0-9a-f]{32}", said[0].strip()):
-        raise click.UsageError("give the feedback as one quoted text, or --accept")
+        raise click.UsageError("give the feedback as one quoted text, or --accept or --option")
     return deliver(
-        runner, remote, "answer", lambda client: client.feedback(job_id, said[0], request_id=request_id, wait=False)
+        runner,
+        remote,
+        "answer",
+        lambda client: client.feedback(job_id, said[0], option=option, request_id=request_id, wait=False),
     )
 
 

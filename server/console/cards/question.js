@@ -17,6 +17,14 @@ async function whyClosed(actionId, requestId) {
   return stopped ? "Its job has stopped." : "It was answered elsewhere, or its time ran out.";
 }
 
+function summary({ option, feedback }) {
+  const said = feedback && `: “${feedback.length > 200 ? `${feedback.slice(0, 200)}…` : feedback}”`;
+  if (option !== undefined) return `You chose ${option}${said || "."}`;
+  return said ? `You answered${said}` : "You accepted it.";
+}
+
+const HINT = "Pick an option, and this goes with it as a comment. Or send only this, and a model picks from it.";
+
 export function QuestionCard({ item, gone }) {
   const { request_id, step, task_name, message, output, options } = item.question;
   const [{ action_id }, draft, title] = [item.job, `${request_id} feedback`, task_name || step || "Question"];
@@ -27,32 +35,29 @@ export function QuestionCard({ item, gone }) {
   const send = (compose) => () =>
     run(async () => {
       const typed = draftText(draft);
-      const feedback = compose(typed.trim() && typed);
-      await post(path`/jobs/${action_id}/feedback`, { request_id, feedback });
-      setSent(feedback);
+      const answer = compose(typed.trim() && typed);
+      await post(path`/jobs/${action_id}/feedback`, { request_id, ...answer });
+      setSent(answer);
       if (draftText(draft) === typed) saveDraft(draft, "");
     });
   const refuse = (reason) => {
     throw new Error(reason);
   };
-  const sendText = send((text) => text || refuse("type your feedback first"));
-  const choose = (option) => send((text) => (text ? `[${option}] ${text}` : option));
-  const accept = send((text) => (text ? refuse("accepting would drop your text; send it, or clear it first") : ""));
+  const sendText = send((feedback) => (feedback ? { feedback } : refuse("type your feedback first")));
+  const choose = (option) => send((feedback) => ({ option, feedback }));
+  const accept = send((feedback) =>
+    feedback ? refuse("accepting would drop your text; send it, or clear it first") : { feedback },
+  );
 
   const off = closed || busy;
   const actions = html`
-    <${Button} kind=${options ? "" : "primary"} off=${off} onClick=${sendText}>Send feedback<//>
-    ${options && html`<span class="quiet">or</span>`}
     ${options?.map((option) => html`<${Button} key=${option} off=${off} onClick=${choose(option)}>${option}<//>`)}
+    ${options && html`<span class="quiet">or</span>`}
+    <${Button} kind=${options ? "" : "primary"} off=${off} onClick=${sendText}>Send feedback<//>
     ${!options && output !== null && html`<${Button} off=${off} onClick=${accept}>Accept as it is<//>`}
   `;
   const lost = fate && `${fate}${draftText(draft) ? " Your text was not sent, and is kept." : ""}`;
-  const status =
-    sent === null
-      ? closed && lost
-      : sent
-        ? `You answered: ${sent.length > 200 ? `${sent.slice(0, 200)}…` : sent}`
-        : "You accepted it.";
+  const status = sent ? summary(sent) : closed && lost;
   const onKeyDown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && !off && sendText();
   return html`
     <${Card} item=${item} title=${title} closed=${closed} error=${error} actions=${maySteer() && actions}
@@ -63,8 +68,7 @@ export function QuestionCard({ item, gone }) {
       ${
         maySteer() &&
         html`<${Field} label="Your feedback" rows="2" draft=${draft} about=${{ title, action_id }}
-          readOnly=${sent !== null}
-        hint=${options && "An option is sent together with this text."} onKeyDown=${onKeyDown} />`
+          readOnly=${sent !== null} hint=${options && HINT} onKeyDown=${onKeyDown} />`
       }
     <//>
   `;

@@ -48,7 +48,9 @@ class CancelBody(Body):
 
 class FeedbackBody(Body):
     request_id: Id
-    feedback: str
+    feedback: str | None = None
+    #: One of the question's `options`. With it, `feedback` is a comment, and may be left out.
+    option: str | None = None
 
 
 class ForkBody(Body):
@@ -170,7 +172,8 @@ async def fork_job(request: web.Request, body: ForkBody) -> Job:
 async def answer_job(request: web.Request, body: FeedbackBody) -> Job:
     """Answer a question in a job's `waiting_for`."""
     context = request.app[CONTEXT]
-    job = await ask(request, JobService.answer, request.match_info["action_id"], body.feedback, body.request_id)
+    action_id = request.match_info["action_id"]
+    job = await ask(request, JobService.answer, action_id, body.feedback, body.request_id, body.option)
     context.changes.notify(job.action_id)
     # A held job is executing again, and needs a slot.
     if job.phase in ("queued", "executing"):

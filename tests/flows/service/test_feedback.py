@@ -8,6 +8,7 @@ from crewai.tools import tool
 
 from crewledger.flows import Runtime
 from crewledger.flows.model.errors import Conflict, InvalidRequest, UnknownId
+from crewledger.flows.testing import ScriptedModel
 from support.world import script
 
 
@@ -78,7 +79,37 @@ def test_a_reviewed_step_runs_once_and_empty_feedback_picks_no_route(model, tmp_
             answer(runtime, job, " ")
         assert answer(runtime, job, "Rejected").output["raw"] == "dropped the text"
         assert drafts == ["draft"]
-        assert answer(runtime, runtime.start("flow"), "[approved] nearly rejected it").output["raw"] == "published"
+
+
+def test_an_option_picks_the_route_and_the_flow_gets_the_comment_alone_also_on_replay(tmp_path):
+    class Rounds(Flow):
+        @start()
+        def begin(self):
+            pass
+
+        @listen(or_(begin, "again"))
+        @human_feedback("Good?", emit=["again", "done"], llm=ScriptedModel("again"))
+        def draft(self):
+            return len(self.human_feedback_history)
+
+        @listen("done")
+        def finish(self):
+            return repr([(each.outcome, each.feedback) for each in self.human_feedback_history])
+
+    with Runtime({"flow": Rounds}, tmp_path) as runtime:
+        job = runtime.start("flow")
+        first = {"job_id": job.action_id, "request_id": job.waiting_for[0]["request_id"]}
+        with pytest.raises(InvalidRequest, match="no option 'Done'; its options are again, done"):
+            runtime.feedback(**first, option="Done")
+        with pytest.raises(InvalidRequest, match="give feedback"):
+            runtime.feedback(**first)
+        for _ in range(2):
+            runtime.feedback(**first, feedback="done", option="again")
+        with pytest.raises(Conflict, match="another answer"):
+            runtime.feedback(**first, feedback="done", option="done")
+        runtime.feedback(job.action_id, "[done] is only text, which the model reads")
+        said = [("again", "done"), ("again", "[done] is only text, which the model reads"), ("done", "")]
+        assert runtime.feedback(job.action_id, option="done").output["raw"] == repr(said)
 
 
 def test_a_provider_that_pauses_the_flow_is_told_once(tmp_path):
