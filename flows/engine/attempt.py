@@ -69,11 +69,12 @@ class Attempt:
         observer: Observer | None = None,
         slots: Slots | None = None,
         on_held: Callable[[], None] = lambda: None,
+        on_throttled: Callable[[], None] = lambda: None,
         ask_for_slot: Callable[[], None] | None = None,
     ) -> None:
         self.stores, self.action_id, self.on_events = stores, action_id, on_events
         self.control = control or Control()
-        self.waiter = self.control.waiter = Waiter(stores, self.control, on_held, ask_for_slot)
+        self.waiter = self.control.waiter = Waiter(stores, self.control, on_held, on_throttled, ask_for_slot)
         self.slots = slots or Slots(_OWN_SLOTS)
         self.claimed = False
         #: The state that the attempt ended with, once that is stored.

@@ -24,6 +24,7 @@ from crewledger.flows.engine.scopes.control import TAKEN, Control, Halt
 from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.engine.scopes.scope import Scope
+from crewledger.flows.engine.scopes.throttle import Throttle
 from crewledger.flows.model.errors import Conflict, UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import WAITING
@@ -62,14 +63,21 @@ class _BlockedCall:
     decided: Callable[[], bool] | None
     in_race: bool
     blocks_loop: bool
+    #: The event loop on which the call is awaited.
+    loop: asyncio.AbstractEventLoop | None
     over: Future[_Outcome] = field(default_factory=Future)
 
 
 class Waiter:
-    """`on_held` gives up the job's slot. `ask_for_slot` asks for one again, which comes as a call of `grant_slot`."""
+    """`on_held` and `on_throttled` give up the job's slot. One that is asked for comes as a call of `grant_slot`."""
 
     def __init__(
-        self, stores: Stores, control: Control, on_held: Callable[[], None], ask_for_slot: Callable[[], None] | None
+        self,
+        stores: Stores,
+        control: Control,
+        on_held: Callable[[], None],
+        on_throttled: Callable[[], None],
+        ask_for_slot: Callable[[], None] | None,
     ) -> None:
         #: When the job was held, on the monotonic clock. None while it is not.
         self.held_since: float | None = None
@@ -82,6 +90,7 @@ class Waiter:
         self.reason_to_stay: str | None = None
         self._stores, self._control = stores, control
         self._on_held, self._ask_for_slot = on_held, ask_for_slot or self.grant_slot
+        self.throttle = Throttle(self._at_work, on_throttled, self._ask_for_slot)
         self._has_slot, self._must_leave = True, False
         self._shared: SharedJob | None = None
         self._nudged = threading.Event()
@@ -98,7 +107,10 @@ class Waiter:
             raise Conflict(f"an undo cannot wait ({entry.kind}), since the job's other undos would wait with it")
         control = self._control
         is_async = (yield from blocking(threading.get_ident)) != threading.get_ident()
-        wait = _BlockedCall(scope, entry, decided, in_race.get(), blocks_loop=not is_async and _on_event_loop())
+        loop = asyncio._get_running_loop()
+        wait = _BlockedCall(
+            scope, entry, decided, in_race.get(), bool(loop) and not is_async, loop if is_async else None
+        )
         wait.over.set_running_or_notify_cancel()
         with control.changed:
             if control.halt is None:
@@ -150,6 +162,7 @@ class Waiter:
 
     def grant_slot(self) -> None:
         self._has_slot = True
+        self.throttle.grant()
         self.nudge()
 
     def release(self) -> None:
@@ -161,6 +174,11 @@ class Waiter:
         """The run has been stopped. Nothing is written from here after this returns."""
         if thread := self._thread:
             thread.join()
+
+    def _at_work(self) -> set[Frame]:
+        with self._control.changed:
+            blocked = (wait for wait in self._waits if not wait.over.done())
+            return self._control.in_flight - {outer for wait in blocked for outer in wait.scope.lineage()}
 
     def _start(self, run: Run) -> None:
         self.nudge()
@@ -202,9 +220,9 @@ class Waiter:
                 if not (wait.decided or wait.over.done() or self._lost_steps.isdisjoint(wait.scope.lineage())):
                     wait.over.set_result("lost")
             blocked = [wait for wait in self._waits if not wait.over.done()]
-            others = control.in_flight - {outer for wait in blocked for outer in wait.scope.lineage()}
+            others = self._at_work()
             activity = (run.recorder.progress, frozenset(control.in_flight), blocked)
-            moved = activity != self._activity or blocked != self._waits
+            moved = activity != self._activity or blocked != self._waits or self.throttle.has_calls
         if moved:
             self._activity, self._last_moved = activity, time.monotonic()
         stored = self._read(run)
@@ -268,7 +286,8 @@ class Waiter:
             self._control.stop(_parked(entries))
             return
         self.was_held = True
-        stored = self._share(run).list_waits(entries, held=reason, for_step=bool(others) and not unreplayable)
+        for_step = not unreplayable and (bool(others) or any(map(_has_timer, blocked)))
+        stored = self._share(run).list_waits(entries, held=reason, for_step=for_step)
         if stored.phase in WAITING:
             self.held_since, self._has_slot = time.monotonic(), False
             self._on_held()
@@ -288,6 +307,8 @@ def _reason_beside(blocked: list[_BlockedCall], others: set[Frame]) -> str | Non
         return f"{racing.scope.place()} is in a race that another step may win"
     if others and not any(wait.blocks_loop for wait in blocked):
         return f"{min(scope.place() for scope in others)} is still running"
+    if timed := next(filter(_has_timer, blocked), None):
+        return f"{timed.scope.place()} waits beside a timer of asyncio"
     return None
 
 
@@ -295,12 +316,9 @@ def _parked(entries: list[Wait]) -> Halt:
     return Halt("parked", phase_of(entries), waiting_for=entries)
 
 
-def _on_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
+def _has_timer(wait: _BlockedCall) -> bool:
+    """Whether its event loop will move on by itself, as under `asyncio.wait_for` or beside `asyncio.sleep`."""
+    return any(not timer.cancelled() for timer in list(getattr(wait.loop, "_scheduled", ())))
 
 
 async def _result_of(future: Future[_Outcome]) -> _Outcome:

@@ -48,6 +48,11 @@ class Attempts:
         waited = ((attempt, ended) for attempt, ended in self._waited().items() if not attempt.control.abandoned)
         return next(((attempt, ended) for attempt, ended in waited if attempt.owner == owner), None)
 
+    def throttled(self) -> dict[str, bool]:
+        """The jobs that have waited for a rate limit in their present attempt, and whether each has a slot now."""
+        attempts = (each for each in self._running.copy() if each.waiter.throttle.was_throttled)
+        return {each.action_id: each.waiter.throttle.has_slot for each in attempts}
+
     def make_room(self) -> None:
         """Called when a job is held. Past the limit, those that have been held the longest leave memory."""
         _close_at_exit()

@@ -18,7 +18,7 @@ from crewledger.flows.model.plans import CrewPlan
 from crewledger.flows.runner.async_methods import in_thread
 from crewledger.flows.service.due_work import DueWork
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.picker import Pick
+from crewledger.flows.service.picker import Pick, Throttled
 from crewledger.flows.store.waits import has_waited_unattended
 from crewledger.receipts import StoreError
 
@@ -32,12 +32,17 @@ _SKIP_SECONDS = 5.0
 
 
 class Background:
-    """`attempt` runs a job until it ends or waits, and says whether it could claim it."""
+    """`attempt` runs a job until it ends or waits, and says whether it could claim it. See `Attempts.throttled`."""
 
     def __init__(
-        self, jobs: Jobs, plans: Mapping[str, CrewPlan], attempt: Callable[[str], bool], max_concurrency: int
+        self,
+        jobs: Jobs,
+        plans: Mapping[str, CrewPlan],
+        attempt: Callable[[str], bool],
+        throttled: Callable[[], dict[str, bool]],
+        max_concurrency: int,
     ) -> None:
-        self._jobs, self._attempt, self._max_concurrency = jobs, attempt, max_concurrency
+        self._jobs, self._attempt, self._throttled, self._slots = jobs, attempt, throttled, max_concurrency
         self.due = DueWork(jobs, plans)
         self._lock, self._woken = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
@@ -124,8 +129,11 @@ class Background:
         owned = {row["action_id"] for row in self._jobs.queue.owned()} - busy
         if not self.due.catch_up(busy | {each for each in owned if not self._takes(each)}).any_queued:
             return
-        while not self._closed and (free := self._max_concurrency - len(self._running)) > 0:
-            if not (picks := self.due.pick(free, [*self._running.copy().values()], {*busy, *self._skipped.copy()})):
+        while not self._closed:
+            running, has_slot = self._running.copy(), self._throttled()
+            free = self._slots - sum(has_slot.get(action_id, True) for action_id in running)
+            throttled, skip = Throttled(has_slot, self._slots), {*busy, *self._skipped.copy()}
+            if free <= 0 or not (picks := self.due.pick(free, [*running.values()], skip, throttled)):
                 return
             for pick in picks:
                 busy.add(pick.action_id)

@@ -35,7 +35,7 @@ class LocalRunner:
         self._jobs, self._registry, self._observer = jobs, registry, observer
         self._attempts = Attempts(max_held_jobs)
         attempt = partial(self._attempt, in_background=True)
-        self._background = Background(jobs, registry.plans(), attempt, max_concurrency)
+        self._background = Background(jobs, registry.plans(), attempt, self._attempts.throttled, max_concurrency)
         #: Set by the test kit's clock, which cannot skip time while `run` blocks, and runs jobs itself.
         self.returns_at_every_wait = False
 

@@ -14,7 +14,7 @@ from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.plans import CrewPlan
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.picker import Pick, Picker
+from crewledger.flows.service.picker import Pick, Picker, Throttled
 from crewledger.flows.service.scheduler import Scheduler
 from crewledger.receipts import StoreError
 
@@ -74,9 +74,11 @@ class DueWork:
         stopping = [action_id for action_id, phase in owned.items() if phase == "cancelling"]
         return Found(changed, stopping, self._picker.has_candidates())
 
-    def pick(self, count: int, taken: Collection[Pick] = (), skip: Collection[str] = ()) -> list[Pick]:
+    def pick(
+        self, count: int, taken: Collection[Pick] = (), skip: Collection[str] = (), throttled: Throttled | None = None
+    ) -> list[Pick]:
         """Up to `count` jobs to start now. `taken` are the picks that have not ended. For one thread at a time."""
-        return self._picker.pick(count, taken, skip)
+        return self._picker.pick(count, taken, skip, throttled)
 
     def may_start(self, job: JobState) -> bool:
         """False while a pause, a limit or an earlier job of its session holds a queued job."""

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import Any
 
 from crewledger.flows.model import gateway_json
 from crewledger.flows.model.errors import Conflict, InvalidRequest, TooLarge, UnknownId
-from crewledger.flows.model.job import JobState
+from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.model.request import checked_id, require_text
-from crewledger.flows.model.waits import Wait
 from crewledger.flows.service import recovery
+from crewledger.flows.store import waits
 from crewledger.flows.store.records import Record
-from crewledger.flows.store.stores import Stores
+from crewledger.flows.store.stores import Stores, audit_entry
 from crewledger.receipts import codec
 from crewledger.receipts.db.database import Transaction
 
@@ -49,15 +51,47 @@ def give_feedback(
         raise Conflict(f"request {request_id!r} needs an approval, which feedback cannot give")
     answer = feedback if option is None else {"option": option, "feedback": feedback}
     if wait:
-        _check_route(wait, feedback, option)
+        _check_route(wait.details, feedback, option)
         settled = stores.settle_wait(job, request_id, answer, also=also)
         job = recovery.after_wait(stores, settled) if job.phase in WAITING else settled
-    question = _question(stores.records(job), job, request_id)
+    records = stores.records(job)
+    question = _question(records, job, request_id)
     if not question.finished:
+        first_asked = min(record.attempt for record in records if record.ref == request_id)
+        is_replaying = job.phase == "queued" or 0 < first_asked < job.attempt
+        if is_replaying and time.time() < (question.body.get("expires") or inf):
+            _check_route(question.body.get("routes", {}), feedback, option)
+            return _answer_during_replay(stores, job, request_id, answer, also)
         raise _not_waiting(action_id, job.phase)
     if codec.decode(question.body["result"]) != answer:
-        raise Conflict(f"request {request_id!r} has already been settled with another answer")
+        raise _answered(request_id)
     return job
+
+
+def _answer_during_replay(
+    stores: Stores, seen: JobState, request_id: str, answer: Any, also: Callable[[Transaction], None] | None
+) -> JobState:
+    """A timer or a signal beside the question has woken the job, which has yet to come to the question again."""
+    record, was_waiting = audit_entry("answered", seen, subject=request_id), False
+
+    def keep(job: JobState, transaction: Transaction) -> Sequence[Event]:
+        nonlocal was_waiting
+        was_waiting = job.phase in WAITING
+        if job.compensation or not (job.phase in ("queued", "executing") or job.wait(request_id)):
+            raise _not_waiting(job.action_id, job.phase)
+        if waits.keep_answer(transaction, job, request_id, answer) != answer:
+            raise _answered(request_id)
+        record(transaction)
+        if also:
+            also(transaction)
+        return waits.settle_ready(job, transaction) or []
+
+    job = stores.states.change(seen.action_id, "settle_wait", keep)
+    return recovery.after_wait(stores, job) if was_waiting else job
+
+
+def _answered(request_id: str) -> Conflict:
+    return Conflict(f"request {request_id!r} has already been settled with another answer")
 
 
 def only_question(view: dict[str, Any]) -> str:
@@ -70,12 +104,12 @@ def only_question(view: dict[str, Any]) -> str:
     return request_ids[0]
 
 
-def _check_route(question: Wait, feedback: str, option: str | None) -> None:
-    options = question.details.get("options") or []
+def _check_route(routes: Mapping[str, Any], feedback: str, option: str | None) -> None:
+    options = routes.get("options") or []
     if option is not None and option not in options:
         offered = f"its options are {', '.join(options)}" if options else "it takes only text"
         raise InvalidRequest(f"the question has no option {option[:100]!r}; {offered}")
-    if options and option is None and not feedback.strip() and not question.details.get("default"):
+    if options and option is None and not feedback.strip() and not routes.get("default"):
         raise InvalidRequest(f"empty feedback would pick a route by accident; say one of {', '.join(options)}")
 
 

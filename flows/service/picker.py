@@ -6,7 +6,7 @@ only proposes: the claim enforces the limits, so any number of processes can eac
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from crewledger.flows.store.queue import Path
 from crewledger.flows.store.stores import Stores
 
 _LANE_LENGTH = 4
+#: A crew may have so many throttled jobs in memory for each slot. One caller and key may have one for each.
+_THROTTLED_PER_SLOT = 4
 
 
 class Pick(NamedTuple):
@@ -25,6 +27,13 @@ class Pick(NamedTuple):
     is_new: bool = True
 
 
+class Throttled(NamedTuple):
+    """The jobs that have given up one of a process's `slots` to wait for a rate limit. More would only wait too."""
+
+    action_ids: Collection[str]
+    slots: int
+
+
 class Picker:
     """For one thread at a time."""
 
@@ -33,7 +42,9 @@ class Picker:
         #: Those who have yet to take their turn in each round that is under way.
         self._rounds: dict[Path, deque[str]] = {}
 
-    def pick(self, count: int, taken: Collection[Pick] = (), skip: Collection[str] = ()) -> list[Pick]:
+    def pick(
+        self, count: int, taken: Collection[Pick], skip: Collection[str], throttled: Throttled | None
+    ) -> list[Pick]:
         """Up to `count` jobs that can start now. `taken` are earlier picks, which may not have been claimed yet."""
         if not (priorities := self._top_priorities()):
             self._rounds.clear()
@@ -44,6 +55,11 @@ class Picker:
         if any(self._plans[crew_id].limits for crew_id in priorities):
             for row in self._queue.owned():
                 load.add(Pick(row["action_id"], row["crew_id"], row["concurrency_key"]))
+        if throttled and throttled.action_ids:
+            rows = (row for row in self._queue.owned() if row["action_id"] in throttled.action_ids)
+            load.add_throttled(
+                [(row["crew_id"], row["caller"], row["concurrency_key"]) for row in rows], throttled.slots
+            )
         picks: list[Pick] = []
         while len(picks) < count and (found := self._next(priorities, load)):
             picks.append(found)
@@ -85,7 +101,7 @@ class Picker:
                 lambda name: self._under((*path, name), load),
             )
         crew_id, key = str(path[0]), str(path[-1])
-        if key in load.full_keys(crew_id):
+        if key in load.full_keys(crew_id) or (crew_id, *path[2:]) in load.throttled:
             return None
         # Few of the jobs that are spoken for are still queued, so a short read is nearly always enough.
         for count in (4, len(load.spoken_for) + 1):
@@ -117,6 +133,8 @@ class _Load:
 
     def __init__(self, plans: Mapping[str, CrewPlan], skip: Collection[str]) -> None:
         self.spoken_for = set(skip)
+        #: Each crew, and each crew with a caller and a key, that has as many throttled jobs as it may.
+        self.throttled: set[Path] = set()
         self._plans = plans
         self._keys: dict[str, dict[str, str]] = {}
 
@@ -124,7 +142,14 @@ class _Load:
         self.spoken_for.add(job.action_id)
         self._keys.setdefault(job.crew_id, {})[job.action_id] = job.concurrency_key
 
+    def add_throttled(self, jobs: list[Path], slots: int) -> None:
+        self.throttled |= {path for path, count in Counter(jobs).items() if count >= slots}
+        crews = Counter(path[:1] for path in jobs)
+        self.throttled |= {crew for crew, count in crews.items() if count >= slots * _THROTTLED_PER_SLOT}
+
     def is_full(self, crew_id: str) -> bool:
+        if (crew_id,) in self.throttled:
+            return True
         limits = self._plans[crew_id].limits
         return limits is not None and limits.is_full([*self._keys.get(crew_id, {}).values()])
 

@@ -21,14 +21,14 @@ def reserve(database: Database, limits: Mapping[str, int], request_id: str) -> f
     """Count a request in every bucket and return 0, or in none and return the seconds until all may have room."""
 
     def write(transaction: Transaction) -> float:
-        if seconds := _seconds_to_wait(lambda sql, values: transaction.execute(sql, values).fetchall(), limits):
+        if seconds := seconds_to_wait(lambda sql, values: transaction.execute(sql, values).fetchall(), limits):
             return seconds
         transaction.execute("DELETE FROM model_requests WHERE expires_at <= ?", [now := time.time()])
         rows = [(bucket, request_id, now + _ARRIVAL_SECONDS + WINDOW_SECONDS) for bucket in limits]
         transaction.executemany("INSERT INTO model_requests VALUES (?, ?, ?)", rows)
         return 0.0
 
-    return _seconds_to_wait(database.read, limits) or database.write(write, lock_key=_LOCK_KEY)
+    return seconds_to_wait(database.read, limits) or database.write(write, lock_key=_LOCK_KEY)
 
 
 def note_answer(database: Database, limits: Mapping[str, int], request_id: str) -> None:
@@ -38,7 +38,7 @@ def note_answer(database: Database, limits: Mapping[str, int], request_id: str) 
     database.write(lambda transaction: transaction.executemany(sql, rows), lock_key=_LOCK_KEY)
 
 
-def _seconds_to_wait(read: Read, limits: Mapping[str, int]) -> float:
+def seconds_to_wait(read: Read, limits: Mapping[str, int]) -> float:
     sql = "SELECT expires_at FROM model_requests WHERE bucket = ? ORDER BY expires_at DESC LIMIT 1 OFFSET ?"
     ends = [row["expires_at"] for bucket, limit in limits.items() for row in read(sql, (bucket, limit - 1))]
     return max(0.0, float(max(ends, default=0)) - time.time())

@@ -63,7 +63,7 @@ class Queue:
 
     def owned(self) -> list[Row]:
         """The jobs that an attempt is working on, which are those that count against a limit."""
-        return self._database.read(f"SELECT action_id, crew_id, concurrency_key, phase {_OWNED}")
+        return self._database.read(f"SELECT action_id, crew_id, caller, concurrency_key, phase {_OWNED}")
 
     def has_queued(self, count: int, crew_id: str, caller: str, key: str | None = None) -> bool:
         """Whether the caller has so many jobs of the crew queued, with this key or with any."""

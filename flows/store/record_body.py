@@ -113,6 +113,8 @@ class RecordBody(TypedDict, total=False):
     expires: float | None
     #: Whether the job failed with the error that this wait raised when its time ran out.
     failed_job: bool
+    #: A question's `options` and `default`, for checking an answer that comes while the job does not list it.
+    routes: dict[str, Any]
     #: The first and last numbers of the timed waits at one place in the code that ran out in a row.
     timed_wait: list[int]
 

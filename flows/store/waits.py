@@ -20,10 +20,18 @@ from crewledger.flows.store.queue import may_execute
 from crewledger.flows.store.records import allow_repeat_of_format_1, finish_waiting_record
 from crewledger.receipts.db.database import Database, Row, Transaction
 
+
+def _early_answer(transaction: Transaction, job: JobState, wait: Wait) -> Any:
+    sql = "SELECT result_json FROM waits WHERE state_id = ? AND key = ?"
+    row = transaction.execute(sql, (job.id, f"answer to {wait.key}")).fetchone()
+    return json.loads(row["result_json"]) if row else None
+
+
 #: For the kinds of wait whose result may be in the store before the wait is: how to take it. None means not yet.
 #: Whoever stores such a result calls `settle_ready`, which is also called whenever a job lists a new wait.
 SOURCES: Mapping[WaitKind, Callable[[Transaction, JobState, Wait], Any]] = {
     "signal": signals.take,
+    "feedback": _early_answer,
 }
 
 
@@ -74,6 +82,19 @@ def settle_ready(job: JobState, transaction: Transaction) -> list[Event] | None:
         if source and job.wait(wait.key) and (result := source(transaction, job, wait)) is not None:
             events += settle(job, transaction, wait.key, result) or []
     return events or None
+
+
+def keep_answer(transaction: Transaction, job: JobState, key: str, answer: Any) -> Any:
+    """Keep an answer until replay lists its question again. Returns the one that is kept, which is the first."""
+    sql = "SELECT result_json FROM waits WHERE state_id = ? AND key = ? AND settled_at IS NOT NULL"
+    if settled := transaction.execute(sql, (job.id, key)).fetchone():
+        return json.loads(settled["result_json"])
+    transaction.execute(
+        "INSERT INTO waits (state_id, key, kind, settled_at, result_json) VALUES (?, ?, 'feedback', ?, ?) "
+        "ON CONFLICT (state_id, key) DO NOTHING",
+        (job.id, f"answer to {key}", time.time(), gateway_json.dumps(answer)),
+    )
+    return _early_answer(transaction, job, Wait("feedback", key))
 
 
 def may_be_ready(job: JobState, listed_before: Collection[str] = ()) -> bool:

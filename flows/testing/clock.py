@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 from typing_extensions import Self
@@ -18,6 +20,21 @@ from crewledger.flows.store import index
 _MARGIN_SECONDS = 0.001
 
 
+@contextmanager
+def time_ahead(seconds: Callable[[], float]) -> Iterator[None]:
+    real, loaded = time.time, set(sys.modules)
+    ahead = time.time = lambda: real() + seconds()
+    try:
+        yield
+    finally:
+        time.time = real
+        # A module that was loaded meanwhile may have copied it, with `from time import time`.
+        for name in sys.modules.copy().keys() - loaded:
+            namespace = getattr(sys.modules.get(name), "__dict__", {})
+            for copy in [key for key, value in namespace.copy().items() if value is ahead]:
+                namespace[copy] = real
+
+
 class Clock:
     """Inside its `with` block, `time.time()` in this process runs ahead by all that has been skipped."""
 
@@ -26,13 +43,13 @@ class Clock:
         self._jobs, self._runner, self._crews = runtime._jobs, runtime._runner, tuple(runtime._registry.entries)
 
     def __enter__(self) -> Self:
-        real = self._real = time.time
-        time.time = lambda: real() + self.skipped
+        self._patches = ExitStack()
+        self._patches.enter_context(time_ahead(lambda: self.skipped))
         self._runner.returns_at_every_wait = True
         return self
 
     def __exit__(self, *_: object) -> None:
-        time.time = self._real
+        self._patches.close()
         self._runner.returns_at_every_wait = False
 
     def skip(self, duration: float | timedelta) -> None:

@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from crewledger.flows.service.due_work import DueWork
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.picker import Pick
+from crewledger.flows.service.picker import Pick, Throttled
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.local_queue import BACK_OFF_SECONDS, LocalQueue
@@ -96,7 +96,8 @@ class Dispatcher:
     async def _feed(self) -> None:
         """Jobs are picked only for slots that are free now, so that an urgent job finds no others ahead of it."""
         if (room := await self._room()) > 0:
-            for pick in await asyncio.to_thread(self._due.pick, room, [*self._picked.values()], self.queue.in_hand()):
+            taken, throttled = [*self._picked.values()], Throttled({*self.supervisor.throttled}, self.queue.slots)
+            for pick in await asyncio.to_thread(self._due.pick, room, taken, self.queue.in_hand(), throttled):
                 self._picked[pick.action_id] = pick
                 self._hand_over(pick)
 

@@ -21,11 +21,13 @@ class JobSlots:
     def on_report(self, report: str) -> None:
         if report == "borrow":
             self._asking["lend"] = asyncio.create_task(self._take("lend"))
-        elif report == "woken":
+        elif report == "woken" and self._taken["go"]:
+            self._tell_worker("go")
+        elif report == "woken" and "go" not in self._asking:
             self._asking["go"] = asyncio.create_task(self._take("go"))
         elif report == "give_back":
             self._free("lend", 1)
-        elif report == "held":
+        elif report in ("held", "throttled"):
             if asking := self._asking.pop("go", None):
                 asking.cancel()
             self._free_all()
@@ -38,6 +40,7 @@ class JobSlots:
 
     async def _take(self, order: Literal["lend", "go"]) -> None:
         await self._slots.acquire()
+        self._asking.pop(order, None)
         self._taken[order] += 1
         self._tell_worker(order)
 

@@ -33,7 +33,7 @@ class LocalQueue:
         self.is_open = False
         #: Set, and then replaced, whenever a job may have left the queue or ended.
         self.moved = asyncio.Event()
-        self._slots, self._jobs, self._supervisor, self._changes = slots, jobs, supervisor, changes
+        self.slots, self._jobs, self._supervisor, self._changes = slots, jobs, supervisor, changes
         #: While the disk is full no attempt begins, since each would die and count towards a crash loop.
         self._disk_is_full = False
         self._reported: set[str] = set()
@@ -45,7 +45,7 @@ class LocalQueue:
 
     @property
     def room(self) -> int:
-        return self._slots - len(self.running) - len(self.waiting) if self.is_open and not self._disk_is_full else 0
+        return self.slots - len(self.running) - len(self.waiting) if self.is_open and not self._disk_is_full else 0
 
     def in_hand(self) -> set[str]:
         """The jobs that must not be handed to this machine now."""
@@ -90,7 +90,7 @@ class LocalQueue:
             log.error("%s", error)
 
     def _fill(self) -> None:
-        while self.is_open and not self._disk_is_full and len(self.running) < self._slots:
+        while self.is_open and not self._disk_is_full and len(self.running) < self.slots:
             if not (action_id := next((queued for queued in self.waiting if queued not in self.running), None)):
                 break
             del self.waiting[action_id]

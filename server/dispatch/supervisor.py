@@ -29,6 +29,8 @@ class Supervisor:
     def __init__(self, settings: Settings, jobs: Jobs, changes: Changes) -> None:
         self.crews: list[str] = []
         self.running: dict[str, Assignment] = {}
+        #: The jobs whose attempts have given up a slot to wait for a rate limit, until those end or are held.
+        self.throttled: set[str] = set()
         #: Told of a job that was held here, and now needs another attempt.
         self.on_queued: Callable[[str], None] = lambda _: None
         self._settings, self._jobs, self._changes = settings, jobs, changes
@@ -53,7 +55,7 @@ class Supervisor:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def supervise(self, action_id: str) -> tuple[Ending, JobState]:
-        """Run a queued job's next attempt. Returns when that has ended, or is held and supervised in the background."""
+        """Run a queued job's next attempt. Returns when that has ended, or gives up its slot and goes on in memory."""
         current_action.set(action_id)
         await self._slots.acquire()
         if self._draining or action_id in self.running:
@@ -82,13 +84,16 @@ class Supervisor:
 
     def _on_report(self, assignment: Assignment, slots: JobSlots, held: asyncio.Future[None], report: str) -> None:
         slots.on_report(report)
-        if report == "woken":
+        if report in ("held", "throttled") and not held.done():
+            held.set_result(None)
+        if report == "throttled":
+            self.throttled.add(assignment.action_id)
+        elif report == "woken":
             assignment.held = False
             self._held.pop(assignment, None)
         elif report == "held":
             assignment.held, self._held[assignment] = True, None
-            if not held.done():
-                held.set_result(None)
+            self.throttled.discard(assignment.action_id)
             if len(self._held) > self._settings.max_held_jobs:
                 del self._held[oldest := next(iter(self._held))]
                 log.warning("job %r leaves memory, as %d others are held", oldest.action_id, len(self._held))
@@ -124,6 +129,7 @@ class Supervisor:
             slots.close()
             del self.running[action_id]
             self._held.pop(assignment, None)
+            self.throttled.discard(action_id)
             self._stopping.discard(assignment)
             self._changes.notify(action_id)
 

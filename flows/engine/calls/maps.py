@@ -16,6 +16,7 @@ from typing import Any
 
 from crewledger.flows.engine.calls import outcomes, recorded
 from crewledger.flows.engine.matching.current_time import mentions_current_time
+from crewledger.flows.engine.recovery.fresh_values import hold_if_replay_would_differ
 from crewledger.flows.engine.scopes.control import TAKEN, Halt
 from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.engine.scopes.scope import Scope
@@ -61,6 +62,7 @@ def map_call(scope: Scope, crew_id: str, inputs: Iterable[Output], concurrency: 
     if record and run.journal.replays(record):
         replayed: list[Output] = outcomes.replay(scope, record)
         return replayed
+    hold_if_replay_would_differ(scope, "jobs")
     map_id = children.map_id_of(run.job, key)
     if record is None or record.finished or not record.attempt:
         # As it has `happened`, a replay that comes here with other inputs stops, and starts no second set of children.

@@ -45,7 +45,10 @@ def ask(
     expires = record.body.get("expires") if record and record.attempt else None
     if timeout is not None and not expires:
         expires = time.time() + timeout
-    record = run.begin(key, "feedback", "feedback", ref=request_id, exact=asked.exact, arguments=texts, expires=expires)
+    routes = gateway_json.coerce({name: details.get(name) for name in ("options", "default")})
+    record = run.begin(
+        key, "feedback", "feedback", ref=request_id, exact=asked.exact, arguments=texts, expires=expires, routes=routes
+    )
     steps = (outer.record.name for outer in scope.lineage() if outer.record and outer.kind == "step")
     shown = {
         "step": step or next(steps, None),

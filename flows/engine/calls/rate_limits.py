@@ -52,16 +52,31 @@ class RateLimit:
             return
         scope, request_id = self._scope, uuid.uuid4().hex
         reserve = partial(model_requests.reserve, scope.run.recorder.database, self._limits, request_id)
-        while seconds := (yield from self._in_store(reserve)):
-            read_at = time.monotonic() + min(seconds, _READ_SECONDS)
-            while (left := read_at - time.monotonic()) > 0:
-                yield min(left, _CHECK_SECONDS)
-                scope.check()
-                scope.check_expiry()
-                # Replayed calls that wait for this one must not take the job for stuck.
-                scope.turns.pauses.note_progress()
+        try:
+            while seconds := (yield from self._in_store(reserve)):
+                yield from self._wait_for_room(request_id, seconds)
+        finally:
+            scope.run.control.waiter.throttle.end(request_id)
         self._request_id = request_id
         scope.check()
+
+    def _wait_for_room(self, request_id: str, seconds: float) -> Procedure[None]:
+        """Return with a slot, so that a request is sent as soon as it has been counted."""
+        scope, run = self._scope, self._scope.run
+        throttle = run.control.waiter.throttle
+        look = partial(model_requests.seconds_to_wait, run.recorder.database.read, self._limits)
+        read_at = time.monotonic() + min(seconds, _READ_SECONDS)
+        while seconds or not throttle.has_slot:
+            yield _CHECK_SECONDS
+            scope.check()
+            scope.check_expiry()
+            # Replayed calls that wait for this one must not take the job for stuck.
+            scope.turns.pauses.note_progress()
+            if seconds and time.monotonic() >= read_at:
+                seconds = yield from self._in_store(look)
+                read_at = time.monotonic() + min(seconds, _READ_SECONDS)
+            # A batch would take any slot that it gave up for its next item, and so start them all.
+            throttle.note(request_id, scope, has_room=not seconds or run.job.operation == "batch_run")
 
     def counted(self, call: Procedure[T]) -> Procedure[T]:
         """Make the call that has been waited for."""

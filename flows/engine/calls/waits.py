@@ -12,6 +12,7 @@ from typing import Any
 
 from crewledger.flows.engine.calls import outcomes, recorded
 from crewledger.flows.engine.journal.index import Match
+from crewledger.flows.engine.recovery.fresh_values import hold_if_replay_would_differ
 from crewledger.flows.engine.scopes.control import TAKEN
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model.views import moment
@@ -57,6 +58,7 @@ def wait(
             record = run.begin(key, "wait", label, ref=request_id, arguments=given, expires=expires)
         steps = (outer.record.name for outer in scope.lineage() if outer.record and outer.kind in PLAIN_CODE)
         shown = {"step": next(steps, None), **details, "due_at": moment(record.body["expires"])}
+        hold_if_replay_would_differ(scope, kind)
         result = yield from _settled(scope, record, Wait.of(kind, record.ref or "", **shown), prepare)
     if result is None and if_due:
         run.expired_waits[id(if_due)] = if_due, record

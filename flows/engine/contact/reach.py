@@ -49,7 +49,7 @@ _CLOSED = (native.HARMLESS - native.UNSEEN - {"sqlalchemy"}) | native.WATCHED | 
     *("requests", "urllib3", "httpx", "httpcore", "openai", "anthropic", "boto3", "botocore", "pytest", "_pytest"),
 }  # fmt: skip
 #: Code that names one of these waits in place: it reads the clock, draws a random value, or may hold a lock.
-_DIFFERS_ON_REPLAY = frozenset({
+DIFFERS_ON_REPLAY = frozenset({
     *("now", "utcnow", "today", "time_ns", "random", "randint", "randrange", "choice", "shuffle", "sample", "uniform"),
     *("token_hex", "token_urlsafe", "token_bytes", "urandom", "acquire"),
 })  # fmt: skip
@@ -66,7 +66,7 @@ def look_ahead(scope: Scope, body: Any) -> list[Any]:
         return []
     if contact := (search := _Search()).find(body):
         note(contact, scope)
-    elif scope.kind in PLAIN_CODE and (used := _DIFFERS_ON_REPLAY & search.names):
+    elif scope.kind in PLAIN_CODE and (used := DIFFERS_ON_REPLAY & search.names):
         why = f"{scope.place()} uses {min(used)}(), which may come out differently on replay"
         scope.run.journal.unmatchable.setdefault(scope.key, why)
     return search.files

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, Protocol
 
 from crewledger.flows.engine.scopes.frame import Frame
+from crewledger.flows.engine.scopes.throttle import Throttle
 from crewledger.flows.model.phases import Phase
 from crewledger.flows.model.views import JobError
 from crewledger.flows.model.waits import Wait, distinct, phase_of
@@ -51,6 +52,8 @@ def needs_review(
 
 class Waiting(Protocol):
     """What calls need of the attempt's `Waiter`, where each method is explained."""
+
+    throttle: Throttle
 
     def wait(self, scope: Any, entry: Wait, decided: Callable[[], bool] | None = None, /) -> Procedure[None]: ...
     def take_ready(self, job: Any, entry: Wait, /) -> Any: ...

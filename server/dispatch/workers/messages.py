@@ -8,7 +8,7 @@ Order = Literal[
     "park",  # The server is shutting down: stop at the next safe point.
     "stop",  # The job was cancelled or has timed out.
     "lend",  # One more item of the batch may execute.
-    "go",  # The held job that was answered has a slot again.
+    "go",  # The job that was woken has a slot again.
     "release",  # The held job must leave memory.
     "nudge",  # The job has changed in the store.
 ]
@@ -31,6 +31,7 @@ Report = Literal[
     "events",  # The job has stored new events.
     "borrow",  # A batch asks for one more slot.
     "give_back",  # It has finished with one.
-    "woken",  # A held job was answered, and asks for a slot.
+    "throttled",  # The job only waits for a rate limit, and gives up its slot.
+    "woken",  # A held or throttled job can go on, and asks for a slot.
     Ending,
 ]

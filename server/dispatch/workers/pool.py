@@ -34,7 +34,7 @@ class Assignment:
     worker: Worker
     action_id: str
     on_events: Callable[[], None]
-    #: Told "borrow", "give_back", "held" or "woken".
+    #: Told "borrow", "give_back", "held", "throttled" or "woken".
     on_slots: Callable[[str], None] = lambda _: None
     ticket: int = field(default_factory=lambda: next(_tickets))
     ending: asyncio.Future[Ending] = field(default_factory=asyncio.Future)
@@ -134,7 +134,7 @@ class Worker:
                     if not self.retired:
                         log.info("a worker is replaced, as %s", subject)
                     self.retire()
-                elif report in ("borrow", "give_back", "held", "woken"):
+                elif report in ("borrow", "give_back", "held", "throttled", "woken"):
                     if assignment := self.assignments.get(subject):
                         assignment.on_slots(report)
                 elif report == "abandoned":

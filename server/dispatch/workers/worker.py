@@ -136,6 +136,7 @@ class _Worker:
             on_events=partial(self._send, "events", ticket),
             slots=Slots(1, partial(self._send, "borrow", ticket), partial(self._send, "give_back", ticket)),
             on_held=on_held,
+            on_throttled=partial(self._send, "throttled", ticket),
             ask_for_slot=partial(self._send, "woken", ticket),
         )
         attempt.waiter.may_hold = self._settings.max_held_jobs > 0

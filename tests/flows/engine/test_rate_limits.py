@@ -11,7 +11,7 @@ from crewai import Agent, Crew, Task
 from crewai.flow.flow import Flow, start
 from crewai.utilities.rpm_controller import RPMController
 
-from crewledger.flows import Entry, Policy, RegistryError, Runtime
+from crewledger.flows import Entry, Policy, RegistryError, Runtime, current_job
 from crewledger.flows.engine.scopes.order.pauses import Pauses
 from crewledger.flows.store import model_requests
 from crewledger.flows.testing import ScriptedModel
@@ -53,7 +53,7 @@ def watch_the_limiter(monkeypatch):
 @pytest.fixture
 def open_over(tmp_path):
     with ExitStack() as opened:
-        yield lambda registry: opened.enter_context(Runtime(registry, tmp_path / "state"))
+        yield lambda registry, **options: opened.enter_context(Runtime(registry, tmp_path / "state", **options))
 
 
 def limited(target, requests=1, model="gpt-4o"):
@@ -169,6 +169,35 @@ def test_a_waiting_call_leaves_its_event_loop_free_and_a_timeout_there_replays(o
     assert runtime.start("it", action_id="job").phase == "awaiting_feedback"
     a_minute_passes(runtime)
     assert runtime.feedback("job", "yes").output["raw"].lower() == "true" and len(provider.asked) == 1
+
+
+def test_throttled_jobs_hold_up_no_other_crew_or_customer_and_few_are_started(open_over):
+    def work():
+        return current_job().action_id == "small" or provider.model().call("Hello")
+
+    runtime = open_over({"it": limited(flow_of(work)), "other": flow_of(lambda: "done")}, max_concurrency=1)
+    for number in range(4):
+        runtime.submit("it", action_id=f"big{number}", concurrency_key="big")
+    settle_at(1, 1)
+    runtime.submit("other", action_id="other"), runtime.submit("it", action_id="small", concurrency_key="small")
+    wait_until(lambda: runtime.get("other").status == runtime.get("small").status == "completed")
+    assert [runtime.get(f"big{number}").phase for number in range(4)] == ["done", "executing", "queued", "queued"]
+    a_minute_passes(runtime)
+    settle_at(2, 1)
+
+
+def test_a_throttled_call_is_not_put_off_by_a_sleep_beside_it(open_over):
+    class Both(Flow):
+        @start()
+        async def work(self):
+            await provider.model().acall("First")
+            await asyncio.gather(provider.model().acall("Second"), current_job().sleep_async(86_400))
+
+    runtime = open_over({"it": limited(Both)})
+    runtime.submit("it", action_id="job")
+    wait_until(lambda: runtime._runner._attempts.throttled())
+    a_minute_passes(runtime)
+    wait_until(lambda: len(provider.asked) == 2)
 
 
 def test_a_kill_during_the_wait_costs_nothing_and_replayed_calls_do_not_wait(lab):

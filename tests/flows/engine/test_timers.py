@@ -1,7 +1,9 @@
 """Sleeping in a job's code."""
 
 import asyncio
+import random
 import time
+import uuid
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -9,23 +11,25 @@ from crewai import Agent, Crew, Task
 from crewai.flow.flow import Flow, and_, listen, start
 from crewai.tools import tool
 
-from crewledger.flows import InvalidRequest, NoRunInScope, current_job, effect, read_only
+from crewledger.flows import Conflict, InvalidRequest, NoRunInScope, current_job, effect, read_only
 from crewledger.flows.testing import ScriptedModel, call
+from crewledger.flows.testing.clock import time_ahead
 from support.flows import flow_of
+from support.waiting import wait_until
 
 DAY = 86_400
 
 
 @pytest.fixture
-def skip(monkeypatch):
-    real, skipped = time.time, []
-    monkeypatch.setattr(time, "time", lambda: real() + sum(skipped))
+def skip():
+    skipped = []
 
     def skip(runtime, seconds):
         skipped.append(seconds)
         return runtime.recover("job")
 
-    return skip
+    with time_ahead(lambda: sum(skipped)):
+        yield skip
 
 
 def due_in(job):
@@ -105,6 +109,124 @@ def test_an_answer_does_not_wait_for_a_sleep_beside_it(open_runtime):
     assert runtime.inspect("job").state["answer"] == "yes"
 
 
+def test_an_answer_is_kept_while_a_timer_beside_it_has_the_job_queued(open_runtime, skip):
+    class Both(Flow):
+        @start()
+        def nap(self):
+            current_job().sleep(DAY)
+
+        @start()
+        def question(self):
+            return self.ask("Refund?")
+
+        @listen(and_(nap, question))
+        def end(self):
+            return self.method_outputs
+
+    runtime = open_runtime(Both)
+    [asked] = [w["request_id"] for w in runtime.start("it", action_id="job").waiting_for if w["kind"] == "feedback"]
+    runtime.pause()
+    assert skip(runtime, DAY + 1).phase == "queued"
+    with pytest.raises(InvalidRequest, match="takes only text"):
+        runtime.feedback("job", option="yes", request_id=asked)
+    for _ in range(2):
+        assert runtime.feedback("job", "yes", request_id=asked).phase == "queued"
+    with pytest.raises(Conflict, match="another answer"):
+        runtime.feedback("job", "no", request_id=asked)
+    runtime.unpause()
+    assert "yes" in runtime.wait("job").output["raw"]
+
+
+def until_a_deadline(_):
+    end, rounds = time.time() + 2.5 * DAY, 0
+    while time.time() < end:
+        rounds += 1
+        current_job().sleep(DAY)
+    return rounds
+
+
+def until_a_file_appears(path):
+    rounds = 0
+    while True:
+        found = path.exists()
+        if found:
+            break
+        rounds += 1
+        current_job().sleep(DAY)
+    return rounds
+
+
+def timing_itself(_):
+    began = datetime.fromtimestamp(time.time(), timezone.utc)
+    current_job().sleep(3 * DAY)
+    return (datetime.fromtimestamp(time.time(), timezone.utc) - began).days
+
+
+@pytest.mark.parametrize("code", [until_a_deadline, until_a_file_appears, timing_itself])
+def test_code_that_keeps_the_time_or_polls_unrecorded_sleeps_in_place(open_runtime, skip, tmp_path, code):
+    runtime = open_runtime(flow_of(lambda: code(tmp_path / "ready")))
+    assert code.__name__ in runtime.start("it", action_id="job").held
+    skip(runtime, DAY + 1), skip(runtime, DAY + 1)
+    (tmp_path / "ready").touch()
+    assert skip(runtime, DAY + 1).output["raw"] == "3"
+
+
+def test_a_recorded_poll_and_a_time_that_only_the_sleep_uses_leave_memory(open_runtime):
+    @read_only
+    def is_ready():
+        return False
+
+    def body():
+        while not is_ready():
+            tomorrow = datetime.fromtimestamp(time.time() + DAY, timezone.utc)
+            current_job().sleep(until=tomorrow)
+
+    job = open_runtime(flow_of(body)).start("it")
+    assert (job.phase, job.held) == ("waiting", None)
+
+
+class Drawing(Flow):
+    @start()
+    def work(self):
+        return DRAWS[self.state["draw"]](current_job())
+
+
+def named_at_random(job):
+    name = f"paid-{uuid.uuid4()}"
+    return job.wait_for(name, timeout=DAY / 2)
+
+
+def mapped_at_random(job):
+    return job.map("other", [{"draw": "nap", "number": random.random()}])
+
+
+def mapped_by_the_clock(job):
+    return job.map("other", [{"draw": "nap", "number": time.monotonic()}])
+
+
+DRAWS = {each.__name__: each for each in (named_at_random, mapped_at_random, mapped_by_the_clock)}
+DRAWS["nap"] = lambda job: job.sleep(DAY)
+
+
+@pytest.mark.parametrize("draw", [name for name in DRAWS if name != "nap"])
+def test_a_wait_whose_arguments_would_differ_on_replay_is_made_in_place(open_runtime, draw):
+    assert open_runtime(Drawing).start("it", {"draw": draw}).held
+
+
+def test_a_timeout_of_asyncio_ends_a_wait(open_runtime):
+    class Impatient(Flow):
+        @start()
+        async def work(self):
+            try:
+                await asyncio.wait_for(current_job().wait_for_async("paid"), 0.5)
+            except asyncio.TimeoutError:
+                return "gave up"
+
+    runtime = open_runtime(Impatient)
+    runtime.start("it", action_id="job")
+    assert wait_until(lambda: runtime.get("job").output)["raw"] == "gave up"
+
+
 @pytest.mark.parametrize("declare", [lambda function: function, read_only, effect])
 def test_a_tool_sleeps_inside_an_agents_loop(open_runtime, skip, declare):
     @tool("nap")
@@ -167,6 +289,14 @@ def test_a_job_knows_itself_and_may_keep_its_handle_over_a_sleep(open_runtime, s
     runtime = open_runtime(Keeps)
     runtime.start("it", action_id="job", tags={"customer": "7"})
     assert skip(runtime, DAY + 1).output["raw"] == "job {'customer': '7'} local:"
+
+
+def test_a_module_that_is_loaded_while_time_is_skipped_gets_the_real_clock_back(tmp_path, monkeypatch):
+    (tmp_path / "loaded_late.py").write_text("from time import time as now")
+    monkeypatch.syspath_prepend(tmp_path)
+    with time_ahead(lambda: DAY):
+        module = __import__("loaded_late")
+    assert module.now is time.time
 
 
 def test_bad_durations_and_calls_outside_a_job_are_named(open_runtime):

@@ -1,11 +1,13 @@
 """The queue and schedules of real servers: on one machine, and on nodes with Temporal."""
 
+from contextlib import closing
 from datetime import datetime, timedelta, timezone
 from itertools import pairwise
 
 import pytest
 
 from crewledger.flows import Client
+from crewledger.flows.service.jobs import Jobs
 from support.cluster import Cluster, Node
 from support.sidecar import TOKEN
 from support.waiting import wait_until
@@ -27,6 +29,11 @@ def start(request, world, tmp_path):
         nodes[0].kill()
 
 
+def jobs_of(node):
+    url = node.env.get("AIP_CREWAI_DATABASE_URL")
+    return Jobs.connect(url) if url else Jobs.open(node.folder / "state")
+
+
 def arrivals(world, tag):
     return [point.removeprefix(f"effect:{tag}-") for point in list(world.count) if point.startswith(f"effect:{tag}-")]
 
@@ -45,6 +52,17 @@ def test_jobs_go_by_priority_and_then_take_turns(start, world, tag):
     node.settled(f"{tag}-big2")
     assert arrivals(world, tag) == ["first", "urgent", "big0", "small", "big1", "big2"]
     assert datetime.fromisoformat(node.settled(f"{tag}_later")["started_at"].replace("Z", "+00:00")) >= later
+
+    # A job that waits for its rate limit gives up the only slot, and takes it again to go on.
+    for number in range(3):
+        node.enqueue(f"{tag}-rate{number}", {}, "throttled").raise_for_status()
+    world.reached(f"effect:{tag}-rate1")
+    assert node.run(f"{tag}-free", {}, "plain").is_success
+    assert arrivals(world, tag)[-3:] == ["rate0", "rate1", "free"]
+    with closing(jobs_of(node)) as jobs:
+        jobs.database.write(lambda transaction: transaction.execute("DELETE FROM model_requests").rowcount)
+    assert node.settled(f"{tag}-rate1")["status"] == "completed"
+    world.reached(f"effect:{tag}-rate2")
 
 
 def test_limits_and_a_schedule_hold_across_nodes_or_a_kill(start, world, tag):
