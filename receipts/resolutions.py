@@ -33,7 +33,7 @@ def require_fit(receipt: Receipt, result: Any) -> None:
     """Refuse a result that the effect's return annotation rules out."""
     if not receipt.result_schema:
         return
-    from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
+    from jsonschema import Draft202012Validator, FormatChecker  # type: ignore[import-untyped]
     from jsonschema.exceptions import best_match  # type: ignore[import-untyped]
     from referencing import Registry
 
@@ -41,8 +41,9 @@ def require_fit(receipt: Receipt, result: Any) -> None:
         plain = to_jsonable_python(result)
     except (PydanticSerializationError, ValueError):
         plain = codec.plain(codec.encode(result, "result"))
-    # With an empty registry, no reference in a schema is fetched.
-    validator = Draft202012Validator(json.loads(receipt.result_schema), registry=Registry())
+    # With an empty registry, no reference in a schema is fetched. Other formats are stricter than Python's types.
+    schema, formats = json.loads(receipt.result_schema), FormatChecker(["date", "uuid"])
+    validator = Draft202012Validator(schema, registry=Registry(), format_checker=formats)
     if problem := best_match(validator.iter_errors(plain)):
         place = f" at {problem.json_path}" if problem.absolute_path else ""
         hint = "; the result was given as text, so give JSON for any other type" if isinstance(result, str) else ""

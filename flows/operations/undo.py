@@ -34,6 +34,8 @@ _BUDGETS = ("max_model_calls", "max_tool_calls", "max_tokens", "max_cost")
 _PLAIN_TYPES = ("string", "integer", "boolean", "null")
 #: Children that ran side by side are undone in turns, and the replay of each is kept meanwhile.
 _LOOKUPS_KEPT = 64
+#: Each undo saves the job's state, so a list of them all would make the time grow with its square. The ending has all.
+_LISTED_MEANWHILE = 100
 
 
 def undo_effects(root: Scope, stores: Stores, registry: Registry) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def undo_effects(root: Scope, stores: Stores, registry: Registry) -> dict[str, A
     earlier = {record.key: record for record in stores.records(run.job) if record.status != "superseded"}
     pairs = compensation.effects_and_undos(stores, run.job)
     performers = {state_id: number for number, state_id in enumerate(compensation.performers(stores, run.job))}
-    state.undos = [compensation.view(*pair) for pair in pairs]
+    state.undos = [compensation.view(*pair) for pair in pairs[:_LISTED_MEANWHILE]]
 
     @lru_cache(_LOOKUPS_KEPT)
     def lookup_in(state_id: str) -> Lookup:
@@ -62,9 +64,10 @@ def undo_effects(root: Scope, stores: Stores, registry: Registry) -> dict[str, A
             if last_try := earlier.get(key := key_of_undo(effect, performers[effect.undo_by])):
                 run.journal.records[key] = last_try
             drive(_Undo(root, key, effect, partial(lookup_in, effect.undo_by)).through_ledger())
-            with run.lock:
-                state.undos[index] = compensation.view(effect, stores.ledger.get(effect.undo_operation_id))
-    if left := sum(undo.status != "undone" for undo in state.undos):
+            if index < _LISTED_MEANWHILE:
+                with run.lock:
+                    state.undos[index] = compensation.view(effect, stores.ledger.get(effect.undo_operation_id))
+    if left := sum(not effect.undone for effect, _ in compensation.effects_and_undos(stores, run.job)):
         log.warning("job %r has %d effects that are not undone; its view lists them", run.job.action_id, left)
     return {}
 

@@ -44,7 +44,7 @@ def stopped(open_runtime, flow):
         (str, [448812, None], "448812", "448812"),
         ("int | None", ["7", True], 7, 7),
         (Decimal, [[]], "12.50", Decimal("12.50")),
-        (tuple[date, int], [["2030-01-02"]], ["2030-01-02", 3], (date(2030, 1, 2), 3)),
+        (tuple[date, int], [["2030-01-02"], ["soon", 3]], ["2030-01-02", 3], (date(2030, 1, 2), 3)),
         ("Transfer", [{"number": 1}, "1"], {"number": "1"}, Transfer(number="1")),
         (Transfer, [{}], Transfer(number="1"), Transfer(number="1")),
         ("KnownOnlyToATypeChecker", [], 5, 5),

@@ -53,13 +53,15 @@ class Trip(Flow):
 
 
 @pytest.fixture
-def runtime(tmp_path):
+def runtime(request, tmp_path):
     log.clear(), broken.clear()
     broken.update(fail=ValueError, denied=PermissionError)
-    with Runtime({"trip": Trip}, tmp_path / "state") as opened:
+    store = request.getfixturevalue("connect")() if "connect" in request.fixturenames else tmp_path / "state"
+    with Runtime({"trip": Trip}, store) as opened:
         yield opened
 
 
+@pytest.mark.usefixtures("connect")
 def test_completed_children_and_theirs_are_undone_in_their_place_and_a_fork_does_them_anew(runtime):
     legs = [{"before": "b", "mail": True}, {"before": "c", "legs": [{"before": "d"}], "after": "e"}]
     job = runtime.start("trip", {"before": "a", "legs": legs, "after": "f", "then": "fail"}, action_id="j")
