@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -101,9 +102,8 @@ def _check(bench: Bench) -> Iterator[Figure]:
         expect([job["verdict"] for job in report["jobs"]], ["goes on"] * count)
 
     for count in (bench.scaled(20), bench.scaled(200)):
-        with Runtime(REGISTRY, folder, background=False) as runtime:
-            for _ in range(count - stored):
-                runtime.start("counting", {"size": 3, "asks": True})
+        with Runtime(REGISTRY, folder, background=False) as runtime, ThreadPoolExecutor(16) as pool:
+            list(pool.map(partial(runtime.start, "counting"), [{"size": 3, "asks": True}] * (count - stored)))
         stored = count
         taken = _milliseconds(partial(check, count), times=1)
         yield Figure(ALONE, f"`crewledger check` of {count} waiting jobs", "ms", {US: taken})

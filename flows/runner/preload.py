@@ -26,6 +26,14 @@ def preload(*modules: str) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def load_for_command() -> None:
+    """For a process that is ours and soon ends. The collector would go through CrewAI's imports again and again."""
+    with seams.collector_paused():
+        seams.install()
+        gc.freeze()
+    gc.set_threshold(*_THRESHOLDS)
+
+
 def _load(modules: tuple[str, ...]) -> None:
     seams.install()
     # These only save time, so another release of their packages need not have them.

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from crewledger.flows import Job, Runtime, seams
+from crewledger.flows import Job, Runtime
 from crewledger.flows.engine.scopes.boundary import Boundary
 from crewledger.flows.model.errors import Forbidden
 from crewledger.flows.registry.entries import Registry
+from crewledger.flows.runner.preload import load_for_command
 from crewledger.flows.service.inspection import inspect_job
 from crewledger.flows.service.jobs import Jobs
 from crewledger.server.cli import job_text, registries
@@ -128,7 +129,7 @@ class Runner:
 
     def _load(self, reference: str) -> Registry:
         os.environ[f"{PREFIX}STATE_DIR"] = str(self.store.directory)
-        seams.install()
+        load_for_command()
         if not self.verbose:
             silence_crewai()
         return Registry.load(reference)

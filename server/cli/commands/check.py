@@ -6,6 +6,7 @@ import click
 
 from crewledger.flows import seams
 from crewledger.flows.registry.entries import Registry
+from crewledger.flows.runner.preload import load_for_command
 from crewledger.server.cli import registries
 from crewledger.server.cli.display import Exit, print_json, print_table, reserve_stdout, say
 from crewledger.server.cli.options import json_option, store_options
@@ -28,7 +29,7 @@ def check(store: Store, registry: str | None, as_json: bool) -> Exit:
     if as_json:
         reserve_stdout()
     seams.keep_crewai_offline()
-    seams.install()
+    load_for_command()
     silence_crewai()
     report = checking.check(store.open(), Registry.load(registries.registry_to_serve(registry, demo=False)))
     stopping = sum(job.verdict == "would stop" for job in report.jobs)
