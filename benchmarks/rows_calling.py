@@ -19,7 +19,7 @@ from benchmarks.report import ALONE, US, Figure
 from crewledger.flows import Client, Runtime, durable
 from support.sidecar import TOKEN
 
-_TIMES = 5
+_TIMES = 3
 
 
 def _milliseconds(work: Callable[[int], object], times: int = _TIMES) -> float:
