@@ -157,7 +157,7 @@ class JobState(JobFields):
         self.finished_at = time.time()
         self.owner = self.deadline = self.held = None
         self.waiting_for = []
-        self.uncertain_outcome = uncertain or bool(self.uncertain_effects)
+        self.cut_off, self.uncertain_outcome = uncertain, uncertain or bool(self.uncertain_effects)
 
     def queued_event(self) -> Event:
         return Event("queued", {"status": self.status, "operation": self.operation})

@@ -153,7 +153,7 @@ def recover(
     def decide(job: JobState) -> Sequence[Event]:
         _name_effects(job, found)
         if error := found.error():
-            return [job.fail(error, "needs_review", uncertain=True)]
+            return [job.fail(error, "needs_review", uncertain=bool(found.code))]
         if planned:
             job.no_progress_attempts = 0
         if job.no_progress_attempts >= MAX_ATTEMPTS_WITHOUT_PROGRESS:

@@ -44,6 +44,7 @@ def resolve(
         if job.phase in OWNED or rest == job.uncertain_effects:
             return None
         job.uncertain_effects = rest
+        job.uncertain_outcome = job.uncertain_outcome and (job.cut_off or bool(rest))
         still_open = {effect.receipt_id for effect in rest}
         if job.error and receipt.receipt_id in job.stopped_by and still_open.isdisjoint(job.stopped_by):
             message = f"{actor} has resolved the effect {receipt.name!r} as {outcome.replace('_', ' ')}"
