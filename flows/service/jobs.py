@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from typing_extensions import Self
 
 from crewledger.flows.model.errors import UnknownId
-from crewledger.flows.model.job import JobState
+from crewledger.flows.model.job import Event, JobState
 from crewledger.flows.model.phases import WAITING
 from crewledger.flows.service import admission, children, recovery, resolving
 from crewledger.flows.service.access.decisions import Decisions
 from crewledger.flows.service.maintenance.restore import stop_if_restored
 from crewledger.flows.store.directory import open_directory
-from crewledger.flows.store.stores import Stores
+from crewledger.flows.store.stores import Stores, settle_due
 from crewledger.flows.store.waits import jobs_with_due_waits
 from crewledger.receipts import StoreError
-from crewledger.receipts.db.database import require_cluster_extra
+from crewledger.receipts.db.database import Transaction, require_cluster_extra
 
 
 class Jobs(Stores):
@@ -57,11 +58,15 @@ class Jobs(Stores):
     def settle_all_due_waits(self) -> list[str]:
         """Returns the jobs that had a wait whose time had come, or a change among their children."""
         due = jobs_with_due_waits(self.database)
-        for action_id in due:
-            # One job that cannot be read must not hold up the others.
-            with suppress(StoreError, UnknownId):
-                if (seen := self.states.get(action_id)).phase in WAITING:
-                    recovery.after_wait(self, self.settle_due_waits(seen))
-                else:
-                    self.settle_due_waits(seen)
+        was_waiting: dict[str, bool] = {}
+
+        def settle(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+            was_waiting[job.action_id] = job.phase in WAITING
+            return settle_due(job, transaction)
+
+        for job in self.states.change_each(due, "settle_wait", settle):
+            if was_waiting[job.action_id]:
+                # One job that cannot be recovered must not hold up the others.
+                with suppress(StoreError, UnknownId):
+                    recovery.after_wait(self, job)
         return due + children.advance_all(self)

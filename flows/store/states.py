@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from datetime import datetime, timezone
 from functools import partial
 from typing import Any, Literal
@@ -19,7 +19,7 @@ from crewledger.flows.store import family_changes, finding, outbox, session_turn
 from crewledger.flows.store.counters import Counts, count_change
 from crewledger.flows.store.events import append_events
 from crewledger.flows.store.state_json import brief_json, checked_json, parse, parse_for_listing
-from crewledger.receipts import audit
+from crewledger.receipts import StoreError, audit
 from crewledger.receipts.db.database import Database, Transaction, storable
 from crewledger.receipts.support.errors import Fenced
 
@@ -163,6 +163,15 @@ class States:
                 return self.database.write(partial(_change, action_id, step, transition), lock_key=action_id)
             except _Overtaken:
                 continue
+
+    def change_each(self, action_ids: Sequence[str], step: str, transition: Transition) -> Iterator[JobState]:
+        """`change` for many jobs, with few syncs. One that cannot be read or written is left as it is."""
+        changes = {action_id: partial(_change, action_id, step, transition) for action_id in action_ids}
+        for outcome in self.database.write_each(changes):
+            if isinstance(outcome, JobState):
+                yield outcome
+            elif not isinstance(outcome, StoreError | UnknownId | _Overtaken):
+                raise outcome
 
     def save_attempt(
         self,

@@ -70,20 +70,36 @@ class Stores:
         def settle(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
             if job.fence != seen.fence or job.overdue():
                 return None
-            is_question = (wait := job.wait(key)) and wait.kind in BY_PEOPLE
-            if (events := waits.settle(job, transaction, key, result)) is not None and is_question:
-                audit.record(transaction, actor, "answered", action_id=job.action_id, crew_id=job.crew_id, subject=key)
-                if also:
-                    also(transaction)
-            return events
+            return _settle(job, transaction, key, result, actor, also)
 
         return self.states.change(seen.action_id, "settle_wait", settle)
 
     def settle_due_waits(self, job: JobState) -> JobState:
-        """Settle with None each wait of the job whose time has come."""
-        for wait in job.due_waits():
-            job = self.settle_wait(job, wait.key, None, SYSTEM)
-        return job
+        return self.states.change(job.action_id, "settle_wait", settle_due)
+
+
+def settle_due(job: JobState, transaction: Transaction) -> Sequence[Event] | None:
+    """For `States.change`: settle with None each wait of the job whose time has come."""
+    events: list[Event] = []
+    for wait in () if job.overdue() else job.due_waits():
+        events += _settle(job, transaction, wait.key, None, SYSTEM, None) or []
+    return events or None
+
+
+def _settle(
+    job: JobState,
+    transaction: Transaction,
+    key: str,
+    result: Any,
+    actor: str,
+    also: Callable[[Transaction], None] | None,
+) -> list[Event] | None:
+    is_question = (wait := job.wait(key)) and wait.kind in BY_PEOPLE
+    if (events := waits.settle(job, transaction, key, result)) is not None and is_question:
+        audit.record(transaction, actor, "answered", action_id=job.action_id, crew_id=job.crew_id, subject=key)
+        if also:
+            also(transaction)
+    return events
 
 
 def audit_entry(action: str, job: JobState, subject: str | None = None) -> Callable[[Transaction], None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -50,6 +50,9 @@ class Database(Protocol):
 
         No other write overlaps it, except that two with different lock keys may run side by side.
         """
+
+    def write_each(self, works: Mapping[str, Callable[[Transaction], T]]) -> Iterator[T | BaseException]:
+        """A `write` under each lock key, perhaps with a shared sync. Yields the result or the error of each."""
 
     def meta(self) -> dict[str, str]:
         """The `meta` table; empty for a database that has no schema yet."""

@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,8 @@ MINIMUM_VERSION = (3, 35, 0)
 BUSY_SECONDS = 30
 #: How long a scrub waits for readers while it holds up the writers.
 _BRIEFLY = 0.25
+#: So many writes of one caller share a transaction. More would keep the other processes waiting.
+_WRITES_TOGETHER = 50
 #: A disk that was full has room again once a write of this size succeeds. A smaller one would prove too little.
 ROOM_BYTES = 1024 * 1024
 
@@ -114,22 +116,16 @@ class SQLiteDatabase:
 
     def write(self, work: Callable[[Transaction], T], *, lock_key: str | None = None) -> T:
         """Writes that arrive while another is being synced go into one transaction, and share the next sync."""
-        write = _Write(work)
-        with self._committed:
-            self._waiting.append(write)
-            self._committed.wait_for(lambda: write.done or not self._committing)
-            if leads := not write.done:
-                self._committing = True
-        if leads:
-            try:
-                self._commit()
-            finally:
-                with self._committed:
-                    self._committing = False
-                    self._committed.notify_all()
+        self._await_commit([write := _Write(work)])
         if write.error:
             raise write.error
         return write.result  # type: ignore[no-any-return]
+
+    def write_each(self, works: Mapping[str, Callable[[Transaction], T]]) -> Iterator[T | BaseException]:
+        writes = list(map(_Write, works.values()))
+        for start in range(0, len(writes), _WRITES_TOGETHER):
+            self._await_commit(together := writes[start : start + _WRITES_TOGETHER])
+            yield from (write.error or write.result for write in together)
 
     def meta(self) -> dict[str, str]:
         if not self.path.exists():
@@ -225,6 +221,20 @@ class SQLiteDatabase:
             if inode == self._inode:
                 return
         raise StoreError(f"{self.name} was deleted or replaced while in use; restore it and start again")
+
+    def _await_commit(self, writes: list[_Write]) -> None:
+        with self._committed:
+            self._waiting.extend(writes)
+            self._committed.wait_for(lambda: writes[-1].done or not self._committing)
+            if leads := not writes[-1].done:
+                self._committing = True
+        if leads:
+            try:
+                self._commit()
+            finally:
+                with self._committed:
+                    self._committing = False
+                    self._committed.notify_all()
 
     def _commit(self) -> None:
         batch: list[_Write] = []

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import hashlib
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -93,6 +93,14 @@ class PostgresDatabase:
             return result
 
         return self.connections.run(self.schema, attempt)
+
+    def write_each(self, works: Mapping[str, Callable[[Transaction], T]]) -> Iterator[T | BaseException]:
+        """One by one, since a transaction for several lock keys would have to keep out every other writer."""
+        for lock_key, work in works.items():
+            try:
+                yield self.write(work, lock_key=lock_key)
+            except Exception as error:
+                yield error
 
     def meta(self) -> dict[str, str]:
         if (tables := self.tables()) and "meta" not in tables:

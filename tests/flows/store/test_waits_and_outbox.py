@@ -60,6 +60,18 @@ def test_only_a_wait_whose_time_has_come_is_settled_with_none(connect):
     assert (open_keys(jobs), jobs.settle_all_due_waits()) == (["later"], [])
 
 
+def test_many_due_jobs_go_on_at_once_although_one_is_damaged(connect):
+    jobs, names = connect(), [f"job-{number}" for number in range(52)]
+    states = [attempt(jobs, name, waiting_for(question("a", -2), question("b", -1))) for name in names]
+    damage = "UPDATE flow_states SET state_json = '{' WHERE flow_uuid = ?"
+    jobs.database.write(lambda transaction: transaction.execute(damage, [states.pop(1).id]).rowcount)
+
+    assert sorted(jobs.settle_all_due_waits()) == sorted(names)
+    assert jobs.states.in_phase("queued", ["crew"]) == [job.action_id for job in states]
+    assert {[event.name for event in jobs.events(job)].count("answered") for job in states} == {2}
+    assert open_keys(jobs) == ["a", "b"]
+
+
 def test_a_job_that_has_ended_waits_for_nothing(connect):
     job = attempt(jobs := connect(), "job", waiting_for(question("a", -1)))
     jobs.request_stop("job", "cancel")
