@@ -93,7 +93,7 @@ def waiting(flow: str, number: float = 0) -> Request:
             # Long enough for the job to come to rest, and uneven, in case a server polls.
             await asyncio.sleep(random.uniform(0.3, 0.5))
             began = time.time()
-            async with session.post(f"/jobs/{action}/signals/go", json={}) as response:
+            async with session.post(f"/jobs/{action}/signals/go", json={"word": "now"}) as response:
                 expect(response.ok, True)
         return float((await job)["raw"]) - began
 

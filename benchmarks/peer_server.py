@@ -16,6 +16,8 @@ from aiohttp import web
 from benchmarks.workloads import REGISTRY
 
 _THREADS = int(os.environ["AIP_CREWAI_MAX_CONCURRENCY"])
+#: The default is DBOS's own.
+_POLL_SECONDS = float(os.environ.get("AIP_CREWAI_PEER_POLL_SECONDS", "1"))
 _pool = ThreadPoolExecutor(_THREADS)
 
 
@@ -42,7 +44,8 @@ class Durable:
         from dbos import DBOS, SetWorkflowID
 
         url = os.environ.get("AIP_CREWAI_DATABASE_URL", "sqlite:///dbos.sqlite")
-        DBOS(config={"name": "peer", "system_database_url": url, "log_level": "ERROR"})
+        polling = {"notification_listener_polling_interval_sec": _POLL_SECONDS}
+        DBOS(config={"name": "peer", "system_database_url": url, "log_level": "ERROR", **polling})
         step = DBOS.step()(kick_off)
 
         @DBOS.workflow()
@@ -53,23 +56,31 @@ class Durable:
         def go_on() -> float:
             return time.time()
 
+        @DBOS.step()
+        def echo(number: int) -> int:
+            return number
+
+        @DBOS.workflow()
+        def echoing(number: int) -> int:
+            return echo(number)
+
         @DBOS.workflow()
         def waiting(crew_id: str, inputs: dict[str, Any]) -> dict[str, Any]:
             """The Flows of waiting_flows.py, without CrewAI."""
             if crew_id == "listening":
-                DBOS.recv("go", 600)
+                assert DBOS.recv("go", 600) == {"word": "now"}
             elif crew_id == "sleeping":
                 DBOS.sleep(inputs["number"])
             elif crew_id == "parent":
-                children = DBOS.retrieve_queue("children")
-                for child in [children.enqueue(waiting, "child", {}) for _ in range(inputs["number"])]:
-                    child.get_result()
+                queue, numbers = DBOS.retrieve_queue("children"), list(range(inputs["number"]))
+                children = [queue.enqueue(echoing, number) for number in numbers]
+                assert [child.get_result(polling_interval_sec=_POLL_SECONDS) for child in children] == numbers
             return {"raw": go_on()}
 
         DBOS.launch()
         # A queue is polled, which the other rows need not pay for.
         if "waiting_flows" in os.environ["AIP_CREWAI_REGISTRY"]:
-            DBOS.register_queue("children")
+            DBOS.register_queue("children", polling_interval_sec=_POLL_SECONDS)
         self._job, self._waiting, self._with_id, self._find = job, waiting, SetWorkflowID, DBOS.get_workflow_status
         self.send = DBOS.send
 

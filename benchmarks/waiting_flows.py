@@ -1,4 +1,4 @@
-"""Flows that wait. Each returns the time at which it went on. peer_server.py has the same as DBOS workflows."""
+"""Flows that wait, and return the time at which they went on. peer_server.py has the same as DBOS workflows."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Listening(Flow):
 
     @start()
     def wait(self) -> None:
-        current_job().wait_for("go")
+        assert current_job().wait_for("go") == {"word": "now"}
 
     @listen(wait)
     def go_on(self) -> float:
@@ -39,7 +39,8 @@ class Parent(Flow):
     @start()
     def wait(self) -> None:
         count = self.state["number"]
-        assert len(current_job().map("child", [{}] * count, concurrency=count)) == count
+        outputs = current_job().map("child", [{"number": number} for number in range(count)], concurrency=count)
+        assert [int(output["raw"]) for output in outputs] == list(range(count))
 
     @listen(wait)
     def go_on(self) -> float:
@@ -50,8 +51,8 @@ class Child(Flow):
     _skip_auto_memory = True
 
     @start()
-    def go_on(self) -> float:
-        return time.time()
+    def echo(self) -> int:
+        return int(self.state["number"])
 
 
 REGISTRY = {"listening": Listening, "sleeping": Sleeping, "parent": Parent, "child": Child}
