@@ -76,6 +76,7 @@ class Attempt:
         self.control = control or Control()
         self.waiter = self.control.waiter = Waiter(stores, self.control, on_held, on_throttled, ask_for_slot)
         self.slots = slots or Slots(_OWN_SLOTS)
+        self.waiter.throttle.on_idle = self.slots.give_back_early
         self.claimed = False
         #: The state that the attempt ended with, once that is stored.
         self.saved: JobState | None = None

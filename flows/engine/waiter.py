@@ -14,12 +14,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from math import inf
-from typing import Any, Literal
+from typing import Any
 
 from crewledger.flows.engine.journal.shared_job import SharedJob
 from crewledger.flows.engine.recovery import holding
+from crewledger.flows.engine.recovery.blocked_calls import BlockedCall, Outcome, has_timer, reason_beside
 from crewledger.flows.engine.scopes.control import TAKEN, Control, Halt
 from crewledger.flows.engine.scopes.frame import Frame
 from crewledger.flows.engine.scopes.run import Run
@@ -51,23 +51,6 @@ _LOOK_SECONDS = (0.03, 0.5)
 in_race: contextvars.ContextVar[bool] = contextvars.ContextVar("crewledger_in_race", default=False)
 
 
-#: "lost": the Flow no longer wants the answer.
-_Outcome = Literal["settled", "stopped", "lost"]
-
-
-@dataclass(eq=False)
-class _BlockedCall:
-    scope: Scope
-    entry: Wait
-    #: Whether an approval has been decided. None for other waits, which settling takes off the job's list.
-    decided: Callable[[], bool] | None
-    in_race: bool
-    blocks_loop: bool
-    #: The event loop on which the call is awaited.
-    loop: asyncio.AbstractEventLoop | None
-    over: Future[_Outcome] = field(default_factory=Future)
-
-
 class Waiter:
     """`on_held` and `on_throttled` give up the job's slot. One that is asked for comes as a call of `grant_slot`."""
 
@@ -95,7 +78,7 @@ class Waiter:
         self._shared: SharedJob | None = None
         self._nudged = threading.Event()
         self._thread: threading.Thread | None = None
-        self._waits: list[_BlockedCall] = []
+        self._waits: list[BlockedCall] = []
         self._lost_steps: set[Frame] = set()
         self._activity: object = None
         self._last_moved = 0.0
@@ -108,7 +91,7 @@ class Waiter:
         control = self._control
         is_async = (yield from blocking(threading.get_ident)) != threading.get_ident()
         loop = asyncio._get_running_loop()
-        wait = _BlockedCall(
+        wait = BlockedCall(
             scope, entry, decided, in_race.get(), bool(loop) and not is_async, loop if is_async else None
         )
         wait.over.set_running_or_notify_cancel()
@@ -248,7 +231,7 @@ class Waiter:
         elif self._shared or due or (entries and others):
             self._share(run).list_waits(entries)
 
-    def _quiet_seconds(self, blocked: list[_BlockedCall], others: set[Frame]) -> float:
+    def _quiet_seconds(self, blocked: list[BlockedCall], others: set[Frame]) -> float:
         """How long nothing must have moved for the job to count as waiting."""
         # With its event loop blocked, the other work may be unable to end.
         if not others or any(wait.blocks_loop for wait in blocked):
@@ -265,7 +248,7 @@ class Waiter:
             return self._shared.read()
         return stored
 
-    def _go_on(self, run: Run, entries: list[Wait], settled: list[_BlockedCall]) -> None:
+    def _go_on(self, run: Run, entries: list[Wait], settled: list[BlockedCall]) -> None:
         answered = {wait.entry.key for wait in settled}
         if self._shared and self._shared.list_waits(entries, answered).phase != "executing":
             return  # Its crew is paused.
@@ -277,16 +260,16 @@ class Waiter:
                 wait.over.set_result("settled")
 
     def _hold_or_leave_memory(
-        self, run: Run, entries: list[Wait], blocked: list[_BlockedCall], others: set[Frame]
+        self, run: Run, entries: list[Wait], blocked: list[BlockedCall], others: set[Frame]
     ) -> None:
         unreplayable = holding.reason_to_stay(run)
-        reason = unreplayable or _reason_beside(blocked, others) or self.reason_to_stay
+        reason = unreplayable or reason_beside(blocked, others) or self.reason_to_stay
         self.waits_for_children = all(entry.kind == "jobs" for entry in entries)
         if reason is None or self._control.draining or not (self.may_hold or self.waits_for_children):
             self._control.stop(_parked(entries))
             return
         self.was_held = True
-        for_step = not unreplayable and (bool(others) or any(map(_has_timer, blocked)))
+        for_step = not unreplayable and (bool(others) or any(map(has_timer, blocked)))
         stored = self._share(run).list_waits(entries, held=reason, for_step=for_step)
         if stored.phase in WAITING:
             self.held_since, self._has_slot = time.monotonic(), False
@@ -297,29 +280,13 @@ class Waiter:
         return self._shared
 
 
-def _entries(blocked: list[_BlockedCall]) -> list[Wait]:
+def _entries(blocked: list[BlockedCall]) -> list[Wait]:
     return distinct(wait.entry for wait in blocked)
-
-
-def _reason_beside(blocked: list[_BlockedCall], others: set[Frame]) -> str | None:
-    """Why the job must stay although replay could bring it back: something other than an answer may move it on."""
-    if racing := next((wait for wait in blocked if wait.in_race), None):
-        return f"{racing.scope.place()} is in a race that another step may win"
-    if others and not any(wait.blocks_loop for wait in blocked):
-        return f"{min(scope.place() for scope in others)} is still running"
-    if timed := next(filter(_has_timer, blocked), None):
-        return f"{timed.scope.place()} waits beside a timer of asyncio"
-    return None
 
 
 def _parked(entries: list[Wait]) -> Halt:
     return Halt("parked", phase_of(entries), waiting_for=entries)
 
 
-def _has_timer(wait: _BlockedCall) -> bool:
-    """Whether its event loop will move on by itself, as under `asyncio.wait_for` or beside `asyncio.sleep`."""
-    return any(not timer.cancelled() for timer in list(getattr(wait.loop, "_scheduled", ())))
-
-
-async def _result_of(future: Future[_Outcome]) -> _Outcome:
+async def _result_of(future: Future[Outcome]) -> Outcome:
     return await asyncio.wrap_future(future)

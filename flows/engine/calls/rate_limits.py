@@ -75,8 +75,7 @@ class RateLimit:
             if seconds and time.monotonic() >= read_at:
                 seconds = yield from self._in_store(look)
                 read_at = time.monotonic() + min(seconds, _READ_SECONDS)
-            # A batch would take any slot that it gave up for its next item, and so start them all.
-            throttle.note(request_id, scope, has_room=not seconds or run.job.operation == "batch_run")
+            throttle.note(request_id, scope, has_room=not seconds)
 
     def counted(self, call: Procedure[T]) -> Procedure[T]:
         """Make the call that has been waited for."""

@@ -15,11 +15,14 @@ class Slots:
         self._own = own
         self._borrow, self._give_back = borrow, give_back
         self._lent = self._asked = self._closed = False
+        #: How many items execute on a lent slot, and how many had theirs given back early.
+        self._on_loan = self._without_slot = 0
         self._changed = threading.Condition()
 
     def take(self) -> Callable[[], None]:
         """Wait for a slot, and return the call that frees it."""
         with self._changed:
+            self._changed.wait_for(lambda: self._own or not self._without_slot)
             if not self._own and not self._asked:
                 self._asked = True
                 self._borrow()
@@ -28,7 +31,15 @@ class Slots:
                 self._own -= 1
                 return self._free_own
             self._lent = self._asked = False
-            return self._give_back
+            self._on_loan += 1
+            return self._free_lent
+
+    def give_back_early(self) -> None:
+        """The items only wait for a rate limit. No more is borrowed until they have ended, or all would be started."""
+        with self._changed:
+            for _ in range(self._on_loan):
+                self._give_back()
+            self._on_loan, self._without_slot = 0, self._without_slot + self._on_loan
 
     def lend(self) -> None:
         with self._changed:
@@ -44,6 +55,15 @@ class Slots:
             self._closed = True
             if self._lent:
                 self._lent = False
+                self._give_back()
+
+    def _free_lent(self) -> None:
+        with self._changed:
+            if self._without_slot:
+                self._without_slot -= 1
+                self._changed.notify()
+            else:
+                self._on_loan -= 1
                 self._give_back()
 
     def _free_own(self) -> None:

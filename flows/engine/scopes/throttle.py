@@ -17,6 +17,8 @@ class Throttle:
     ) -> None:
         #: Whether the attempt has ever given up its slot.
         self.was_throttled = False
+        #: Called whenever all the work is seen to wait.
+        self.on_idle: Callable[[], None] = lambda: None
         self._at_work, self._give_up_slot, self._ask_for_slot = at_work, give_up_slot, ask_for_slot
         self._slot: Literal["taken", "given up", "asked for"] = "taken"
         #: By request id: the scope of each call that waits, and whether its limits have room for it.
@@ -39,7 +41,9 @@ class Throttle:
             around = {outer for waiting, _ in self._calls.values() for outer in waiting.lineage()}
             if at_work - around or any(has_room for _, has_room in self._calls.values()):
                 self._take_slot_back()
-            elif self._slot != "given up":
+                return
+            self.on_idle()
+            if self._slot != "given up":
                 self._slot, self.was_throttled = "given up", True
                 self._give_up_slot()
 

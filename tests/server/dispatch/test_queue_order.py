@@ -39,7 +39,7 @@ def arrivals(world, tag):
 
 
 def test_jobs_go_by_priority_and_then_take_turns(start, world, tag):
-    [node] = start(1, REGISTRY="support.queued_crews:crews", MAX_CONCURRENCY=1)
+    [node] = start(1, REGISTRY="support.queued_crews:crews", MAX_CONCURRENCY=1, ALLOWED_OPERATIONS="run,batch_run")
     later = datetime.now(timezone.utc) + timedelta(seconds=1)
     node.enqueue(f"{tag}_later", {}, "plain", start_at=later.isoformat(), priority=-1).raise_for_status()
     world.hold(f"effect:{tag}-first")
@@ -63,6 +63,13 @@ def test_jobs_go_by_priority_and_then_take_turns(start, world, tag):
         jobs.database.write(lambda transaction: transaction.execute("DELETE FROM model_requests").rowcount)
     assert node.settled(f"{tag}-rate1")["status"] == "completed"
     world.reached(f"effect:{tag}-rate2")
+
+    # So does a batch, which does not spend it on starting all its items.
+    batch = {"operation": "batch_run", "concurrency_key": "batch"}
+    node.enqueue(f"{tag}-batch", {"inputs": [{}] * 20}, "throttled", **batch).raise_for_status()
+    world.reached(f"effect:{tag}-batch")
+    assert node.run(f"{tag}-after", {}, "plain").is_success
+    assert world.count[f"effect:{tag}-batch"] <= 2
 
 
 def test_limits_and_a_schedule_hold_across_nodes_or_a_kill(start, world, tag):
