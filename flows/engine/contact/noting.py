@@ -167,7 +167,9 @@ def _record(run: Run, owner: Frame, contact: Contact, *, repeatable: bool) -> No
             run.work.in_contact.add(owner)
             if exposes and not record.finished:
                 run.control.exposed.add(owner)
-        if exposes or (news and record.kind == "effect"):
+        # Contact that may be made again must come out the same then, so the results that it is built on are synced.
+        builds_on_unsaved = repeatable and record.kind != "read" and run.recorder.holds_records
+        if exposes or builds_on_unsaved or (news and record.kind == "effect"):
             run.recorder.save()
         elif run.recorder.lost and not record.repeatable:
             raise run.recorder.lost
