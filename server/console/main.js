@@ -90,7 +90,7 @@ function Frame({ who }) {
   }, [place.section, place.id, place.query.cursor]);
   const pause = ({ crew_id }) =>
     html`<${Notice} key=${crew_id} tone="wait">
-      The queue of ${crew_id ?? "every crew"} is paused. Its new jobs wait.
+      ${crew_id ? html`The crew <strong>${crew_id}</strong>` : "Every crew"} is paused. New jobs wait in the queue.
     <//>`;
   return html`
     <${Bar} who=${who} section=${place.section} waiting=${sections ? sum(sections, "can_act") : 0} />

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from crewledger.flows.service.jobs import Jobs
-from support.browsing import WIDE
+from support.browsing import PHONE
 from support.sidecar import Sidecar
 
 FLAGS = (
@@ -48,8 +48,8 @@ def token(stores, tag):
 
 @pytest.fixture(scope="package")
 def window(browser):
-    """Tests share its cache. A token stays in its own tab, and drafts under that token's name."""
-    with browser.new_context(viewport=WIDE) as context:
+    """As narrow as a phone, where things are hardest to reach. Tests share its cache, but no token or draft."""
+    with browser.new_context(viewport=PHONE) as context:
         yield context
 
 

@@ -7,7 +7,21 @@ from playwright.sync_api import expect
 
 from crewledger.flows.model.request import Request
 from crewledger.flows.model.views import JobError
-from support.browsing import MARKUP, PHONE, button, card, confirm, go, press, reached, refresh, review, start, state
+from support.browsing import (
+    MARKUP,
+    PHONE,
+    WIDE,
+    button,
+    card,
+    confirm,
+    go,
+    press,
+    reached,
+    refresh,
+    review,
+    start,
+    state,
+)
 from support.world import script
 
 pytestmark = pytest.mark.browser
@@ -37,7 +51,7 @@ def test_an_approver_sees_the_exact_payload_its_purpose_and_its_real_expiry(visi
     expect(request).to_contain_text(f"{MARKUP}\\u202e")
     expect(request).to_contain_text(re.compile(r"customer=Ada.*Expires in \d min.*Stepsend", re.S))
     expect(page.get_by_role("link", name="Inbox")).to_have_text("Inbox 1")
-    expect(page.get_by_text("1 for you, 1 not")).to_be_visible()
+    expect(page.get_by_text("1 for you, 1 for others")).to_be_visible()
 
     press(request, "Approve")
     page.get_by_label("Note").fill("checked with the bank")
@@ -87,12 +101,15 @@ def test_a_rejection_can_let_the_job_go_on_and_a_lost_race_stays_explained(visit
 def test_a_double_click_answers_one_card_with_its_comment_and_nothing_moves(visit, page, server, tag):
     for name in ("first", "second"):
         start(server, f"{tag}-{name}", "review", until="awaiting_feedback")
+    page.set_viewport_size(WIDE)
     visit("inbox")
     first, second = card(page, f"{tag}-first"), card(page, f"{tag}-second")
     first.get_by_label("Your feedback").fill("but discard the title")
     places = [button(each, "publish").bounding_box() for each in (first, second)]
     button(first, "publish").dblclick(delay=150)
     assert server.settled(f"{tag}-first")["output"]["raw"] == "published with but discard the title"
+
+    expect(first.get_by_role("status")).to_have_text("You chose publish: “but discard the title”")
 
     # This one is the most urgent, and still must not come between.
     server.submit(f"{tag}-urgent", {"order": tag, "cents": 9000}, "transfer")
@@ -145,6 +162,19 @@ def test_a_draft_outlasts_back_a_reload_and_a_colleagues_answer(visit, page, ser
     press(page, "Discard")
     confirm(page, "Discard")
     expect(page.get_by_role("region", name="Your unsent drafts")).to_have_count(0)
+
+
+def test_a_draft_does_not_pass_to_another_token_even_of_the_same_name(visit, page, server, stores, tag):
+    start(server, tag, "question", until="awaiting_feedback")
+    visit("inbox")
+    field = card(page, tag).get_by_label("Your feedback")
+    field.fill("for my eyes only")
+    stores.tokens.revoke(f"viewer-{tag}")
+    refresh(page)
+    expect(page.get_by_text("The token is no longer valid")).to_be_visible()
+    visit("inbox")
+    expect(field).to_have_value("")
+    expect(page.get_by_text("for my eyes only")).to_have_count(0)
 
 
 def test_more_than_a_hundred_items_come_oldest_first_and_page_to_the_end(visit, page, server, stores, tag):

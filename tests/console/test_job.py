@@ -16,9 +16,9 @@ def rows(page, text):
     return page.locator(".entry").filter(has=page.locator(".name", has_text=text))
 
 
-def test_a_frozen_server_shows_and_a_crash_is_resolved_as_text_corrected_and_resumed(visit, page, server, world, tag):
+def test_a_frozen_server_shows_and_a_lost_reply_is_resolved_as_text_and_corrected(visit, page, server, world, tag):
     world.hold(f"effect:{tag}")
-    start(server, tag, "instalment", {"name": tag})
+    start(server, tag, "lost-reply", {"order": tag})
     world.reached(f"effect:{tag}")
     visit(f"jobs/{tag}")
     expect(state(page)).to_have_text("Running")
@@ -27,9 +27,8 @@ def test_a_frozen_server_shows_and_a_crash_is_resolved_as_text_corrected_and_res
         expect(page.get_by_text("Out of date. The server is not answering.")).to_be_visible()
         review(page, "stale")
     finally:
-        server.kill()
+        server.process.send_signal(signal.SIGCONT)
         world.release(f"effect:{tag}")
-        server.start()
     expect(state(page)).to_have_text("Needs review")
     expect(page.get_by_text("Out of date")).to_have_count(0)
     expect(card(page, tag)).to_contain_text("may or may not have happened")
@@ -44,6 +43,7 @@ def test_a_frozen_server_shows_and_a_crash_is_resolved_as_text_corrected_and_res
     page.get_by_label("Kind of result").select_option("text")
     confirm(page, "Resolve")
     expect(page.get_by_text("may or may not")).to_have_count(0)
+    expect(page.get_by_text("has resolved the effect")).to_be_visible()
     press(page, "Correct")
     page.get_by_label("What it returned").fill("12.50")
     confirm(page, "Correct")
@@ -70,6 +70,7 @@ def test_a_stopping_job_shows_its_running_tool_and_then_its_uncertain_outcome(vi
     press(page, "It did not happen")
     confirm(page, "Resolve")
     expect(rows(page, "pay").locator(".tag")).to_have_text("did not happen")
+    expect(state(page)).to_have_text("Cancelled")
 
 
 def test_a_fork_from_the_second_of_two_like_rows_lists_and_repeats_only_its_payment(visit, page, server, world, tag):
@@ -130,8 +131,24 @@ def test_the_cause_of_a_failure_a_retry_and_a_timer_lead_the_page(visit, page, s
     expect(page.locator(".notice")).to_contain_text(re.compile(r"Try 1 of \d+ failed.*The next try is in.*shelf"))
     expect(page.get_by_role("link", name="7", exact=True)).to_be_visible()
     review(page, "job-retry")
+    press(page, "Try now")
+    confirm(page, "Try now")
+    expect(page.locator(".facts").first).to_contain_text("Attempts2")
     go(page, f"jobs/{tag}-sleep")
     expect(page.locator(".notice")).to_contain_text("It wakes in 2 d")
+
+
+def test_a_job_that_has_drifted_goes_on_only_once_the_changes_are_accepted(visit, page, server, world, tag):
+    start(server, tag, "drifting", {"name": tag}, until="done")
+    (server.folder / tag).touch()
+    server.http.post(f"/jobs/{tag}/resume", json={}).raise_for_status()
+    visit(f"jobs/{tag}")
+    expect(page.get_by_text("no longer does what it recorded")).to_be_visible()
+    press(page, "Resume")
+    page.get_by_label("accept the changes").press("Space")
+    confirm(page, "Resume")
+    expect(state(page)).to_have_text("Completed")
+    assert [world.count[f"effect:{tag}-{price}"] for price in ("old", "new")] == [1, 0]
 
 
 def test_a_job_says_why_it_waits_in_place(visit, page, server, tag):

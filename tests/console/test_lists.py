@@ -1,9 +1,15 @@
 """Finding things, and the pages that list them, in headless Chromium against a real server."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
-from support.browsing import button, confirm, go, press, refresh, review, start, state
+from crewledger.flows import demo
+from crewledger.flows.registry.entries import Registry
+from crewledger.flows.service.scheduler import Scheduler
+from support.browsing import WIDE, button, confirm, go, press, refresh, review, start, state
+from support.waiting import wait_until
 
 pytestmark = pytest.mark.browser
 
@@ -51,6 +57,7 @@ def test_the_list_holds_still_under_the_pointer_and_acts_on_many_jobs(visit, pag
     tags = {"batch": tag}
     start(server, f"{tag}-failed", "failing", tags=tags, until="done")
     start(server, f"{tag}-1", "sleeper", tags=tags, until="waiting")
+    page.set_viewport_size(WIDE)
     visit(f"jobs?tag=batch={tag}")
     names = page.locator("tbody a")
     names.first.hover()
@@ -61,7 +68,7 @@ def test_the_list_holds_still_under_the_pointer_and_acts_on_many_jobs(visit, pag
     page.mouse.move(0, 0)
     expect(names).to_have_text([f"{tag}-2", f"{tag}-1", f"{tag}-failed"])
 
-    page.get_by_label("Page", exact=True).press("Space")
+    page.get_by_label("Select All").press("Space")
     review(page, "jobs")
     press(page, "Cancel selected")
     start(server, f"{tag}-3", "sleeper", tags=tags, until="waiting")
@@ -73,7 +80,7 @@ def test_the_list_holds_still_under_the_pointer_and_acts_on_many_jobs(visit, pag
     confirm(page, "Cancel 3 jobs")
     expect(page.locator("tbody .badge")).to_have_text(["Sleeping", *["Cancelled"] * 3, "Failed"])
 
-    page.get_by_label("Page", exact=True).press("Space")
+    page.get_by_label("Select All").press("Space")
     press(page, "Resume selected")
     expect(page.get_by_role("dialog")).to_contain_text("4 jobs will be left out")
     confirm(page, "Resume 1 job")
@@ -102,19 +109,27 @@ def test_the_demos_order_is_started_from_a_form_signalled_rejected_and_undone(vi
     review(page, "job-undone")
 
 
-def test_a_parent_leads_to_its_children_and_its_schedule_is_listed(visit, page, server, tag):
-    start(server, tag, "weekly-newsletter", until="awaiting_feedback")
-    visit(f"jobs/{tag}")
+def test_a_schedule_leads_to_its_last_run_and_that_to_its_children(visit, page, stores):
+    visit("schedules")
+    row = page.get_by_role("row").filter(has_text="mondays")
+    expect(row).to_contain_text(re.compile(r"0 8 \* \* 1 UTC.*Next in"))
+    make_due = "UPDATE schedules SET next_at = next_at - 7 * 86400"
+    stores.database.write(lambda transaction: transaction.execute(make_due).rowcount)
+    # The server would notice the new time only after half a minute.
+    Scheduler(stores, Registry(demo.registry).plans()).fire_due()
+    wait_until(lambda: refresh(page) or row.locator(".badge").inner_text() == "Needs feedback")
+    review(page, "schedules")
+    parent = row.get_by_role("link").last.inner_text()
+    row.get_by_role("link").last.press("Enter")
     children = page.get_by_role("region", name="Children")
     expect(children.locator(".badge")).to_have_text(["Completed"] * 3)
     review(page, "job-parent")
     press(page, "mail")
     expect(page.get_by_role("region", name="Output")).to_contain_text("The issue was mailed.")
     children.get_by_role("listitem").first.get_by_role("link").press("Enter")
-    expect(page.get_by_role("link", name=tag, exact=True)).to_be_visible()
+    expect(page.get_by_role("link", name=parent, exact=True)).to_be_visible()
     page.keyboard.press("5")
-    expect(page.get_by_role("row").filter(has_text="mondays")).to_contain_text("0 8 * * 1 UTC")
-    review(page, "schedules")
+    expect(row.locator(".badge")).to_have_text("Completed")
 
 
 def test_a_webhook_that_its_receiver_refuses_is_listed_and_sent_again(visit, page, server, world, tag):

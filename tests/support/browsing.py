@@ -74,6 +74,8 @@ def review(page, name):
     folder = os.environ.get("CONSOLE_SHOTS")
     # Colours depend on the scheme and layout on the width, so two of the four pairs cover both.
     pairs = [("phone", "dark"), *([("phone", "light"), ("wide", "dark")] if folder else []), ("wide", "light")]
+    # The width that the test works at comes last, and so stays.
+    pairs.sort(key=lambda pair: (pair[0] == "wide") == (page.viewport_size == WIDE))
     for width, scheme in pairs:
         page.set_viewport_size(WIDE if width == "wide" else PHONE)
         page.emulate_media(color_scheme=scheme)

@@ -67,6 +67,17 @@ class Failing(Flow):
         raise (ConnectionError if self.state.get("transient") else KeyError)("<b>no such shelf</b>")
 
 
+class Drifting(Flow):
+    """Pays and fails. Once the test has made a file of this name, it would pay something else."""
+
+    @start()
+    def charge(self) -> None:
+        is_fixed = Path(self.state["name"]).exists()
+        pay(f"{self.state['name']}-{'new' if is_fixed else 'old'}")
+        if not is_fixed:
+            raise KeyError("no such price")
+
+
 class Sleeper(Flow):
     @start()
     def nap(self) -> None:
@@ -102,12 +113,12 @@ crews = {
     **operated_crews.crews,
     **demo.registry,
     "review": Review,
-    "instalment": Instalment,
     "instalments": Instalments,
     "held": Held,
     "booking": Booking,
     "long": Long,
     "failing": Failing,
     "retrying": Entry(Failing, version="7", policy=Policy(retry=Retry(first_delay=600))),
+    "drifting": Drifting,
     "sleeper": Sleeper,
 }

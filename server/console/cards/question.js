@@ -3,7 +3,7 @@
 import { get, maySteer, path, post } from "../core/api.js";
 import { draftText, saveDraft } from "../core/drafts.js";
 import { html, useState } from "../core/view.js";
-import { Block } from "../parts/basics.js";
+import { Block, Notice } from "../parts/basics.js";
 import { Button, Field, useAction } from "../parts/controls.js";
 import { badge } from "../parts/states.js";
 import { Card, needs, useFate } from "./card.js";
@@ -23,6 +23,8 @@ function summary({ option, feedback }) {
   return said ? `You answered${said}` : "You accepted it.";
 }
 
+const isCut = (text) => text?.length >= 32_000 && [...text].length >= 32_000;
+const CUT = "Only the first 32,000 characters are shown. The job's timeline has the whole text.";
 const HINT = "Pick an option, and this goes with it as a comment. Or send only this, and a model picks from it.";
 
 export function QuestionCard({ item, gone }) {
@@ -65,6 +67,7 @@ export function QuestionCard({ item, gone }) {
       badge=${sent !== null ? badge("completed", "Answered") : badge(closed ? "closed" : "awaiting_feedback")}>
       <p class="prose">${message}</p>
       ${output && html`<${Block} prose text=${output} />`}
+      ${[message, output].some(isCut) && html`<${Notice} tone="wait">${CUT}<//>`}
       ${
         maySteer() &&
         html`<${Field} label="Your feedback" rows="2" draft=${draft} about=${{ title, action_id }}

@@ -33,7 +33,8 @@ function Resolve({ receipt, outcome: first, correct }) {
   const { receipt_id, name, action_id, payload, result_schema } = receipt;
   const [outcome, setOutcome] = useState(first);
   const [key, about] = [(part) => `${receipt_id} ${part}`, { title: name, action_id }];
-  const [form, text] = [useDraftText(key("form")) || "text", useDraftText(key("result"))];
+  const usual = result_schema?.type === "null" ? "none" : "text";
+  const [form, text] = [useDraftText(key("form")) || usual, useDraftText(key("result"))];
   const happened = outcome === "applied";
   async function act() {
     const body = { outcome, note: draftText(key("note")).trim() || null, ...(correct && { correct }) };
@@ -47,6 +48,7 @@ function Resolve({ receipt, outcome: first, correct }) {
   return html`
     <${Confirm} title=${title} verb=${correct ? "Correct" : "Resolve"} drafts=${key("")} act=${act}>
       <${Block} label="Payload" value=${payload} />
+      ${correct && receipt.status === "applied" && html`<${Block} label="Result until now" value=${receipt.result} />`}
       ${
         correct &&
         html`<${Select} label="Outcome" value=${outcome} onChange=${setOutcome}

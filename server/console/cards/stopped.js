@@ -4,7 +4,7 @@ import { get, may, maySteer, path } from "../core/api.js";
 import { receiptUrl } from "../core/router.js";
 import { html } from "../core/view.js";
 import { ArchiveButton, ResumeButton, UndoButton } from "../job/actions.js";
-import { explanation } from "../job/outcome.js";
+import { explanation, headline } from "../job/outcome.js";
 import { Block, Facts } from "../parts/basics.js";
 import { badge, jobBadge, receiptBadge } from "../parts/states.js";
 import { Card, needs, useFate } from "./card.js";
@@ -51,7 +51,7 @@ export function ReviewCard({ item, gone }) {
   const closed = job.phase !== "needs_review" || job.attempt !== item.job.attempt;
   const blocked = !item.can_act && "An operator must first resolve its uncertain effect.";
   return html`
-    <${Card} item=${item} title=${item.job.error?.type ?? "Stopped"} closed=${closed}
+    <${Card} item=${item} title=${item.job.error ? headline(item.job) : "Stopped"} closed=${closed}
       badge=${jobBadge(job)}
       status=${closed ? "It no longer needs a review." : maySteer() ? blocked : needs("caller or operator")}
       actions=${maySteer() && html`<${ResumeButton} job=${job} off=${closed} /><${ArchiveButton} job=${job} />`}>

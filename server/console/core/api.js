@@ -13,6 +13,12 @@ export const me = () => session.get().who;
 export const may = (...roles) => roles.some((role) => me()?.roles.includes(role));
 export const maySteer = () => may("caller", "operator");
 
+/** Tells two tokens of one name apart. It has only 16 bits, so that storing it gives away no token. */
+function markOf(token) {
+  const hash = [...(token ?? "")].reduce((sum, letter) => Math.imul(sum ^ letter.codePointAt(), 0x01000193), 1);
+  return (hash >>> 16).toString(16);
+}
+
 /** Fires "changed" when this tab has changed something, so that every view reads again. */
 export const changes = new EventTarget();
 
@@ -70,7 +76,7 @@ async function send(url, { headers, ...options }, milliseconds, silence) {
   const ahead = Date.parse(response.headers.get("Date")) + 500 - Date.now();
   if (Date.now() - sent < 1000) clockError = Math.abs(ahead) > 3000 ? ahead : 0;
   if (response.ok) return plain(parseExactly(text));
-  if (response.status === 401 && me()) signOut("the token is no longer valid");
+  if (response.status === 401 && me() && token === sessionStorage.getItem(TOKEN)) signOut("the token is no longer valid");
   throw new Refusal(response.status, reasonIn(text) ?? `the server answered ${response.status}`);
 }
 
@@ -113,7 +119,7 @@ export const remove = (url, headers) => change(url, { method: "DELETE", headers 
 export async function signIn(token) {
   if (token) sessionStorage.setItem(TOKEN, token);
   try {
-    session.set({ who: await get("/whoami") });
+    session.set({ who: { ...(await get("/whoami")), mark: markOf(sessionStorage.getItem(TOKEN)) } });
   } catch (error) {
     if (error.status !== 401) session.set({ who: null, reason: error.message });
     else signOut(token && "the server does not know that token");

@@ -7,14 +7,14 @@ const KEPT_MILLISECONDS = 7 * 24 * 3600 * 1000;
 
 /** By full key. The copy in memory keeps a draft that the browser has no room to store. */
 const drafts = shared({});
-const prefix = () => `crewledger-draft\n${me()?.name}\n`;
+const prefix = () => `crewledger-draft\n${me()?.name}\n${me()?.mark}\n`;
 
 function readStored() {
-  const found = {};
+  const found = Object.fromEntries(Object.entries(drafts.get()).filter(([, draft]) => draft.unstored));
   for (const [name, stored] of Object.entries(localStorage)) {
     if (!name.startsWith("crewledger-draft\n")) continue;
     const draft = JSON.parse(stored);
-    if (Date.now() - draft.at < KEPT_MILLISECONDS) found[name] = draft;
+    if (Date.now() - draft.at < KEPT_MILLISECONDS) found[name] ??= draft;
     else localStorage.removeItem(name);
   }
   drafts.set(found);
@@ -33,6 +33,7 @@ export function saveDraft(key, text, about) {
     else localStorage.removeItem(name);
   } catch (error) {
     if (error.name !== "QuotaExceededError") throw error;
+    draft.unstored = true;
   }
 }
 

@@ -7,6 +7,7 @@ export const words = (name) => name.replaceAll("_", " ");
 export const fullTime = (moment) => new Date(moment).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
 
 export function money(dollars) {
+  if (dollars > 0 && dollars < 0.0001) return "< $0.0001";
   const digits = dollars && dollars < 1 ? { maximumSignificantDigits: 2 } : {};
   return dollars.toLocaleString("en", { style: "currency", currency: "USD", ...digits });
 }

@@ -7,7 +7,7 @@ import { html, useState } from "../core/view.js";
 import { Notice } from "../parts/basics.js";
 import { Button, Check, Field } from "../parts/controls.js";
 import { Confirm, openDialog } from "../parts/dialog.js";
-import { explanation } from "./outcome.js";
+import { awaitsResolution, explanation } from "./outcome.js";
 
 const canResume = (job) =>
   job.status === "failed" && job.phase !== "rejected" && !job.content_removed && !job.compensation;
@@ -46,7 +46,8 @@ function Resume({ job }) {
 }
 
 export const ResumeButton = ({ job, off }) => html`
-  <${Button} kind="primary" off=${off || !canResume(job)} onClick=${() => openDialog(html`<${Resume} job=${job} />`)}>
+  <${Button} kind=${awaitsResolution(job) ? "" : "primary"} off=${off || !canResume(job)}
+    onClick=${() => openDialog(html`<${Resume} job=${job} />`)}>
     Resume
   <//>
 `;

@@ -7,16 +7,25 @@ import { receiptUrl } from "../core/router.js";
 import { html } from "../core/view.js";
 import { Block, Notice, Pending, Section } from "../parts/basics.js";
 
-const isResolved = (job) => job.error.type === "OutcomeUncertain" && !job.uncertain_effects.length;
+const REVIEWS = {
+  Interrupted: "Stopped in code that may not be safe to repeat",
+  ReplayDrift: "Stopped because it no longer does what it recorded",
+};
 
-/** A job's error was written when it stopped. Its effects may have been resolved since. */
-export function explanation(job) {
-  if (!job.error) return "";
-  const outdated = isResolved(job) && job.error.message.includes("may or may not");
-  return outdated
-    ? "The effect that stopped this job has been resolved, so it can be resumed."
-    : sentence(job.error.message);
+export const awaitsResolution = (job) => job.phase === "needs_review" && job.uncertain_effects.length > 0;
+export const explanation = (job) => (job.error ? sentence(job.error.message) : "");
+
+/** Why a job has stopped, in a few words. */
+export function headline(job) {
+  const { type, failure_class } = job.error;
+  if (Object.hasOwn(REVIEWS, type)) return REVIEWS[type];
+  if (awaitsResolution(job)) return "Stopped at an uncertain effect";
+  if (type === "OutcomeUncertain" && !job.uncertain_effects.length) return "Its effect has been resolved";
+  return type === "Rejected" || job.phase === "needs_review" ? type : `${type} · ${words(failure_class)}`;
 }
+
+/** The code that raised is at the end of a traceback, under many frames of CrewAI's and our own. */
+const showEnd = (event) => event.target.querySelector("pre").scrollTo(0, 1e9);
 
 /** The exception itself, which only an operator may read. */
 export function Cause({ job, id }) {
@@ -26,7 +35,10 @@ export function Cause({ job, id }) {
   return html`
     <div class="stack tight">
       <${Block} label="Cause" text="${type}: ${text}" />
-      ${traceback && html`<details><summary>Traceback</summary><${Block} text=${traceback} /></details>`}
+      ${
+        traceback &&
+        html`<details onToggle=${showEnd}><summary>Traceback</summary><${Block} text=${traceback} /></details>`
+      }
     </div>
   `;
 }
@@ -42,7 +54,7 @@ function Doubt({ job }) {
       ${
         effects.length
           ? ["It is not known whether this happened: ", effects.slice(0, 10).map(name), effects[10] ? ", …" : "."]
-          : "Work was in flight when the job stopped. The timeline shows how far that got, and what is known now."
+          : "Code that has no receipt was cut off when the job stopped. The timeline shows how far it got."
       }
     <//>
   `;
@@ -57,18 +69,16 @@ function Output({ job }) {
 
 export function Outcome({ job, cause }) {
   const { error, content_removed } = job;
-  const title = error && (error.type === "Rejected" ? error.type : `${error.type} · ${words(error.failure_class)}`);
   const inDoubt = job.uncertain_outcome || job.uncertain_effects.length > 0;
   return html`
     ${
       error &&
-      html`<${Notice} tone=${job.phase === "needs_review" ? "wait" : "bad"}
-        title=${title}>
-      <div class="stack tight">
-        <p>${explanation(job)}</p>
-        ${cause !== null && html`<${Cause} job=${job} id=${cause} />`}
-      </div>
-    <//>`
+      html`<${Notice} tone=${job.phase === "needs_review" ? "wait" : "bad"} title=${headline(job)}>
+        <div class="stack tight">
+          <p>${explanation(job)}</p>
+          ${cause !== null && html`<${Cause} job=${job} id=${cause} />`}
+        </div>
+      <//>`
     }
     ${inDoubt && job.phase !== "needs_review" && html`<${Doubt} job=${job} />`}
     ${

@@ -94,7 +94,7 @@ export function BulkBar({ jobs, ticked, setTicked, query: { cursor: _, limit: __
     html`<${Button} kind="small" off=${!ids.length} aria-label="${verb} selected"
       onClick=${() => ask(verb)}>${verb}<//>`;
   return html`
-    <${Check} checked=${ids.length > 0 && ids.length === jobs.length} onChange=${tickAll}>Page<//>
+    <${Check} checked=${ids.length > 0 && ids.length === jobs.length} onChange=${tickAll}><span class="unseen">Select </span>All<//>
     ${Object.keys(VERBS).map(button)}
     <span class="quiet minor">${ids.length > 0 && `${ids.length} selected`}</span>
   `;

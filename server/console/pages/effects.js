@@ -34,7 +34,7 @@ export function EffectsPage({ query }) {
   const key = JSON.stringify(query);
   const { data, error } = useLive(() => get("/receipts", query), key, { every: query.search ? 10_000 : 2000 });
   const empty = Object.keys(query).length
-    ? html`<${Empty} title="Nothing matches">Erased and pruned content is not searched. Try fewer filters.<//>`
+    ? html`<${Empty} title="Nothing matches">Try one word or id, or fewer filters. Erased content is not searched.<//>`
     : html`<${Empty} title="No effects yet">Each one gets a receipt here before it is performed.<//>`;
   return html`
     <div class="heading"><h1>Effects</h1></div>

@@ -22,7 +22,7 @@ function Waiting({ page, section }) {
   const [mine, others] = [sum(counted, "can_act"), sum(counted, "total") - sum(counted, "can_act")];
   return html`
     <${ListBar} list=${list}>
-      <span class="quiet">${count(mine)} for you${others > 0 && `, ${count(others)} not`}. Most urgent first.</span>
+      <span class="quiet">${count(mine)} for you${others > 0 && `, ${count(others)} for others`}. Most urgent first.</span>
     <//>
     <h2 class="unseen">Waiting</h2>
     <div class="stack" ref=${list.ref}>
@@ -39,8 +39,9 @@ function Waiting({ page, section }) {
   `;
 }
 
-function History({ cursor }) {
-  const { data, error } = useLive(() => get("/approvals", { status: "all", cursor }), cursor ?? "", { every: 5000 });
+function History({ query: { cursor, action_id } }) {
+  const asked = { status: "all", cursor, action_id };
+  const { data, error } = useLive(() => get("/approvals", asked), JSON.stringify(asked), { every: 5000 });
   if (!data) return html`<${Pending} error=${error} />`;
   const cells = (approval) => [
     html`<strong>${approval.name}</strong><div>${jobLink(approval.action_id)}</div>`,
@@ -64,7 +65,7 @@ function History({ cursor }) {
 export function InboxPage({ query, sections }) {
   useTitle("Inbox");
   const history = query.section === "history";
-  const asked = history ? { limit: 1 } : { ...query, limit: PAGE_SIZE };
+  const asked = history ? { action_id: query.action_id, limit: 1 } : { ...query, limit: PAGE_SIZE };
   const { data, error } = useLive(() => get("/inbox", asked), JSON.stringify(query));
   const counts = data?.sections ?? sections;
   const tab = (label, section) => [label, { section }, counts?.[section].can_act ?? 0];
@@ -82,9 +83,12 @@ export function InboxPage({ query, sections }) {
     : html`<${Pending} error=${error} />`;
   return html`
     <div class="narrow stack">
-      <div class="heading"><h1>Inbox</h1></div>
+      <div class="heading">
+        <h1>Inbox${query.action_id && ` of ${query.action_id}`}</h1>
+        ${query.action_id && html`<a href="#/inbox">Show every job</a>`}
+      </div>
       <${Tabs} label="Sections" tabs=${tabs.filter(Boolean)} />
-      ${history ? html`<${History} cursor=${query.cursor} />` : waiting}
+      ${history ? html`<${History} query=${query} />` : waiting}
     </div>
   `;
 }

@@ -58,7 +58,7 @@ function JobsTable({ page, query }) {
     maySteer() &&
     html`<${BulkBar} jobs=${rows.map(({ item }) => item)} ticked=${ticked} setTicked=${setTicked} query=${query} />`;
   const empty = Object.keys(query).length
-    ? html`<${Empty} title="Nothing matches">Try fewer filters.<//>`
+    ? html`<${Empty} title="Nothing matches">Try one word or id, or fewer filters.<//>`
     : html`<${Empty} title="No jobs yet">A job shows here the moment that it is started.<//>`;
   return html`
     <${Table} name="jobs" columns=${COLUMNS} items=${page.jobs} keyOf=${(job) => job.state_id} cells=${cells}
