@@ -47,7 +47,8 @@ def resolve(
         job.uncertain_outcome = job.uncertain_outcome and (job.cut_off or bool(rest))
         still_open = {effect.receipt_id for effect in rest}
         if job.error and receipt.receipt_id in job.stopped_by and still_open.isdisjoint(job.stopped_by):
-            message = f"{actor} has resolved the effect {receipt.name!r} as {outcome.replace('_', ' ')}"
+            # The outcome is left to the receipt, where it may yet be corrected.
+            message = f"the effect {receipt.name!r} has been resolved by {actor}"
             advice = "" if job.compensation else "; resume the job to go on"
             job.error = job.error.model_copy(update={"message": message + advice})
         return []

@@ -43,7 +43,7 @@ def test_a_frozen_server_shows_and_a_lost_reply_is_resolved_as_text_and_correcte
     page.get_by_label("Kind of result").select_option("text")
     confirm(page, "Resolve")
     expect(page.get_by_text("may or may not")).to_have_count(0)
-    expect(page.get_by_text("has resolved the effect")).to_be_visible()
+    expect(page.get_by_text("has been resolved by viewer")).to_be_visible()
     press(page, "Correct")
     page.get_by_label("What it returned").fill("12.50")
     confirm(page, "Correct")

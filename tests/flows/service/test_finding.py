@@ -66,6 +66,7 @@ def test_jobs_and_receipts_are_found_by_each_part_of_a_filter(store):
         ({"until": timedelta(hours=1)}, []),
         ({"search": " ord-2007 "}, ["first"]),
         ({"search": 'zoë "z'}, ["first"]),
+        ({"search": "ZOË"}, ["first"]),
         ({"search": "%_off!"}, ["second"]),
         ({"search": "0%1"}, []),
         ({"search": "\0'"}, []),
