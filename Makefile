@@ -9,7 +9,7 @@ READY := .venv/.ready
 export PYTHONDONTWRITEBYTECODE :=
 API_TESTS := $(patsubst %,tests/server/http/test_%.py,gateway jobs_api bad_input operations access) \
 	tests/server/dispatch/test_stopping.py
-CORE_TESTS := tests/receipts $(patsubst %,tests/flows/%,model store service recovery test_runtime.py)
+CORE_TESTS := tests/receipts $(patsubst %,tests/flows/%,model store api test_runtime.py engine/recovery/test_effects.py engine/memory/test_state.py service/test_approvals.py)
 RECOVERY_TESTS := -q -n 2 --dist loadfile $(shell cat tests/releases/sample.txt)
 STRICT_WARNINGS := 'ignore::DeprecationWarning:crewai\..*' 'error:::crewledger\..*'
 

@@ -14,7 +14,7 @@ from crewledger.flows.model.request import trimmed_id
 from crewledger.flows.model.views import Job, JobInput, JobsPage, ReceiptsPage, ReceiptView
 from crewledger.flows.runner.async_methods import async_method
 from crewledger.flows.service.access.audit_trail import AuditPage
-from crewledger.flows.service.inspection import Inspection
+from crewledger.flows.service.reports.inspection import Inspection
 
 
 class Reading(Base):

@@ -16,9 +16,9 @@ from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.plans import CrewPlan
 from crewledger.flows.runner.async_methods import in_thread
-from crewledger.flows.service.due_work import DueWork
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.picker import Pick, Throttled
+from crewledger.flows.service.queueing.due_work import DueWork
+from crewledger.flows.service.queueing.picker import Pick, Throttled
 from crewledger.flows.store.waits import has_waited_unattended
 from crewledger.receipts import StoreError
 

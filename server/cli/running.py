@@ -16,8 +16,8 @@ from crewledger.flows.engine.scopes.boundary import Boundary
 from crewledger.flows.model.errors import Forbidden
 from crewledger.flows.registry.entries import Registry
 from crewledger.flows.runner.preload import load_for_command
-from crewledger.flows.service.inspection import inspect_job
 from crewledger.flows.service.jobs import Jobs
+from crewledger.flows.service.reports.inspection import inspect_job
 from crewledger.server.cli import job_text, registries
 from crewledger.server.cli.crashing import Crash, crash_option
 from crewledger.server.cli.display import Document, Exit, document, exit_for, print_json, reserve_stdout, say

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 
 from typing_extensions import Self
 
-from crewledger.flows.service.due_work import DueWork
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.picker import Pick, Throttled
+from crewledger.flows.service.queueing.due_work import DueWork
+from crewledger.flows.service.queueing.picker import Pick, Throttled
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.local_queue import BACK_OFF_SECONDS, LocalQueue

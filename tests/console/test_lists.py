@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from crewledger.flows import demo
 from crewledger.flows.registry.entries import Registry
-from crewledger.flows.service.scheduler import Scheduler
+from crewledger.flows.service.queueing.scheduler import Scheduler
 from support.browsing import WIDE, button, confirm, go, press, refresh, review, start, state
 from support.waiting import wait_until
 

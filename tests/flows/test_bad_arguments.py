@@ -13,8 +13,8 @@ from crewledger.flows.model.job_filter import ReceiptFilter
 from crewledger.flows.model.request import Request
 from crewledger.flows.service.access.audit_trail import trail
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.listings import receipts_page
 from crewledger.flows.service.maintenance.backup import back_up
+from crewledger.flows.service.reports.listings import receipts_page
 from crewledger.receipts import AlreadySettled, StoreError, UnknownReceipt, UnstorableValue
 from crewledger.receipts.support.errors import ApprovalError
 

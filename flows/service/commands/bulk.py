@@ -16,8 +16,9 @@ from crewledger.flows.model.principal import CALLERS_AND_OPERATORS, Principal
 from crewledger.flows.model.request import MAX_NOTE_LENGTH, checked_note
 from crewledger.flows.model.start_options import Label
 from crewledger.flows.model.views import Job
-from crewledger.flows.service import admission, children, listings
+from crewledger.flows.service import admission, children
 from crewledger.flows.service.commands.base import Commands, command
+from crewledger.flows.service.reports import listings
 from crewledger.flows.store.state_json import DamagedState
 
 #: How many jobs one command acts on, so that it answers within seconds.

@@ -23,8 +23,8 @@ from crewledger.flows.model.views import (
     approval_view,
     receipt_view,
 )
-from crewledger.flows.service import listings
 from crewledger.flows.service.commands.base import Commands, command
+from crewledger.flows.service.reports import listings
 from crewledger.receipts import Receipt
 from crewledger.receipts.approvals import ApprovalStatus, Verdict
 

@@ -15,8 +15,8 @@ from crewledger.flows.model.principal import ANY_ROLE, Principal
 from crewledger.flows.model.request import require_one_of
 from crewledger.flows.model.views import ApprovalView, Job, ReceiptView, moment, receipt_view
 from crewledger.flows.service.commands.base import Commands, command
-from crewledger.flows.service.inbox import Section, Waiting, checked_cursor, waiting_for_people
-from crewledger.flows.service.purpose import Purpose, purpose_of
+from crewledger.flows.service.reports.inbox import Section, Waiting, checked_cursor, waiting_for_people
+from crewledger.flows.service.reports.purpose import Purpose, purpose_of
 from crewledger.flows.store.paging import read_page
 from crewledger.receipts import StoreError
 

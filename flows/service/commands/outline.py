@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.principal import OPERATORS, Principal
-from crewledger.flows.service import outline
 from crewledger.flows.service.commands.base import Commands, command
-from crewledger.flows.service.timeline import TimelineEntry
+from crewledger.flows.service.reports import outline
+from crewledger.flows.service.reports.timeline import TimelineEntry
 
 
 class Outlines(Commands):

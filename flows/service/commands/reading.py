@@ -19,12 +19,12 @@ from crewledger.flows.model.views import (
     JobInput,
     JobsPage,
 )
-from crewledger.flows.service import listings
 from crewledger.flows.service.commands.base import Commands, command
-from crewledger.flows.service.inspection import Inspection, inspect_job
-from crewledger.flows.service.notes import note_rows
-from crewledger.flows.service.overview import Overview, overview
-from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
+from crewledger.flows.service.reports import listings
+from crewledger.flows.service.reports.inspection import Inspection, inspect_job
+from crewledger.flows.service.reports.notes import note_rows
+from crewledger.flows.service.reports.overview import Overview, overview
+from crewledger.flows.service.reports.timeline import TimelineEntry, flow_state, timeline
 from crewledger.flows.store import index
 from crewledger.flows.store.events import StoredEvent
 

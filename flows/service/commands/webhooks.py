@@ -18,7 +18,7 @@ from crewledger.flows.model.errors import InvalidRequest, UnknownId
 from crewledger.flows.model.principal import ANY_ROLE, OPERATORS, Principal
 from crewledger.flows.model.request import checked_id, require_one_of
 from crewledger.flows.service.commands.base import Commands, command
-from crewledger.flows.service.notifications import job_event
+from crewledger.flows.service.reports.notifications import job_event
 from crewledger.flows.store import deliveries, outbox
 from crewledger.flows.store.paging import read_page
 

@@ -17,7 +17,7 @@ from typing_extensions import Self
 from crewledger.flows.model.errors import UnknownId
 from crewledger.flows.model.phases import OWNED
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.picker import Pick
+from crewledger.flows.service.queueing.picker import Pick
 from crewledger.receipts import StoreError
 from crewledger.server.changes import Changes
 from crewledger.server.dispatch.cluster.temporal import Temporal

@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from crewledger.flows.service.notifications import message_of
+from crewledger.flows.service.reports.notifications import message_of
 from crewledger.flows.store import deliveries, webhook_sender
 from crewledger.flows.store.deliveries import SERVER_RECEIVER, SERVER_URL, Delivery, Outcome
 from crewledger.flows.store.stores import Stores

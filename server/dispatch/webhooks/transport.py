@@ -13,7 +13,7 @@ from standardwebhooks import Webhook
 from yarl import URL
 
 from crewledger.flows.model.addresses import Address
-from crewledger.flows.service.notifications import Message
+from crewledger.flows.service.reports.notifications import Message
 from crewledger.flows.store.deliveries import Delivery, Outcome
 from crewledger.server.settings import PREFIX, Settings
 

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from crewledger.flows.model.principal import ANY_ROLE
 from crewledger.flows.service.commands.inbox import InboxPage
-from crewledger.flows.service.inbox import Section
 from crewledger.flows.service.job_service import JobService
+from crewledger.flows.service.reports.inbox import Section
 from crewledger.server.http.access import ask
 from crewledger.server.http.messages import Query
 from crewledger.server.http.routing import Routes

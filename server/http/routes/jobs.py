@@ -16,7 +16,7 @@ from crewledger.flows.model.request import MAX_NOTE_LENGTH
 from crewledger.flows.model.views import Job, JobInput, JobsPage
 from crewledger.flows.service.commands.running import NotYetStopped
 from crewledger.flows.service.job_service import JobService
-from crewledger.flows.service.timeline import TimelineEntry
+from crewledger.flows.service.reports.timeline import TimelineEntry
 from crewledger.receipts.support.procedure import drive_async
 from crewledger.server.http.access import ask, principal
 from crewledger.server.http.context import CONTEXT

@@ -9,9 +9,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import Field
 
 from crewledger.flows.model.principal import ANY_ROLE, OPERATORS
-from crewledger.flows.service.inspection import Inspection
 from crewledger.flows.service.job_service import JobService
 from crewledger.flows.service.maintenance.retention import Erased, Pruned
+from crewledger.flows.service.reports.inspection import Inspection
 from crewledger.server.http.access import ask
 from crewledger.server.http.context import CONTEXT
 from crewledger.server.http.messages import Body, reply

@@ -8,8 +8,8 @@ from pydantic import Field
 from crewledger.flows.model.principal import ANY_ROLE, OPERATORS
 from crewledger.flows.model.views import Job
 from crewledger.flows.service.job_service import JobService
-from crewledger.flows.service.outline import Outline
-from crewledger.flows.service.timeline import TimelineEntry
+from crewledger.flows.service.reports.outline import Outline
+from crewledger.flows.service.reports.timeline import TimelineEntry
 from crewledger.server.http.access import ask
 from crewledger.server.http.messages import Query
 from crewledger.server.http.routing import Routes

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from crewledger.flows.model.principal import ANY_ROLE
 from crewledger.flows.service.job_service import JobService
-from crewledger.flows.service.overview import MAX_HOURS, Overview
+from crewledger.flows.service.reports.overview import MAX_HOURS, Overview
 from crewledger.server.http.access import ask
 from crewledger.server.http.messages import Query
 from crewledger.server.http.routing import Routes

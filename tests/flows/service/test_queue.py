@@ -17,10 +17,10 @@ from crewledger.flows.model.start_options import StartOptions
 from crewledger.flows.model.views import JobError
 from crewledger.flows.model.waits import Wait
 from crewledger.flows.service.access.rules import Offer
-from crewledger.flows.service.due_work import DueWork
 from crewledger.flows.service.job_service import JobService
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.maintenance.retention import erase
+from crewledger.flows.service.queueing.due_work import DueWork
 from support.waiting import wait_until
 
 #: For rules whose SQL the other tests here run on PostgreSQL too.

@@ -11,11 +11,11 @@ import pytest
 from crewledger.flows import Entry, Runtime, Schedule, current_job
 from crewledger.flows.model.plans import CrewPlan
 from crewledger.flows.model.principal import Principal, local_principal
-from crewledger.flows.service import scheduler
 from crewledger.flows.service.job_service import JobService
 from crewledger.flows.service.jobs import Jobs
 from crewledger.flows.service.maintenance.backup import back_up
 from crewledger.flows.service.maintenance.retention import erase
+from crewledger.flows.service.queueing import scheduler
 from crewledger.flows.store import schedules
 from crewledger.receipts import StoreError
 from support.flows import flow_of

@@ -9,8 +9,8 @@ from typing import Any
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.views import Job, ReceiptView, receipt_view
-from crewledger.flows.service.notes import note_rows
-from crewledger.flows.service.timeline import TimelineEntry, flow_state, timeline
+from crewledger.flows.service.reports.notes import note_rows
+from crewledger.flows.service.reports.timeline import TimelineEntry, flow_state, timeline
 from crewledger.flows.store.records import Record
 from crewledger.flows.store.stores import Stores
 from crewledger.receipts import Receipt

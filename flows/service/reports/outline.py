@@ -15,8 +15,8 @@ from pydantic import BaseModel
 from crewledger.flows.engine.journal.undo_records import is_undo
 from crewledger.flows.model.job import JobState
 from crewledger.flows.model.views import moment
-from crewledger.flows.service.notes import note_rows
-from crewledger.flows.service.timeline import TimelineEntry, is_hidden, kind_of, timeline, was_replayed
+from crewledger.flows.service.reports.notes import note_rows
+from crewledger.flows.service.reports.timeline import TimelineEntry, is_hidden, kind_of, timeline, was_replayed
 from crewledger.flows.store import journal_outline
 from crewledger.flows.store.records import Record, enclosing
 from crewledger.flows.store.stores import Stores

@@ -14,8 +14,8 @@ from crewledger.flows.model.job import JobState
 from crewledger.flows.model.phases import OWNED
 from crewledger.flows.model.plans import CrewPlan
 from crewledger.flows.service.jobs import Jobs
-from crewledger.flows.service.picker import Pick, Picker, Throttled
-from crewledger.flows.service.scheduler import Scheduler
+from crewledger.flows.service.queueing.picker import Pick, Picker, Throttled
+from crewledger.flows.service.queueing.scheduler import Scheduler
 from crewledger.receipts import StoreError
 
 log = logging.getLogger("crewledger")

@@ -1,0 +1,1 @@
+"""What people and other programs are told of jobs. Nothing here changes one."""
