@@ -73,7 +73,9 @@ def _announce(url: str, registry: str, token_file: Path | None) -> None:
 
     click.echo(f"crewledger is ready at {url}" if url else "crewledger is ready to run jobs")
     if url:
-        click.echo(f"The console is at {url}/console" + (f", and its token in {token_file}" if token_file else ""))
+        click.echo(
+            f"crewledger's console is at {url}/console" + (f", and its token in {token_file}" if token_file else "")
+        )
     if url and registry == DEMO_REGISTRY:
         token = f"$(cat {shlex.quote(str(token_file))})" if token_file else "$AIP_CREWAI_BEARER_TOKEN"
         body = '{"crew_id": "support", "action_id": "ticket-1", "input": {"order": "A-1001"}}'
