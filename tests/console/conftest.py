@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from crewledger.flows.service.jobs import Jobs
-from support.browsing import PHONE
+from support.browsing import PHONE, go
 from support.sidecar import Sidecar
 
 FLAGS = (
@@ -47,32 +47,41 @@ def token(stores, tag):
 
 
 @pytest.fixture(scope="package")
-def window(browser):
-    """As narrow as a phone, where things are hardest to reach. Tests share its cache, but no token or draft."""
-    with browser.new_context(viewport=PHONE) as context:
-        yield context
+def tab(browser, server):
+    """One tab for all tests, since loading the console takes as long as a short test, and the faults seen in it."""
+    faults = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.set_default_timeout(30_000)
+        page.on("pageerror", lambda error: faults.append(error.stack or error.message))
+        page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+        page.goto(server.url)
+        yield page, faults
 
 
 @pytest.fixture
-def page(window, server):
-    """A tab that fails its test if a script throws, the policy is breached, or anything is asked of another host."""
-    faults = []
-    with window.new_page() as tab:
-        tab.set_default_timeout(30_000)
-        tab.on("pageerror", lambda error: faults.append(error.stack or error.message))
-        tab.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
-        tab.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
-        yield tab
-        assert tab.locator("main b, main img:not([src$='icon.svg'])").count() == 0, "text has become markup"
+def page(tab):
+    """The tab, signed out and as narrow as a phone.
+
+    It fails its test if a script throws, the policy is breached, or anything is asked of another host.
+    """
+    page, faults = tab
+    faults.clear()
+    page.evaluate("import('/console/core/api.js').then((api) => api.signOut())")
+    page.set_viewport_size(PHONE)
+    page.mouse.move(0, 0)
+    yield page
+    assert page.locator("main b, main img:not([src$='icon.svg'])").count() == 0, "text has become markup"
     assert faults == []
 
 
 @pytest.fixture
-def visit(page, server, token):
+def visit(page, token):
     """Signs in at a page, by default with every role."""
 
     def sign_in(place="", *roles):
-        page.goto(f"{server.url}/#/{place}")
+        go(page, place)
         page.get_by_label("Token").fill(token("viewer", *(roles or ("caller", "operator", "approver"))))
         page.keyboard.press("Enter")
         page.get_by_role("navigation", name="Pages").wait_for()
