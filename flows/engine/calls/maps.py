@@ -5,7 +5,6 @@ The call itself starts nothing. `service.children` does, for as long as the job 
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
@@ -15,9 +14,10 @@ from itertools import count, islice
 from typing import Any
 
 from crewledger.flows.engine.calls import outcomes, recorded
+from crewledger.flows.engine.calls.waits import while_waiting
 from crewledger.flows.engine.matching.current_time import mentions_current_time
 from crewledger.flows.engine.recovery.fresh_values import hold_if_replay_would_differ
-from crewledger.flows.engine.scopes.control import TAKEN, Halt
+from crewledger.flows.engine.scopes.control import Halt
 from crewledger.flows.engine.scopes.run import Run
 from crewledger.flows.engine.scopes.scope import Scope
 from crewledger.flows.model import children, gateway_json
@@ -30,7 +30,7 @@ from crewledger.flows.model.waits import Wait
 from crewledger.flows.store import family_changes
 from crewledger.flows.store.family import Family, outputs
 from crewledger.flows.store.records import PLAIN_CODE, Record
-from crewledger.receipts import StoreError, codec
+from crewledger.receipts import codec
 from crewledger.receipts.db.database import Transaction
 from crewledger.receipts.support.errors import Fenced
 from crewledger.receipts.support.procedure import Procedure, blocking
@@ -69,18 +69,11 @@ def map_call(scope: Scope, crew_id: str, inputs: Iterable[Output], concurrency: 
         arguments = {"inputs": len(texts), "concurrency": concurrency}
         record = run.begin(key, "wait", name, ref=map_id, arguments=arguments, happened=True)
     wanted = Map(map_id=map_id, crew_id=crew_id, concurrency=concurrency, budget=run.limits.for_children())
-    try:
+    with while_waiting(scope, record):
         ending = yield from _wait(scope, record, wanted, texts)
         if ending.overspent:
             scope.abort(Halt("failed", error=ending.overspent))
         return (yield from _conclude(scope, record, ending, len(texts)))
-    except (Fenced, StoreError) as error:
-        run.recorder.lose(error)
-        scope.abort(TAKEN)
-    except asyncio.CancelledError as cancellation:
-        if run.control.halt is None:
-            run.finish(record, outcomes.raised(run, cancellation) | {"cancelled": True})
-        raise
 
 
 def _wait(scope: Scope, record: Record, wanted: Map, texts: list[str]) -> Procedure[_Ending]:

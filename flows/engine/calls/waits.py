@@ -6,7 +6,8 @@ import asyncio
 import math
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -66,17 +67,12 @@ def wait(
     return result
 
 
-def _settled(scope: Scope, record: Record, entry: Wait, prepare: Callable[[str], object] | None) -> Procedure[Any]:
-    run, waiter = scope.run, scope.run.control.waiter
+@contextmanager
+def while_waiting(scope: Scope, record: Record) -> Iterator[None]:
+    """Stop the attempt if the store fails, and record a wait that the job's own code cancels."""
+    run = scope.run
     try:
-        yield from blocking(partial(run.save, scope))
-        run.boundary("before-wait", record)
-        if prepare:
-            yield from blocking(partial(prepare, entry.key))
-        result = yield from blocking(partial(waiter.take_ready, run.job, entry))
-        if result is None and (entry.due_at is None or entry.due_at > time.time()):
-            yield from waiter.wait(scope, entry)
-            result = yield from blocking(partial(waiter.result_of, run.job.id, entry.key))
+        yield
     except (Fenced, StoreError) as error:
         run.recorder.lose(error)
         scope.abort(TAKEN)
@@ -85,6 +81,19 @@ def _settled(scope: Scope, record: Record, entry: Wait, prepare: Callable[[str],
             # This also frees any signal that was delivered too late for the caller to see it.
             run.finish(record, outcomes.raised(run, cancellation) | {"cancelled": True})
         raise
+
+
+def _settled(scope: Scope, record: Record, entry: Wait, prepare: Callable[[str], object] | None) -> Procedure[Any]:
+    run, waiter = scope.run, scope.run.control.waiter
+    with while_waiting(scope, record):
+        yield from blocking(partial(run.save, scope))
+        run.boundary("before-wait", record)
+        if prepare:
+            yield from blocking(partial(prepare, entry.key))
+        result = yield from blocking(partial(waiter.take_ready, run.job, entry))
+        if result is None and (entry.due_at is None or entry.due_at > time.time()):
+            yield from waiter.wait(scope, entry)
+            result = yield from blocking(partial(waiter.result_of, run.job.id, entry.key))
     # The next call syncs this. Until then, replay comes to the same outcome from the store.
     run.finish(record, {"result": codec.encode(result)})
     run.boundary("after-wait", record)
