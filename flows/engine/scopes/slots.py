@@ -22,17 +22,21 @@ class Slots:
     def take(self) -> Callable[[], None]:
         """Wait for a slot, and return the call that frees it."""
         with self._changed:
-            self._changed.wait_for(lambda: self._own or not self._without_slot)
-            if not self._own and not self._asked:
-                self._asked = True
-                self._borrow()
-            self._changed.wait_for(lambda: self._own or self._lent)
-            if self._own:
-                self._own -= 1
-                return self._free_own
-            self._lent = self._asked = False
-            self._on_loan += 1
-            return self._free_lent
+            while True:
+                self._changed.wait_for(lambda: self._own or not self._without_slot)
+                if not self._own and not self._asked:
+                    self._asked = True
+                    self._borrow()
+                self._changed.wait_for(lambda: self._own or self._lent)
+                if self._own:
+                    self._own -= 1
+                    return self._free_own
+                self._lent = self._asked = False
+                if not self._without_slot:
+                    self._on_loan += 1
+                    return self._free_lent
+                # It was asked for before the items began to wait for a rate limit.
+                self._give_back()
 
     def give_back_early(self) -> None:
         """The items only wait for a rate limit. No more is borrowed until they have ended, or all would be started."""
