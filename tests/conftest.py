@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 import uuid
 from contextlib import ExitStack, closing
@@ -12,6 +13,9 @@ from support.lab import Lab
 from support.servers import Postgres, Temporal
 from support.sidecar import Sidecar
 from support.world import World
+
+# A shell ignores Ctrl-C in what it runs in the background, and the programs that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 keep_crewai_offline()
 _crewai_storage = tempfile.TemporaryDirectory(prefix="crewai-storage-")
