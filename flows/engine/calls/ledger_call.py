@@ -120,6 +120,12 @@ class LedgerCall:
         repeats = not call.call_policy.operation_id or self.run.raised_effects.get((call.name, call.identity))
         return call.identity.owns(receipt, self.run.job.id, repeats=bool(repeats))
 
+    def declined(self, why: str) -> NotApplied:
+        """An observer that was told of the intent must hear that nothing came of it."""
+        error = NotApplied(why)
+        self.run.boundary("after-effect", self.record, call_policy=self.call.call_policy, outcome=error)
+        return error
+
     def body(self) -> Procedure[Any]:
         self.run.boundary("after-intent", self.record, call_policy=self.call.call_policy)
         try:
@@ -127,9 +133,9 @@ class LedgerCall:
             if not (self.record.body["gated"] and (halt := self.run.control.halt) and halt.kind == "parked"):
                 self.scope.check()
         except Exception as stop:
-            raise NotApplied("the job was stopped before the effect began") from stop
+            raise self.declined("the job was stopped before the effect began") from stop
         if self.record.body["gated"] and gate.payload_changed(self.call):
-            raise NotApplied("the arguments were changed after they were approved")
+            raise self.declined("the arguments were changed after they were approved")
         self.watch = self.watch or Watch(self.scope, self.call.code)
         self.watch.enter()
         with self.run.control.changed:
