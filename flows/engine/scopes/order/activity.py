@@ -65,7 +65,11 @@ class Activity:
         state, places = State.BUSY if self.expected_timeouts else State.BLOCKED, []
         for thread in sorted(threads, key=id):
             if frame := frames.get(thread.ident or 0):
-                state = max(state, _state(frame, frames))
+                try:
+                    state = max(state, _state(frame, frames))
+                except (AttributeError, LookupError, RuntimeError, TypeError):
+                    # The thread runs on while it is looked at. It has left its frame or closed its loop, so it is busy.
+                    state = State.BUSY
                 places.append((frame, frame.f_lasti))
             elif thread.ident is None:
                 state = State.BUSY
