@@ -18,10 +18,10 @@ STRICT_WARNINGS := 'ignore::DeprecationWarning:crewai\..*' 'error:::crewledger\.
 demo: $(INSTALLED)
 	$(BIN)/crewledger serve --demo $(ARGS)
 
+# Three processes suit two cores too, as many tests wait for a server.
 test: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist loadfile $(ARGS)
 
-# More processes than two cores, as many of these tests wait.
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 3 --dist worksteal -m 'slow and not browser and not cluster' $(ARGS)
 
