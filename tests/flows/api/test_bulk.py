@@ -1,6 +1,4 @@
 import json
-import os
-from unittest.mock import patch
 
 import pytest
 
@@ -11,18 +9,6 @@ from crewledger.flows.service.commands.bulk import Selection
 from support.flows import flow_of
 from support.sidecar import TOKEN
 from support.stepping import Stepper
-
-
-@pytest.fixture(scope="module", params=["Runtime", "Client"])
-def api(request, world, tmp_path_factory):
-    if request.param == "Client":
-        opened = Client(request.getfixturevalue("operated").url, TOKEN)
-    else:
-        with patch.dict(os.environ, WORLD_URL=world.url):
-            from support.operated_crews import crews
-        opened = Runtime(crews, tmp_path_factory.mktemp("bulk") / "state")
-    with opened:
-        yield opened
 
 
 def ids(jobs):

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import json
-import os
 import subprocess
 import sys
 from datetime import timedelta
@@ -28,18 +27,6 @@ def token(operated):
         return jobs.tokens.create("everything", ["caller", "operator", "approver"])
     finally:
         jobs.close()
-
-
-@pytest.fixture(scope="module", params=["Runtime", "Client"])
-def api(request, world, tmp_path_factory):
-    if request.param == "Client":
-        opened = Client(request.getfixturevalue("operated").url, TOKEN)
-    else:
-        with patch.dict(os.environ, WORLD_URL=world.url):
-            from support.operated_crews import crews
-        opened = Runtime(crews, tmp_path_factory.mktemp("contract") / "state")
-    with opened:
-        yield opened
 
 
 @pytest.fixture
